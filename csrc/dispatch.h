@@ -1,0 +1,49 @@
+// What each instruction set's build of the kernels offers to the rest of the library.
+#pragma once
+
+#include "api.h"
+
+namespace bitlean {
+
+constexpr int kBlockSize = 256;
+
+// Bit patterns of the least nonzero and the greatest magnitude; both 0 if all values are zero.
+struct Range {
+  uint32_t low, high;
+};
+
+// What a step would do, gathered without doing it.
+struct Tally {
+  BitleanSquaredNorms norms;
+  Range ranges[BITLEAN_MAX_SLOTS];
+};
+
+// A run of one job's blocks.
+struct Task {
+  const BitleanJob* job;
+  int64_t first_block, end_block;
+};
+
+struct Kernels {
+  int32_t (*find_rule)(const char* name);
+  // `whole` is the job's tally; only tensor-wise storage reads it.
+  void (*step)(const Task& task, const Tally& whole);
+  void (*measure)(const Task& task, Tally& tally);
+  // Tasks read a tensor-wise grid until the last has ended, so the new one is stored afterwards.
+  void (*store_tensor_grids)(const BitleanJob& job, const Tally& whole);
+  void (*merge)(Tally& into, const Tally& other);
+};
+
+namespace scalar {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+
+const Kernels& kernels_for(int32_t isa);
+
+}  // namespace bitlean

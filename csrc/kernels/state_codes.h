@@ -1,0 +1,191 @@
+// The block codes of optimizer state. formats/state_codes.py is the specification and gives the
+// layouts. A code is constructed from one block's grid, and then converts that block's values.
+#pragma once
+
+#include "dispatch.h"
+#include "kernels/rounding.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+constexpr uint32_t kOctave = 1u << 23;
+// 2^120. Magnitudes from here on, infinities and NaN among them, are stored as zero.
+constexpr uint32_t kTooLarge = 247 * kOctave;
+
+template <class T>
+BITLEAN_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+BITLEAN_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+BITLEAN_INLINE Range merged(Range a, Range b) {
+  return {smaller(a.low - 1, b.low - 1) + 1, larger(a.high, b.high)};
+}
+
+class RangeFinder {
+ public:
+  BITLEAN_INLINE void see(Ints magnitude) {
+    // Subtracting one wraps zero round to the top, out of the minimum's way.
+    below_low_ = min(below_low_, magnitude + splat(~0u));
+    high_ = max(high_, magnitude);
+  }
+  BITLEAN_INLINE Range range() const { return {reduce_min(below_low_) + 1, reduce_max(high_)}; }
+
+ private:
+  Ints below_low_ = splat(~0u), high_ = splat(0u);
+};
+
+// The rare way round: keeps one lost element from setting its neighbours' grid.
+inline Range zero_unstorable(float* values, int count) {
+  RangeFinder finder;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load(values + i);
+    const Mask lost = signed_less(splat(kTooLarge - 1), magnitude_bits(x));
+    const Floats kept = select(lost, splat(0.0f), x);
+    store(values + i, kept);
+    finder.see(magnitude_bits(kept));
+  }
+  return finder.range();
+}
+
+class LinearCode {
+ public:
+  using Code = int8_t;
+  using Grid = uint8_t;
+  static constexpr bool kSigned = true;
+
+  static BITLEAN_INLINE Grid tensor_grid(Range range) {
+    return larger((range.high + 0x1FFFF) >> 23, 93u) - 6;
+  }
+  static BITLEAN_INLINE Grid block_grid(Range range, const float*, int) {
+    return tensor_grid(range);
+  }
+
+  BITLEAN_INLINE explicit LinearCode(Grid grid)
+      : step_(from_bits(splat(grid * kOctave))),
+        to_fixed_point_(from_bits(splat((254 + 16 - grid) * kOctave))) {}
+
+  BITLEAN_INLINE Floats decode(Ints code) const { return signed_to_float(code) * step_; }
+  BITLEAN_INLINE void prepare(float*, int, Range) const {}
+  BITLEAN_INLINE Ints encode(Floats x, Ints noise) const {
+    return signed_shift(truncate_to_signed(x * to_fixed_point_) + (noise & splat(0xFFFFu)), 16);
+  }
+
+ private:
+  Floats step_, to_fixed_point_;
+};
+
+template <class CodeType>
+class LogCode {
+ public:
+  using Code = CodeType;
+  using Grid = int16_t;
+  static constexpr bool kSigned = false;
+
+  static BITLEAN_INLINE Grid tensor_grid(Range range) {
+    const uint32_t top = larger((range.high + 0xFFFFF) >> 20, 256u);
+    const uint32_t span = (top << 20) - range.low;
+    uint32_t refinement = 0;
+    for (int k = 1; k <= 7; ++k) refinement += span <= (kTopCode - 1) << (kCoarsestShift - k);
+    return Grid(top << 3 | refinement);
+  }
+  static BITLEAN_INLINE Grid block_grid(Range range, const float*, int) {
+    return tensor_grid(range);
+  }
+
+  BITLEAN_INLINE explicit LogCode(Grid grid)
+      : shift_(kCoarsestShift - (grid & 7)),
+        origin_((uint32_t(grid >> 3) << 20) - (kTopCode << shift_)) {}
+
+  BITLEAN_INLINE Floats decode(Ints code) const {
+    return from_bits(zero_where(code == splat(0u), (code << splat(shift_)) + splat(origin_)));
+  }
+  // Raises nonzero values below the grid to its least value, which `encode` then need not do.
+  BITLEAN_INLINE void prepare(float* values, int count, Range range) const {
+    const uint32_t least = origin_ + (1u << shift_);
+    if (range.low - 1 >= least - 1) return;
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints bits = bits_of(load(values + i));
+      store(values + i, from_bits(zero_where(bits == splat(0u), max(bits, splat(least)))));
+    }
+  }
+  BITLEAN_INLINE Ints encode(Floats x, Ints noise) const {
+    const Ints dithered = bits_of(x) + (noise >> splat(32 - shift_));
+    const Ints code = signed_shift(dithered - splat(origin_), splat(shift_));
+    // Zero comes out negative. Storing bytes clamps it for free.
+    return sizeof(Code) == 1 ? code : zero_where(signed_less(code, splat(0u)), code);
+  }
+
+ private:
+  static constexpr uint32_t kTopCode = sizeof(Code) == 1 ? 255 : 32767;
+  static constexpr uint32_t kCoarsestShift = sizeof(Code) == 1 ? 20 : 13;
+  uint32_t shift_, origin_;
+};
+
+template <class CodeType>
+class MinifloatCode {
+ public:
+  using Code = CodeType;
+  using Grid = int16_t;
+  static constexpr bool kSigned = true;
+
+  static BITLEAN_INLINE Grid tensor_grid(Range range) { return grid_for(range.high, 1); }
+  static BITLEAN_INLINE Grid block_grid(Range range, const float* values, int count) {
+    const Grid narrow = grid_for(range.high, 0);
+    const Ints below_normal = splat((narrow >> 1) * kOctave - 1);
+    Ints normal = splat(0u), zero = splat(0u);
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints magnitude = magnitude_bits(load(values + i));
+      normal = increment_where(signed_less(below_normal, magnitude), normal);
+      zero = increment_where(magnitude == splat(0u), zero);
+    }
+    const bool mostly_subnormal = reduce_sum(normal + normal + zero) < uint32_t(count);
+    return mostly_subnormal ? grid_for(range.high, 1) : narrow;
+  }
+
+  BITLEAN_INLINE explicit MinifloatCode(Grid grid)
+      : shift_(kNarrowShift + (grid & 1)), least_normal_(splat((grid >> 1) * kOctave)) {}
+
+  BITLEAN_INLINE Floats decode(Ints code) const {
+    const Floats lifted = from_bits((signed_abs(code) << splat(shift_)) + least_normal_);
+    const Floats magnitude = min(lifted - from_bits(least_normal_), lifted * splat(0.5f));
+    return from_bits(bits_of(magnitude) | (code & splat(0x80000000u)));
+  }
+  BITLEAN_INLINE void prepare(float*, int, Range) const {}
+  BITLEAN_INLINE Ints encode(Floats x, Ints noise) const {
+    const Floats magnitude = from_bits(magnitude_bits(x));
+    const Ints lifted = bits_of(magnitude + max(magnitude, from_bits(least_normal_)));
+    const Ints code = (lifted - least_normal_ + (noise >> splat(32 - shift_))) >> splat(shift_);
+    const Ints sign = signed_shift(bits_of(x), 31);
+    return (code ^ sign) - sign;
+  }
+
+ private:
+  static constexpr int32_t kTopCode = sizeof(Code) == 1 ? 127 : 32767;
+  static constexpr int32_t kNarrowShift = sizeof(Code) == 1 ? 20 : 12;
+
+  static BITLEAN_INLINE Grid grid_for(uint32_t high, int wide) {
+    const int32_t reach = (kTopCode << (kNarrowShift + wide)) - int32_t(kOctave);
+    const int32_t exponent = (int32_t(high) - reach + int32_t(kOctave - 1)) >> 23;
+    return Grid(larger(exponent, 27) << 1 | wide);
+  }
+
+  uint32_t shift_;
+  Ints least_normal_;
+};
+
+template <class Coder>
+BITLEAN_INLINE void encode_block(const Coder& coder, const float* values, const uint32_t* noise,
+                                 int count, typename Coder::Code* codes) {
+  for (int i = 0; i < count; i += kGroup) {
+    Ints group[kGroup / kLanes];
+    for (int j = 0; j < kGroup; j += kLanes) {
+      group[j / kLanes] = coder.encode(load(values + i + j), load(noise + i + j));
+    }
+    store_group(codes + i, group);
+  }
+}
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,122 @@
+// Vectors of 16 lanes. scalar.h says what each operation does.
+#pragma once
+
+// GCC 12 takes the "undefined" registers of its own intrinsics for uninitialised variables.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "simd/common.h"
+
+namespace bitlean::avx512 {
+
+constexpr int kLanes = 16;
+
+struct Floats {
+  __m512 v;
+};
+struct Ints {
+  __m512i v;
+};
+struct Mask {
+  __mmask16 v;
+};
+
+BITLEAN_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
+BITLEAN_INLINE Ints splat(uint32_t x) { return {_mm512_set1_epi32(int32_t(x))}; }
+BITLEAN_INLINE Ints lane_indices() {
+  return {_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)};
+}
+
+BITLEAN_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.v, b.v)}; }
+BITLEAN_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.v, b.v)}; }
+BITLEAN_INLINE Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.v, b.v)}; }
+BITLEAN_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.v, b.v)}; }
+BITLEAN_INLINE Floats sqrt(Floats a) { return {_mm512_sqrt_ps(a.v)}; }
+BITLEAN_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.v, b.v)}; }
+BITLEAN_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.v, b.v)}; }
+
+BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {_mm512_mullo_epi32(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {_mm512_or_si512(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {_mm512_xor_si512(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator<<(Ints a, int n) { return {_mm512_slli_epi32(a.v, n)}; }
+BITLEAN_INLINE Ints operator>>(Ints a, int n) { return {_mm512_srli_epi32(a.v, n)}; }
+BITLEAN_INLINE Ints operator<<(Ints a, Ints n) { return {_mm512_sllv_epi32(a.v, n.v)}; }
+BITLEAN_INLINE Ints operator>>(Ints a, Ints n) { return {_mm512_srlv_epi32(a.v, n.v)}; }
+BITLEAN_INLINE Ints signed_shift(Ints a, int n) { return {_mm512_srai_epi32(a.v, n)}; }
+BITLEAN_INLINE Ints signed_shift(Ints a, Ints n) { return {_mm512_srav_epi32(a.v, n.v)}; }
+BITLEAN_INLINE Ints signed_abs(Ints a) { return {_mm512_abs_epi32(a.v)}; }
+BITLEAN_INLINE Ints max(Ints a, Ints b) { return {_mm512_max_epu32(a.v, b.v)}; }
+BITLEAN_INLINE Ints min(Ints a, Ints b) { return {_mm512_min_epu32(a.v, b.v)}; }
+BITLEAN_INLINE uint32_t reduce_max(Ints a) { return _mm512_reduce_max_epu32(a.v); }
+BITLEAN_INLINE uint32_t reduce_min(Ints a) { return _mm512_reduce_min_epu32(a.v); }
+BITLEAN_INLINE uint32_t reduce_sum(Ints a) { return _mm512_reduce_add_epi32(a.v); }
+
+BITLEAN_INLINE Ints bits_of(Floats a) { return {_mm512_castps_si512(a.v)}; }
+BITLEAN_INLINE Floats from_bits(Ints a) { return {_mm512_castsi512_ps(a.v)}; }
+BITLEAN_INLINE Floats signed_to_float(Ints a) { return {_mm512_cvtepi32_ps(a.v)}; }
+BITLEAN_INLINE Ints truncate_to_signed(Floats a) { return {_mm512_cvttps_epi32(a.v)}; }
+
+BITLEAN_INLINE Mask operator==(Floats a, Floats b) {
+  return {_mm512_cmp_ps_mask(a.v, b.v, _CMP_EQ_OQ)};
+}
+BITLEAN_INLINE Mask is_nan(Floats a) { return {_mm512_cmp_ps_mask(a.v, a.v, _CMP_UNORD_Q)}; }
+BITLEAN_INLINE Mask operator==(Ints a, Ints b) { return {_mm512_cmpeq_epi32_mask(a.v, b.v)}; }
+BITLEAN_INLINE Mask signed_less(Ints a, Ints b) { return {_mm512_cmpgt_epi32_mask(b.v, a.v)}; }
+BITLEAN_INLINE Floats select(Mask m, Floats yes, Floats no) {
+  return {_mm512_mask_blend_ps(m.v, no.v, yes.v)};
+}
+BITLEAN_INLINE Ints zero_where(Mask m, Ints a) {
+  return {_mm512_mask_mov_epi32(a.v, m.v, _mm512_setzero_si512())};
+}
+BITLEAN_INLINE Ints increment_where(Mask m, Ints a) {
+  return {_mm512_mask_add_epi32(a.v, m.v, a.v, _mm512_set1_epi32(1))};
+}
+
+BITLEAN_INLINE __m128i load_16_bytes(const void* p) { return _mm_loadu_si128((const __m128i*)p); }
+BITLEAN_INLINE __m256i load_32_bytes(const void* p) {
+  return _mm256_loadu_si256((const __m256i*)p);
+}
+BITLEAN_INLINE void store_32_bytes(void* p, __m256i a) { _mm256_storeu_si256((__m256i*)p, a); }
+
+BITLEAN_INLINE Floats load(const float* p) { return {_mm512_loadu_ps(p)}; }
+BITLEAN_INLINE Ints load(const uint32_t* p) { return {_mm512_loadu_si512(p)}; }
+BITLEAN_INLINE Ints load(const uint8_t* p) { return {_mm512_cvtepu8_epi32(load_16_bytes(p))}; }
+BITLEAN_INLINE Ints load(const int8_t* p) { return {_mm512_cvtepi8_epi32(load_16_bytes(p))}; }
+BITLEAN_INLINE Ints load(const int16_t* p) { return {_mm512_cvtepi16_epi32(load_32_bytes(p))}; }
+BITLEAN_INLINE Floats load(const BFloat16* p) {
+  return from_bits(Ints{_mm512_cvtepu16_epi32(load_32_bytes(p))} << 16);
+}
+BITLEAN_INLINE Floats load(const Float16* p) { return {_mm512_cvtph_ps(load_32_bytes(p))}; }
+
+BITLEAN_INLINE void store(float* p, Floats a) { _mm512_storeu_ps(p, a.v); }
+BITLEAN_INLINE void store(uint32_t* p, Ints a) { _mm512_storeu_si512(p, a.v); }
+BITLEAN_INLINE void store_truncated(BFloat16* p, Floats a) {
+  store_32_bytes(p, _mm512_cvtepi32_epi16((bits_of(a) >> 16).v));
+}
+BITLEAN_INLINE void store(Float16* p, Floats a) {
+  store_32_bytes(p, _mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+BITLEAN_INLINE void store_group(int8_t* p, const Ints* a) {
+  _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(a[0].v));
+  _mm_storeu_si128((__m128i*)p + 1, _mm512_cvtepi32_epi8(a[1].v));
+}
+BITLEAN_INLINE void store_group(uint8_t* p, const Ints* a) {
+  const __m512i zero = _mm512_setzero_si512();
+  const Ints clamped[] = {{_mm512_max_epi32(a[0].v, zero)}, {_mm512_max_epi32(a[1].v, zero)}};
+  store_group((int8_t*)p, clamped);
+}
+BITLEAN_INLINE void store_group(int16_t* p, const Ints* a) {
+  store_32_bytes(p, _mm512_cvtepi32_epi16(a[0].v));
+  store_32_bytes(p + kLanes, _mm512_cvtepi32_epi16(a[1].v));
+}
+
+}  // namespace bitlean::avx512

@@ -1,0 +1,114 @@
+// Vectors of one lane, in portable C++. Every other header gives the same bits, lane by lane.
+#pragma once
+
+#include <math.h>
+
+#include "simd/common.h"
+
+namespace bitlean::scalar {
+
+constexpr int kLanes = 1;
+
+struct Floats {
+  float v;
+};
+// Arithmetic wraps. An operation reads the lanes as unsigned unless its name says signed.
+struct Ints {
+  uint32_t v;
+};
+struct Mask {
+  bool v;
+};
+
+BITLEAN_INLINE Floats splat(float x) { return {x}; }
+BITLEAN_INLINE Ints splat(uint32_t x) { return {x}; }
+BITLEAN_INLINE Ints lane_indices() { return {0}; }
+
+BITLEAN_INLINE Floats operator+(Floats a, Floats b) { return {a.v + b.v}; }
+BITLEAN_INLINE Floats operator-(Floats a, Floats b) { return {a.v - b.v}; }
+BITLEAN_INLINE Floats operator*(Floats a, Floats b) { return {a.v * b.v}; }
+BITLEAN_INLINE Floats operator/(Floats a, Floats b) { return {a.v / b.v}; }
+BITLEAN_INLINE Floats sqrt(Floats a) { return {sqrtf(a.v)}; }
+// If either is NaN, the result is b.
+BITLEAN_INLINE Floats max(Floats a, Floats b) { return a.v > b.v ? a : b; }
+BITLEAN_INLINE Floats min(Floats a, Floats b) { return a.v < b.v ? a : b; }
+
+BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {a.v + b.v}; }
+BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {a.v - b.v}; }
+BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {a.v * b.v}; }
+BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {a.v & b.v}; }
+BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {a.v | b.v}; }
+BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {a.v ^ b.v}; }
+BITLEAN_INLINE Ints operator<<(Ints a, int n) { return {a.v << n}; }
+BITLEAN_INLINE Ints operator>>(Ints a, int n) { return {a.v >> n}; }
+BITLEAN_INLINE Ints operator<<(Ints a, Ints n) { return {a.v << n.v}; }
+BITLEAN_INLINE Ints operator>>(Ints a, Ints n) { return {a.v >> n.v}; }
+BITLEAN_INLINE Ints signed_shift(Ints a, int n) { return {uint32_t(int32_t(a.v) >> n)}; }
+BITLEAN_INLINE Ints signed_shift(Ints a, Ints n) { return signed_shift(a, int(n.v)); }
+BITLEAN_INLINE Ints signed_abs(Ints a) { return {int32_t(a.v) < 0 ? 0 - a.v : a.v}; }
+BITLEAN_INLINE Ints max(Ints a, Ints b) { return a.v > b.v ? a : b; }
+BITLEAN_INLINE Ints min(Ints a, Ints b) { return a.v < b.v ? a : b; }
+BITLEAN_INLINE uint32_t reduce_max(Ints a) { return a.v; }
+BITLEAN_INLINE uint32_t reduce_min(Ints a) { return a.v; }
+BITLEAN_INLINE uint32_t reduce_sum(Ints a) { return a.v; }
+
+BITLEAN_INLINE Mask operator==(Floats a, Floats b) { return {a.v == b.v}; }
+BITLEAN_INLINE Mask is_nan(Floats a) { return {a.v != a.v}; }
+BITLEAN_INLINE Mask operator==(Ints a, Ints b) { return {a.v == b.v}; }
+BITLEAN_INLINE Mask signed_less(Ints a, Ints b) { return {int32_t(a.v) < int32_t(b.v)}; }
+BITLEAN_INLINE Floats select(Mask m, Floats yes, Floats no) { return m.v ? yes : no; }
+BITLEAN_INLINE Ints zero_where(Mask m, Ints a) { return {m.v ? 0 : a.v}; }
+BITLEAN_INLINE Ints increment_where(Mask m, Ints a) { return {a.v + m.v}; }
+
+BITLEAN_INLINE Ints bits_of(Floats a) {
+  Ints result;
+  memcpy(&result, &a, sizeof a);
+  return result;
+}
+BITLEAN_INLINE Floats from_bits(Ints a) {
+  Floats result;
+  memcpy(&result, &a, sizeof a);
+  return result;
+}
+BITLEAN_INLINE Floats signed_to_float(Ints a) { return {float(int32_t(a.v))}; }
+// The value must fit.
+BITLEAN_INLINE Ints truncate_to_signed(Floats a) { return {uint32_t(int32_t(a.v))}; }
+
+BITLEAN_INLINE Floats load(const float* p) { return {*p}; }
+BITLEAN_INLINE Ints load(const uint32_t* p) { return {*p}; }
+BITLEAN_INLINE Ints load(const uint8_t* p) { return {*p}; }
+BITLEAN_INLINE Ints load(const int8_t* p) { return {uint32_t(*p)}; }
+BITLEAN_INLINE Ints load(const int16_t* p) { return {uint32_t(*p)}; }
+BITLEAN_INLINE Floats load(const BFloat16* p) { return from_bits({uint32_t(p->bits) << 16}); }
+BITLEAN_INLINE Floats load(const Float16* p) {
+  const uint32_t magnitude = p->bits & 0x7FFF, sign = uint32_t(p->bits & 0x8000) << 16;
+  uint32_t bits = (magnitude << 13) + (magnitude >= 0x7C00 ? 224u << 23 : 112u << 23);
+  if (magnitude < 0x400) bits = bits_of({float(magnitude) * 0x1p-24f}).v;
+  return from_bits({bits | sign});
+}
+
+BITLEAN_INLINE void store(float* p, Floats a) { *p = a.v; }
+BITLEAN_INLINE void store(uint32_t* p, Ints a) { *p = a.v; }
+// Keeps the upper half of each float: the caller rounds.
+BITLEAN_INLINE void store_truncated(BFloat16* p, Floats a) { p->bits = bits_of(a).v >> 16; }
+// Rounds to nearest, ties to even.
+BITLEAN_INLINE void store(Float16* p, Floats a) {
+  const uint32_t bits = bits_of(a).v, magnitude = bits & 0x7FFFFFFF;
+  uint32_t half = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  // Floats next to 0.5 are as far apart as subnormal halves, so this addition does the rounding.
+  if (magnitude < 113u << 23) half = bits_of({fabsf(a.v) + 0.5f}).v - 0x3F000000;
+  if (magnitude >= 143u << 23) half = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
+  p->bits = half | (bits >> 16 & 0x8000);
+}
+
+// Stores kGroup signed values as a narrower type. All must fit, but negative ones may be stored
+// as uint8_t, and become zero.
+template <class Narrow>
+BITLEAN_INLINE void store_group(Narrow* p, const Ints* values) {
+  constexpr bool is_unsigned = Narrow(-1) > 0;
+  for (int i = 0; i < kGroup; ++i) {
+    p[i] = is_unsigned && int32_t(values[i].v) < 0 ? Narrow(0) : Narrow(values[i].v);
+  }
+}
+
+}  // namespace bitlean::scalar

@@ -1,0 +1,1 @@
+"""Implementations of the operations: `reference` is the specification, `cpu` the native kernels."""

@@ -1,0 +1,92 @@
+"""Loading the native library, and choosing its instruction set."""
+
+import ctypes
+import os
+import struct
+import sys
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import bitlean.backends.cpu
+
+_ABI_VERSION = 1
+_INSTRUCTION_SETS = ("scalar", "avx2", "avx512")  # numbered as in api.h
+# There are no NEON kernels, so that cap leaves the scalar ones.
+_CAPS = {"scalar": 0, "neon": 0, "avx2": 1, "avx512": 2}
+_TORCH_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
+_RUNTIME = struct.Struct("Pii")
+
+
+class Library:
+    """The loaded library. Construction raises OSError if it cannot be used."""
+
+    def __init__(self, path: Path) -> None:
+        self.functions = ctypes.CDLL(str(path))
+        if self.functions.bitlean_abi_version() != _ABI_VERSION:
+            raise OSError(f"{path} belongs to another version of bitlean")
+        pointer, count = ctypes.c_void_p, ctypes.c_int64
+        self.functions.bitlean_find_rule.argtypes = [ctypes.c_char_p]
+        self.functions.bitlean_optimizer_step.argtypes = [pointer, pointer, count]
+        self.functions.bitlean_optimizer_measure.argtypes = [pointer, pointer, count, pointer]
+        self.instruction_sets = [
+            name
+            for number, name in enumerate(_INSTRUCTION_SETS)
+            if self.functions.bitlean_supports_isa(number)
+        ]
+        self._parallel_for = _address_of_parallel_for()
+
+    def runtime(self, instruction_set: str, threads: int) -> bytes:
+        """Return a BitleanRuntime."""
+        return _RUNTIME.pack(self._parallel_for, threads, _INSTRUCTION_SETS.index(instruction_set))
+
+
+class Kernels(NamedTuple):
+    """What CPU tensors run on."""
+
+    name: str  # an instruction set, or "reference"
+    reason: str
+    library: Library | None = None
+    failed: bool = False  # the library was wanted, and could not be loaded
+
+
+def select_kernels() -> Kernels:
+    return _select(os.environ.get("BITLEAN_BACKEND", ""), os.environ.get("BITLEAN_ISA", ""))
+
+
+@cache
+def _select(backend: str, cap: str) -> Kernels:
+    if backend.lower() not in ("", "reference"):
+        raise ValueError(f"BITLEAN_BACKEND is {backend!r}: set it to 'reference' or unset it")
+    if cap and cap.lower() not in _CAPS:
+        raise ValueError(f"BITLEAN_ISA is {cap!r}: set it to one of {', '.join(_CAPS)} or unset it")
+    if backend:
+        return Kernels("reference", "BITLEAN_BACKEND=reference asks for plain PyTorch")
+    try:
+        library = Library(_library_path())
+    except (OSError, AttributeError) as error:
+        reason = f"the native library did not load ({error}); reinstall bitlean to rebuild it"
+        return Kernels("reference", reason, failed=True)
+    best = library.instruction_sets[-1]
+    ceiling = _CAPS[cap.lower() or best]
+    chosen = [name for name in library.instruction_sets if _CAPS[name] <= ceiling][-1]
+    if chosen != best:
+        return Kernels(chosen, f"capped by BITLEAN_ISA={cap}; this CPU could run {best}", library)
+    return Kernels(best, "the best instruction set that both this CPU and this build have", library)
+
+
+def _library_path() -> Path:
+    # An editable install spreads the package over two folders.
+    for folder in bitlean.backends.cpu.__path__:
+        if (path := Path(folder, "libbitlean.so")).exists():
+            return path
+    raise OSError("libbitlean.so is missing from the package")
+
+
+def _address_of_parallel_for() -> int | None:
+    name = _TORCH_LIBRARY.get(sys.platform, "libtorch_cpu.so")
+    bundled = Path(torch.__file__).parent / "lib" / name
+    torch_library = ctypes.CDLL(str(bundled) if bundled.exists() else name)
+    return ctypes.cast(torch_library.torch_parallel_for, ctypes.c_void_p).value

@@ -1,0 +1,63 @@
+"""The optimizer step in plain PyTorch. The native kernels give the same bits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bitlean.backends.step import Job, SquaredNorms
+from bitlean.formats import state_slots
+from bitlean.formats.blocks import Storage
+from bitlean.formats.rounding import noise_like, round_stochastically
+
+
+def step(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        update, param = job.update, job.param
+        _, weight, stored = _advance(job)
+        dithers_weight = update.stochastic_rounding and param.dtype is not torch.float32
+        noise = None
+        if dithers_weight or job.storage is not Storage.FLOAT:
+            noise = noise_like(param, job.seed, update.step)
+            if dithers_weight:
+                weight = round_stochastically(weight, param.dtype, noise)
+        tensors = state_slots.encode(update.rule.slots, stored, job.storage, noise)
+        param.copy_(weight)
+        for old, new in zip(job.state, tensors, strict=True):
+            old.copy_(new)
+
+
+def measure(jobs: Sequence[Job]) -> list[SquaredNorms]:
+    return [
+        SquaredNorms(_sum_of_squares(job.param.float()), _sum_of_squares(_advance(job)[0]))
+        for job in jobs
+    ]
+
+
+def _advance(job: Job) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Return the direction, the new weight and the new stored values, changing nothing."""
+    update, slots = job.update, job.update.rule.slots
+    stored = state_slots.decode(slots, job.state, job.storage)
+    state = state_slots.to_natural(slots, stored, job.storage)
+
+    weight = job.param.float()
+    grad = job.grad.float() * update.grad_scale
+    if update.l2:
+        grad = grad + weight * update.l2
+    direction = update.rule.direction(update.coefficients, grad, state)
+    if update.direction_decay:
+        direction = direction + weight * update.direction_decay
+    moved = weight * update.retention - direction * update.rate
+
+    fresh = state_slots.to_stored(slots, state, job.storage)
+    if job.gate is not None:
+        closed = job.gate == 0
+        direction = torch.where(closed, 0.0, direction)
+        moved = torch.where(closed, weight, moved)
+        fresh = [torch.where(closed, old, new) for old, new in zip(stored, fresh, strict=True)]
+    return direction, moved, fresh
+
+
+def _sum_of_squares(values: Tensor) -> float:
+    squares = (values * values).nan_to_num(nan=0.0, posinf=0.0)
+    return squares.sum(dtype=torch.float64 if values.is_cpu else None).item()

@@ -1,0 +1,1 @@
+"""Number formats: their layout, size, encoding and decoding, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""The operations: each checks its input, and then picks a backend."""

@@ -1,0 +1,66 @@
+"""What sets one optimizer apart from the others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlean.backends.step import Update
+from bitlean.formats.blocks import Storage
+from bitlean.optim.options import Options
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    update: Callable[[Options, int], Update]
+    """The rule and its scalars for a step, counted from 1. Raises for options that conflict."""
+
+    from_bitsandbytes: Callable[[Options], dict[str, Any]]
+    """This algorithm's options for those of a bitsandbytes group, beyond lr and weight_decay."""
+
+    bitsandbytes_state: tuple[tuple[str, ...], ...]
+    """The slots in bitsandbytes' state1 and state2."""
+
+    torch_class: Callable[..., torch.optim.Optimizer] | None = None
+    trust_ratio: bool = False
+    initial_value: Callable[[Options], float] = lambda options: 0.0
+
+
+class Settings:
+    """An algorithm under checked options: all that parameters with those options share."""
+
+    def __init__(self, algorithm: Algorithm, options: Options) -> None:
+        self.algorithm = algorithm
+        self.options = options
+        self._updates: dict[int, Update] = {}
+        self.rule = self.update(1).rule
+        self.skip_zeros: bool = options["skip_zeros"]
+        self.clips: bool = options["max_unorm"] > 0 or options["percentile_clipping"] < 100
+        self._min_8bit_size: int = max(options["min_8bit_size"], 1)
+        self._large_storage = Storage.FLOAT
+        if options["optim_bits"] == 8 and self.rule.slots:
+            self._large_storage = Storage.BLOCKWISE if options["block_wise"] else Storage.TENSORWISE
+
+    def update(self, step: int) -> Update:
+        if step not in self._updates:
+            self._updates[step] = replace(
+                self.algorithm.update(self.options, step),
+                grad_scale=-1.0 if self.options.get("maximize") else 1.0,
+                stochastic_rounding=bool(self.options["stochastic_rounding"]),
+                step=step,
+            )
+        return self._updates[step]
+
+    def storage(self, param: Tensor) -> Storage:
+        return self._large_storage if param.numel() >= self._min_8bit_size else Storage.FLOAT
+
+
+def average(old: Tensor, fresh: Tensor, weights: Sequence[float]) -> Tensor:
+    return old * weights[0] + fresh * weights[1]
+
+
+def weights_of(beta: float) -> tuple[float, float]:
+    """Both weights of a moving average, so that 1 - beta is worked out before any rounding."""
+    return beta, 1 - beta

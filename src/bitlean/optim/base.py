@@ -1,0 +1,173 @@
+"""The torch optimizer that every algorithm plugs into."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import ParamsT
+
+from bitlean.backends.step import Job
+from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
+from bitlean.optim import state_dicts
+from bitlean.optim.algorithm import Algorithm, Settings
+from bitlean.optim.options import SHARED_DEFAULTS, Options, SharedOptions, checked
+from bitlean.optim.overrides import GlobalOptimManager, current_overrides
+from bitlean.optim.state import State, history_of, new_counter, tensors_for_step
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Steps all its parameters in one kernel call. A subclass gives `_algorithm` and its defaults."""
+
+    _algorithm: Algorithm
+    _fixed_bits: ClassVar[int | None] = None
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], shared: SharedOptions) -> None:
+        name = type(self).__name__
+        options: dict[str, Any] = dict(shared)
+        if options.pop("args", None) is not None:
+            raise ValueError(f"{name} takes no `args` object: pass its fields as keywords")
+        for unknown in options.keys() - SHARED_DEFAULTS.keys():
+            raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
+        if (
+            self._fixed_bits
+            and options.setdefault("optim_bits", self._fixed_bits) != self._fixed_bits
+        ):
+            raise ValueError(
+                f"{name} has optim_bits={self._fixed_bits}: drop optim_bits="
+                f"{options['optim_bits']!r}, or use {name.removesuffix(f'{self._fixed_bits}bit')}"
+            )
+        super().__init__(params, {**SHARED_DEFAULTS, **defaults, **options})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            self._settings({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. If any is refused, none is updated."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_parameters()
+        return loss
+
+    # Unlike torch.compiler.disable, this does not import the compiler along with bitlean.
+    @_disable_dynamo
+    @torch.no_grad()
+    def _step_parameters(self) -> None:
+        jobs: list[Job] = []
+        clippings: dict[int, Clipping] = {}
+        counters = []
+        for seed, param, settings in self._parameters_with_settings(self.param_groups):
+            grad = param.grad
+            if grad is None:
+                continue
+            check_operands(param, grad)
+            options = settings.options
+            if options["is_paged"] and not param.is_cpu:
+                raise NotImplementedError(
+                    f"state cannot be paged for {param.device}: drop is_paged"
+                )
+            state = self.state[param]
+            storage = settings.storage(param)
+            tensors = tensors_for_step(state, param, settings, storage)
+            counter = state.get("step")
+            if not isinstance(counter, Tensor):
+                counter = state["step"] = new_counter(counter or 0)
+            counters.append(counter)
+            if settings.clips:
+                percentile = int(options["percentile_clipping"])
+                history = history_of(state) if percentile < 100 else None
+                stretch = settings.algorithm.trust_ratio
+                clippings[len(jobs)] = Clipping(options["max_unorm"], stretch, percentile, history)
+            update = settings.update(int(counter.item()) + 1)
+            gate = grad if settings.skip_zeros else None
+            jobs.append(Job(update, param, grad, gate, storage, tensors, seed))
+        if jobs:
+            optimizer_step(jobs, clippings)
+            torch._foreach_add_(counters, new_counter(1), alpha=1)
+
+    def _settings(self, options: Options) -> Settings:
+        return Settings(self._algorithm, checked(options))
+
+    def _parameters_with_settings(
+        self, groups: list[dict[str, Any]]
+    ) -> Iterator[tuple[int, Tensor, Settings]]:
+        """Yield each parameter once, after its position, which seeds its rounding."""
+        overrides = current_overrides()
+        seen: set[int] = set()
+        for group in groups:
+            group_settings = self._settings(group)
+            for param in group["params"]:
+                identity = id(param)
+                if identity in seen:  # torch allows it, but two threads must not step one tensor
+                    continue
+                settings = group_settings
+                if identity in overrides:
+                    for unknown in overrides[identity].keys() - self.defaults.keys():
+                        raise ValueError(
+                            f"an override sets {unknown!r}, but {type(self).__name__} has only "
+                            f"these options: {', '.join(sorted(self.defaults))}"
+                        )
+                    settings = self._settings({**group, **overrides[identity]})
+                yield len(seen), param, settings
+                seen.add(identity)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Each parameter's state is plain tensors, its format version among them."""
+        return state_dicts.with_versions(super().state_dict())
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """Return a state that the torch optimizer of the same name loads and goes on from."""
+        if self._algorithm.torch_class is None:
+            raise NotImplementedError(f"torch has no {type(self).__name__}: use state_dict()")
+        parameters = self._parameters_with_settings(self.param_groups)
+        settings = {param: of_param for _, param, of_param in parameters}
+        return state_dicts.for_torch(self, super().state_dict(), settings)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state of this optimizer, or of its torch or bitsandbytes counterpart.
+
+        Saved options replace the groups' own, but for `optim_bits`. A state that does not fit
+        raises ValueError and changes nothing.
+        """
+        # torch's own method would cast the codes to the parameter's dtype.
+        state_dict = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        states: defaultdict[Tensor, State] = defaultdict(dict)
+        try:
+            saved = state_dicts.SavedState(state_dict, self, self._algorithm)
+            for _, param, settings in self._parameters_with_settings(saved.groups):
+                if state := saved.state_of(param, settings):
+                    states[param] = state
+        except ValueError as error:
+            raise ValueError(
+                f"this state does not fit {type(self).__name__}: {error}. Nothing was loaded; use "
+                "a state saved by the same kind of optimizer over the same parameters"
+            ) from error
+        self.__setstate__({"state": states, "param_groups": saved.groups})
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has new parameter objects, which need the overrides of the old ones.
+        overrides = current_overrides()
+        params = (param for group in self.param_groups for param in group["params"])
+        own = [(param, overrides[id(param)]) for param in params if id(param) in overrides]
+        return {**super().__getstate__(), "overrides": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for param, options in state.pop("overrides", ()):
+            GlobalOptimManager.get_instance().override_config(param, key_value_dict=options)
+        defaults = dict(state["defaults"] if "defaults" in state else self.defaults)
+        super().__setstate__(state)
+        self.defaults = defaults  # torch adds "differentiable", which not every optimizer has

@@ -1,0 +1,113 @@
+"""The options that all optimizers share, and the checks on every option's value."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+Options = Mapping[str, Any]
+
+
+class SharedOptions(TypedDict, total=False):
+    optim_bits: int
+    min_8bit_size: int
+    block_wise: bool
+    skip_zeros: bool
+    percentile_clipping: int
+    max_unorm: float
+    stochastic_rounding: bool
+    is_paged: bool
+    args: None
+
+
+SHARED_DEFAULTS = {
+    "optim_bits": 32,
+    "min_8bit_size": 4096,
+    "block_wise": True,
+    "skip_zeros": False,
+    "percentile_clipping": 100,
+    "max_unorm": 0.0,
+    "stochastic_rounding": True,
+    "is_paged": False,
+}
+# How a step is run is the running optimizer's business, so these are never taken from a saved state.
+EXECUTION_OPTIONS = frozenset(["foreach", "fused", "capturable", "differentiable", "is_paged"])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
+def _are_betas(value: Any) -> bool:
+    return isinstance(value, tuple) and all(_is_number(beta) and 0 <= beta < 1 for beta in value)
+
+
+_Check = tuple[Callable[[Any], bool], str]
+_NON_NEGATIVE: _Check = (lambda value: _is_number(value) and value >= 0, "a number from 0 up")
+_FLAG: _Check = (lambda value: value in (True, False), "True or False")
+_STEPS: _Check = (lambda value: value is None or _NON_NEGATIVE[0](value), "None or a step count")
+_CHECKS: dict[str, _Check] = {
+    **dict.fromkeys(
+        [
+            "lr",
+            "eps",
+            "weight_decay",
+            "momentum",
+            "alpha",
+            "lr_decay",
+            "initial_accumulator_value",
+            "max_unorm",
+            "min_8bit_size",
+        ],
+        _NON_NEGATIVE,
+    ),
+    **dict.fromkeys(
+        [
+            "amsgrad",
+            "nesterov",
+            "centered",
+            "maximize",
+            "bias_correction",
+            "adam_w_mode",
+            "block_wise",
+            "skip_zeros",
+            "stochastic_rounding",
+            "is_paged",
+        ],
+        _FLAG,
+    ),
+    "betas": (_are_betas, "a tuple of numbers from 0 up to, but not including, 1"),
+    "dampening": (_is_number, "a number"),
+    "t_alpha": _STEPS,
+    "t_beta3": _STEPS,
+    "optim_bits": (lambda value: value in (8, 32), "8 or 32"),
+    "percentile_clipping": (lambda value: value in range(101), "a whole number from 0 to 100"),
+    "capturable": (lambda value: not value, "False, since steps cannot be captured in a graph"),
+    "differentiable": (lambda value: not value, "False, since autograd cannot follow the kernels"),
+}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item()
+    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
+
+
+def checked(options: Options) -> dict[str, Any]:
+    """Return the options, less "params", with tensors as Python numbers. Raise for a bad value."""
+    result = {name: value for name, value in options.items() if name != "params"}
+    for name in result.keys() & _CHECKS.keys():
+        value = result[name] = _plain(result[name])
+        is_valid, wanted = _CHECKS[name]
+        if not is_valid(value):
+            raise ValueError(f"{name} must be {wanted}; got {options[name]!r}")
+    return result
+
+
+def betas_of(options: Options, count: int) -> tuple[float, ...]:
+    betas: tuple[float, ...] = options["betas"]
+    if len(betas) != count:
+        raise ValueError(f"betas must hold {count} numbers; got {betas!r}")
+    return betas

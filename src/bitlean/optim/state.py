@@ -1,0 +1,115 @@
+"""One parameter's state: creating it, checking it, and moving it between storages."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlean.backends.step import Rule
+from bitlean.formats import state_slots
+from bitlean.formats.blocks import Storage
+from bitlean.formats.state_slots import Slot, TensorSpec, tensor_specs
+from bitlean.ops.optimizer_step import HISTORY_LENGTH
+from bitlean.optim.algorithm import Settings
+
+State = dict[str, Any]
+
+HISTORY = TensorSpec("grad_norm_history", torch.float32, (HISTORY_LENGTH,))
+
+
+def new_counter(value: int) -> Tensor:
+    return torch.tensor(value, dtype=torch.int64, device="cpu")
+
+
+def history_of(state: State) -> Tensor:
+    """The recent gradient norms that percentile clipping goes by. They stay on the CPU."""
+    history: Tensor = state.get(HISTORY.key, torch.zeros(HISTORY.shape, device="cpu"))
+    history = state[HISTORY.key] = history.to("cpu", HISTORY.dtype)
+    return history
+
+
+@lru_cache(maxsize=4096)
+def _specs(rule: Rule, shape: torch.Size, storage: Storage) -> list[TensorSpec]:
+    return tensor_specs(rule.slots, shape, storage)
+
+
+def tensors_for_step(
+    state: State, param: Tensor, settings: Settings, storage: Storage
+) -> list[Tensor]:
+    """Return state tensors that a kernel can safely take, making or converting them if need be."""
+    device = param.device
+    tensors = []
+    for key, dtype, shape in _specs(settings.rule, param.shape, storage):
+        tensor = state.get(key)
+        if (
+            tensor is None
+            or tensor.dtype is not dtype
+            or tensor.shape != shape
+            or tensor.device != device
+            or not tensor.is_contiguous()
+        ):
+            return conform(state, param, settings)
+        tensors.append(tensor)
+    return tensors
+
+
+def conform(state: State, param: Tensor, settings: Settings) -> list[Tensor]:
+    """Bring the state to the storage that the settings ask for, and to the parameter's device."""
+    slots, storage = settings.rule.slots, settings.storage(param)
+    specs = tensor_specs(slots, param.shape, storage)
+    present = [slot for slot in slots if slot.name in state or f"{slot.name}_codes" in state]
+    old_storage = storage_of(state, present)
+    old_specs = tensor_specs(present, param.shape, old_storage)
+    old = [checked_tensor(state, spec).to(param.device) for spec in old_specs]
+    initial_value = settings.algorithm.initial_value(settings.options)
+
+    if old_specs == specs:
+        tensors = old
+    elif not present and not initial_value:
+        tensors = [torch.zeros(s.shape, dtype=s.dtype, device=param.device) for s in specs]
+    else:
+        known = dict(zip(present, _natural_values(present, old, old_storage), strict=True))
+        initial = torch.full(param.shape, initial_value, dtype=torch.float32, device=param.device)
+        natural = [known[slot] if slot in known else initial.clone() for slot in slots]
+        tensors = state_slots.encode(slots, state_slots.to_stored(slots, natural, storage), storage)
+
+    tensors = [tensor.contiguous() for tensor in tensors]
+    for spec in old_specs:
+        del state[spec.key]
+    state.update((spec.key, tensor) for spec, tensor in zip(specs, tensors, strict=True))
+    return tensors
+
+
+def as_floats(state: State, param: Tensor, slots: Sequence[Slot]) -> dict[str, Tensor]:
+    """Return each slot's values as the rule means them, in new float32 tensors."""
+    storage = storage_of(state, slots)
+    tensors = [checked_tensor(state, spec) for spec in tensor_specs(slots, param.shape, storage)]
+    values = _natural_values(slots, [tensor.clone() for tensor in tensors], storage)
+    return {slot.name: value for slot, value in zip(slots, values, strict=True)}
+
+
+def _natural_values(slots: Sequence[Slot], tensors: list[Tensor], storage: Storage) -> list[Tensor]:
+    return state_slots.to_natural(slots, state_slots.decode(slots, tensors, storage), storage)
+
+
+def storage_of(state: Mapping[str, Any], slots: Sequence[Slot]) -> Storage:
+    if not slots or f"{slots[0].name}_codes" not in state:
+        return Storage.FLOAT
+    grids = state.get(f"{slots[0].name}_grids")
+    return Storage.TENSORWISE if getattr(grids, "ndim", None) == 0 else Storage.BLOCKWISE
+
+
+def checked_tensor(state: Mapping[str, Any], spec: TensorSpec) -> Tensor:
+    """Return the state's tensor for `spec`. Any float dtype passes for float32, and is cast."""
+    tensor = state.get(spec.key)
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"the optimizer state has no tensor {spec.key!r}, only {sorted(state)}")
+    castable = spec.dtype.is_floating_point and tensor.is_floating_point()
+    if tensor.shape != spec.shape or not (castable or tensor.dtype is spec.dtype):
+        raise ValueError(
+            f"the optimizer state's {spec.key!r} is {tensor.dtype} of shape {tuple(tensor.shape)}, "
+            f"where the parameter and its options need {spec.dtype} of shape {tuple(spec.shape)}"
+        )
+    return tensor.detach().to_dense().to(spec.dtype)

@@ -1,0 +1,113 @@
+"""Every instruction set gives the reference's bits. Each run is left to itself, so drift shows."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import (
+    DTYPES,
+    INSTRUCTION_SETS,
+    VARIANTS,
+    assert_same,
+    make,
+    train,
+    use_kernels,
+    use_threads,
+)
+
+SHAPES = [(), (1,), (255,), (1025,), (3, 300), (5, 64), (70, 7), (2, 3, 11)]
+OPTIONS = {
+    "8 bits": {},
+    "32 bits": {"optim_bits": 32},
+    "one scale": {"block_wise": False},
+    "nearest": {"stochastic_rounding": False, "skip_zeros": True},
+    "all": {"skip_zeros": True, "block_wise": False, "max_unorm": 0.01, "percentile_clipping": 5},
+}
+
+
+def awkward_gradient(shape, generator, step):
+    def draw():
+        return torch.rand(shape, generator=generator)
+
+    decades = (0, 3, 14, 40)[step % 4]
+    grad = torch.randn(shape, generator=generator) * 10 ** (2 - decades * draw())
+    grad = torch.where(draw() < 0.2, 0.0, grad)
+    for special in (float("nan"), float("inf"), -1e30, 3e38):
+        grad = torch.where(draw() < 0.001 * (step == 3), special, grad)
+    return grad * (step != 0 or len(shape) != 2)
+
+
+def outcome(kernels, variant, dtype, options, shapes=SHAPES, layout=lambda tensor: tensor):
+    generator = torch.Generator().manual_seed(0)
+    params = [
+        torch.nn.Parameter(layout(torch.randn(shape, generator=generator).to(dtype)))
+        for shape in shapes
+    ]
+    with use_kernels(kernels):
+        optimizer = make(variant, params, min_8bit_size=0, **options)
+        for step in range(6):
+            for param in params:
+                param.grad = awkward_gradient(param.shape, generator, step).to(dtype)
+            optimizer.step()
+    return params, optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_kernels_match_reference(variant, dtype, options):
+    expected = outcome("reference", variant, dtype, OPTIONS[options])
+    for name in INSTRUCTION_SETS:
+        assert_same(outcome(name, variant, dtype, OPTIONS[options]), expected)
+
+
+@given(
+    shape=st.lists(st.integers(1, 19), min_size=1, max_size=3),
+    variant=st.sampled_from(list(VARIANTS)),
+    dtype=st.sampled_from(DTYPES),
+    options=st.sampled_from(list(OPTIONS.values())),
+    data=st.data(),
+)
+def test_any_shape_and_strides(shape, variant, dtype, options, data):
+    order = data.draw(st.permutations(range(len(shape))))
+    gap = data.draw(st.integers(1, 3))
+
+    def strided(tensor):
+        padded = [size * gap for size in shape]
+        whole = torch.empty_permuted(padded, order, dtype=dtype)
+        return whole[(slice(None, None, gap),) * len(shape)].copy_(tensor)
+
+    expected = outcome("reference", variant, dtype, options, [shape])
+    for name in INSTRUCTION_SETS:
+        assert_same(outcome(name, variant, dtype, options, [shape], strided), expected)
+
+
+@pytest.mark.parametrize("options", ["8 bits", "all"])
+def test_thread_count_changes_nothing(options):
+    shapes = [(300, 520), (140_001,), (17,)]
+    expected = outcome("reference", "adamw", torch.bfloat16, OPTIONS[options], shapes)
+    for threads in (1, 2, 5):
+        with use_threads(threads):
+            assert_same(outcome("", "adamw", torch.bfloat16, OPTIONS[options], shapes), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_pattern_loads_and_rounds_as_in_torch(kernels, dtype):
+    patterns = torch.arange(-32768, 32768, dtype=torch.int16).view(dtype)
+    for lr in (0.0, 0.5, 0.3, 3.0):
+        param = torch.nn.Parameter(patterns.clone())
+        param.grad = patterns.roll(1)
+        make("descent", [param], lr=lr, weight_decay=0, stochastic_rounding=False).step()
+        assert_same(param.detach(), (patterns.float() - param.grad.float() * lr).to(dtype))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_optimizer_has_a_kernel(variant, monkeypatch):
+    from bitlean.backends.reference import optimizer_step as reference
+
+    monkeypatch.delattr(reference, "_advance")
+    param = torch.nn.Parameter(torch.ones(5000))
+    with use_kernels(""):
+        train(make(variant, [param], max_unorm=0.5, percentile_clipping=5), 2)
+    assert (param != 1).any()

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import KERNELS, use_kernels
+
+# Tests build their own tiny models, so any download is a bug.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request):
+    """Runs the test on the reference and on each instruction set of this machine."""
+    with use_kernels(request.param):
+        yield request.param

@@ -1,0 +1,94 @@
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from bitlean import optim
+from bitlean.backends.cpu.library import select_kernels
+
+FAMILIES = ["Adam", "AdamW", "Lion", "SGD", "RMSprop", "Adagrad", "LAMB", "LARS", "AdEMAMix"]
+
+# Between them these reach every kernel.
+VARIANTS = {
+    "adam": (optim.Adam, {"weight_decay": 0.1, "decoupled_weight_decay": False}),
+    "adamw": (optim.AdamW, {}),
+    "amsgrad": (optim.AdamW, {"amsgrad": True}),
+    "lion": (optim.Lion, {"weight_decay": 0.1}),
+    "descent": (optim.SGD, {"weight_decay": 0.1}),
+    "momentum": (optim.SGD, {"momentum": 0.9, "dampening": 0.1}),
+    "nesterov": (optim.SGD, {"momentum": 0.9, "nesterov": True, "maximize": True}),
+    "rmsprop": (optim.RMSprop, {}),
+    "rmsprop_momentum": (optim.RMSprop, {"momentum": 0.9}),
+    "rmsprop_centered": (optim.RMSprop, {"centered": True}),
+    "rmsprop_both": (optim.RMSprop, {"centered": True, "momentum": 0.9}),
+    "adagrad": (optim.Adagrad, {"lr_decay": 0.01, "initial_accumulator_value": 1e-6}),
+    "lamb": (optim.LAMB, {"weight_decay": 0.1}),
+    "lars": (optim.LARS, {}),
+    "ademamix": (optim.AdEMAMix, {"t_alpha": 3, "t_beta3": 3}),
+}
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def make(variant, params, **options):
+    cls, defaults = VARIANTS[variant]
+    return cls(params, **{"optim_bits": 8, **defaults, **options})
+
+
+@contextmanager
+def use_kernels(name):
+    backend, cap = ("reference", "") if name == "reference" else ("", name)
+    with mock.patch.dict(os.environ, BITLEAN_BACKEND=backend, BITLEAN_ISA=cap):
+        yield
+
+
+with use_kernels(""):
+    assert not select_kernels().failed, select_kernels().reason
+    INSTRUCTION_SETS = select_kernels().library.instruction_sets
+KERNELS = ["reference", *INSTRUCTION_SETS]
+
+
+@contextmanager
+def use_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def parameter(*shape, dtype=torch.float32):
+    return torch.nn.Parameter(torch.randn(shape).to(dtype))
+
+
+def twin(param):
+    return torch.nn.Parameter(param.detach().clone())
+
+
+def train(optimizer, steps):
+    """Step on gradients that depend only on the step's number and the parameter's shape."""
+    for step in range(steps) if isinstance(steps, int) else steps:
+        generator = torch.Generator().manual_seed(step)
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                noise = torch.randn(param.shape, generator=generator)
+                param.grad = (0.01 * (noise + 0.3)).to(param.dtype)
+        optimizer.step()
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return float((actual - expected).norm() / expected.norm())
+
+
+def is_quantized(optimizer, param):
+    return any(key.endswith("_codes") for key in optimizer.state[param])
+
+
+def state_bytes(optimizer):
+    return sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
