@@ -26,21 +26,21 @@ class Noise {
   Ints counter_, phase_;
 };
 
-BITLEAN_INLINE void store_rounded(float* p, Floats x, Ints, bool) { store(p, x); }
-
-// A carry out of a NaN's payload would turn it into a number.
-BITLEAN_INLINE Ints add_unless_nan(Floats x, Ints addend) {
-  return bits_of(x) + zero_where(is_nan(x), addend);
+BITLEAN_INLINE Floats with_plain_nan(Floats x) {
+  return select(is_nan(x), from_bits(splat(0x7FC00000u)), x);
 }
+
+// A NaN must have no payload in the bits that are dropped: a carry could turn it into a number.
+BITLEAN_INLINE void store_rounded(float* p, Floats x, Ints, bool) { store(p, x); }
 
 BITLEAN_INLINE void store_rounded(BFloat16* p, Floats x, Ints noise, bool stochastic) {
   const Ints addend =
       stochastic ? noise & splat(0xFFFFu) : splat(0x7FFFu) + (bits_of(x) >> 16 & splat(1u));
-  store_truncated(p, from_bits(add_unless_nan(x, addend)));
+  store_truncated(p, from_bits(bits_of(x) + addend));
 }
 
 BITLEAN_INLINE void store_rounded(Float16* p, Floats x, Ints noise, bool stochastic) {
-  if (stochastic) x = from_bits(add_unless_nan(x, noise >> 3 & splat(0x1FFFu)) & splat(~0x1FFFu));
+  if (stochastic) x = from_bits((bits_of(x) + (noise >> 3 & splat(0x1FFFu))) & splat(~0x1FFFu));
   store(p, x);
 }
 

@@ -87,8 +87,10 @@ class LogCode {
   static BITLEAN_INLINE Grid tensor_grid(Range range) {
     const uint32_t top = larger((range.high + 0xFFFFF) >> 20, 256u);
     const uint32_t span = (top << 20) - range.low;
-    uint32_t refinement = 0;
-    for (int k = 1; k <= 7; ++k) refinement += span <= (kTopCode - 1) << (kCoarsestShift - k);
+    // The least shift at which kTopCode - 1 steps cover the span.
+    const uint32_t step = larger((span + kTopCode - 2) / (kTopCode - 1), 2u);
+    const uint32_t shift = 32 - __builtin_clz(step - 1);
+    const uint32_t refinement = smaller(kCoarsestShift - smaller(shift, kCoarsestShift), 7u);
     return Grid(top << 3 | refinement);
   }
   static BITLEAN_INLINE Grid block_grid(Range range, const float*, int) {

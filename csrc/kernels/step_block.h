@@ -51,129 +51,204 @@ BITLEAN_INLINE typename Coder::Grid& grid_of(const BitleanJob& job, int slot, in
   return grids[job.storage == BITLEAN_TENSORWISE ? 0 : block];
 }
 
-template <class Coder>
-BITLEAN_INLINE void finish_slot(const StepContext& context, const Block& block, int slot,
-                                float* values, Range range, const uint32_t* noise) {
-  if (range.high >= kTooLarge) range = zero_unstorable(values, block.count);
-  if (context.tally) {
-    context.tally->ranges[slot] = merged(context.tally->ranges[slot], range);
-    return;
+// Asks for memory two blocks ahead. The hardware's prefetchers fall behind while a loop works on
+// buffers alone, and stop at the end of each page.
+template <class T>
+BITLEAN_INLINE void prefetch_group(const T* group) {
+  for (size_t byte = 0; byte < kGroup * sizeof(T); byte += 64) {
+    __builtin_prefetch((const void*)(uintptr_t(group) + 2 * kBlockSize * sizeof(T) + byte));
   }
-  typename Coder::Grid grid;
-  if (context.job.storage == BITLEAN_TENSORWISE) {
-    grid = Coder::tensor_grid(context.whole->ranges[slot]);
-  } else {
-    grid = Coder::block_grid(range, values, block.count);
-    grid_of<Coder>(context.job, slot, block.number) = grid;
-  }
-  const Coder coder(grid);
-  coder.prepare(values, block.count, range);
-  encode_block(coder, values, noise, block.count,
-               static_cast<typename Coder::Code*>(block.values[slot]));
 }
 
 // kPlain compiles out the options that most steps do not use; `is_plain` says when it may be set.
 template <class Rule, class Weight, bool kQuantized, bool kPlain>
-void step_block(const StepContext& context, const Block& shared_block) {
-  constexpr int kSlots = Rule::kSlots ? Rule::kSlots : 1;
-  // Copies, since for all the compiler knows a store to a tensor could change the originals.
-  const Block block = shared_block;
-  const BitleanUpdate update = *context.job.update;
-  const bool measuring = !kPlain && context.tally;
-  Weight* const param = static_cast<Weight*>(block.param);
-
-  int32_t old_grids[kSlots] = {};
-  if constexpr (kQuantized) {
-    Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
-      old_grids[s] = grid_of<typename decltype(slot)::Coder>(context.job, s, block.number);
-    });
+class BlockStep {
+ public:
+  // One loop over everything would wait on its own chain of a root and a division, which is longer
+  // than a core can look ahead. Two loops are a fifth faster on Zen 3.
+  static void run(const StepContext& context, const Block& block) {
+    Buffers buffers;
+    BlockStep step(context, block, buffers);
+    step.advance_state();
+    step.move_weights();
+    step.finish();
   }
-  alignas(64) float pending[kSlots][kBlockSize], squares[2][kBlockSize];
-  alignas(64) uint32_t pending_noise[kBlockSize];
-  RangeFinder finders[kSlots];
-  Noise noise(uint32_t(block.first_index), uint32_t(context.job.seed), update.noise_phase);
 
-  for (int i = 0; i < block.count; i += kLanes) {
-    // `stored` is the state as the codes hold it, `state` as the rule sees it.
+ private:
+  static constexpr int kSlots = Rule::kSlots ? Rule::kSlots : 1;
+  static constexpr bool kDivides = Rule::kDenominator != kNoSlot;
+
+  struct alignas(64) Buffers {
+    float directions[kBlockSize];
+    float pending[kSlots][kBlockSize];  // new values on their way to being encoded
+    float param_squares[kBlockSize];
+    uint32_t noise[kBlockSize];
+  };
+
+  BITLEAN_INLINE BlockStep(const StepContext& context, const Block& block, Buffers& buffers)
+      : context_(context), block_(block), update_(*context.job.update), buffers_(buffers) {}
+
+  BITLEAN_INLINE bool measuring() const { return !kPlain && context_.tally; }
+  BITLEAN_INLINE bool gated() const { return !kPlain && block_.gate; }
+  BITLEAN_INLINE Mask is_closed(int i) const {
+    return load(static_cast<const Weight*>(block_.gate) + i) == splat(0.0f);
+  }
+  BITLEAN_INLINE Weight* param() const { return static_cast<Weight*>(block_.param); }
+  template <class Slot>
+  BITLEAN_INLINE auto* values_of(Slot, int s) const {
+    if constexpr (kQuantized) {
+      return static_cast<typename Slot::Coder::Code*>(block_.values[s]);
+    } else {
+      return static_cast<float*>(block_.values[s]);
+    }
+  }
+
+  BITLEAN_INLINE void advance_state() {
+    int32_t grids[kSlots] = {};
+    if constexpr (kQuantized) {
+      Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
+        grids[s] = grid_of<typename decltype(slot)::Coder>(context_.job, s, block_.number);
+      });
+    }
+    const Weight* const grads = static_cast<const Weight*>(block_.grad);
+    for (int group = 0; group < block_.count; group += kGroup) {
+      prefetch_group(grads + group);
+      Rule::each_slot([&](auto slot, int s)
+                          BITLEAN_INLINE_LAMBDA { prefetch_group(values_of(slot, s) + group); });
+      for (int j = 0; j < kGroup; j += kLanes) advance_vector(group + j, load(grads + group + j), grids);
+    }
+  }
+
+  BITLEAN_INLINE void advance_vector(int i, Floats grad, const int32_t* grids) {
+    // `stored` is the state as it is kept, `state` as the rule sees it.
     Floats stored[kSlots], state[kSlots];
     Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
-      using Coder = typename decltype(slot)::Coder;
       if constexpr (kQuantized) {
-        const auto* codes = static_cast<const typename Coder::Code*>(block.values[s]);
-        stored[s] = Coder(old_grids[s]).decode(load(codes + i));
+        stored[s] = typename decltype(slot)::Coder(grids[s]).decode(load(values_of(slot, s) + i));
       } else {
-        stored[s] = load(static_cast<const float*>(block.values[s]) + i);
+        stored[s] = load(values_of(slot, s) + i);
       }
     });
     Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
       using Slot = decltype(slot);
       state[s] = stored[s];
       if constexpr (kQuantized && Slot::kRoot) state[s] = stored[s] * stored[s];
-      if constexpr (kQuantized && Slot::kDivisor >= 0)
+      if constexpr (kQuantized && Slot::kDivisor != kNoSlot) {
         state[s] = stored[s] * stored[Slot::kDivisor];
+      }
     });
-
-    const Floats weight = load(param + i);
-    Floats grad = load(static_cast<const Weight*>(block.grad) + i);
     if constexpr (!kPlain) {
-      grad = grad * splat(update.grad_scale);
-      if (update.l2 != 0) grad = grad + weight * splat(update.l2);
+      grad = grad * splat(update_.grad_scale);
+      if (update_.l2 != 0) grad = grad + load(param() + i) * splat(update_.l2);
     }
-    Floats direction = Rule::direction(context.coefficients, grad, state);
-    if (!kPlain && update.direction_decay != 0) {
-      direction = direction + weight * splat(update.direction_decay);
-    }
-    Floats moved = weight * splat(update.retention) - direction * splat(update.rate);
+    store(buffers_.directions + i, Rule::advance(context_.coefficients, grad, state));
 
-    Floats fresh[kSlots];
+    Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
+      Floats fresh = kQuantized && decltype(slot)::kRoot ? sqrt(state[s]) : state[s];
+      if (gated()) fresh = select(is_closed(i), stored[s], fresh);
+      if constexpr (kQuantized) {
+        store(buffers_.pending[s] + i, fresh);
+      } else {
+        if (!measuring()) store(values_of(slot, s) + i, fresh);
+        if (s == Rule::kDenominator) store(buffers_.pending[s] + i, sqrt(fresh));
+      }
+    });
+  }
+
+  BITLEAN_INLINE void move_weights() {
+    Noise noise(uint32_t(block_.first_index), uint32_t(context_.job.seed), update_.noise_phase);
+    for (int group = 0; group < block_.count; group += kGroup) {
+      prefetch_group(param() + group);
+      for (int j = 0; j < kGroup; j += kLanes) {
+        const Ints random = noise.next();
+        move_vector(group + j, random);
+        if constexpr (kQuantized) ready_for_encoding(group + j, random);
+      }
+    }
+  }
+
+  BITLEAN_INLINE void move_vector(int i, Ints random) {
+    const Floats weight = load(param() + i);
+    Floats direction = load(buffers_.directions + i);
+    if constexpr (kDivides) {
+      const Floats root = load(buffers_.pending[Rule::kDenominator] + i);
+      direction = direction / (root + context_.coefficients[Rule::kEps]);
+    }
+    if (!kPlain && update_.direction_decay != 0) {
+      direction = direction + weight * splat(update_.direction_decay);
+    }
+    if (measuring()) {
+      if (gated()) direction = select(is_closed(i), splat(0.0f), direction);
+      store(buffers_.directions + i, finite_square(direction));
+      store(buffers_.param_squares + i, finite_square(weight));
+      return;
+    }
+    Floats moved = weight * splat(update_.retention) - direction * splat(update_.rate);
+    if (gated()) moved = select(is_closed(i), weight, moved);
+    // Only float32 state can bring in a NaN whose low bits are set.
+    if constexpr (!kQuantized && sizeof(Weight) == 2) moved = with_plain_nan(moved);
+    store_rounded(param() + i, moved, random, kPlain || update_.stochastic_rounding);
+  }
+
+  BITLEAN_INLINE void ready_for_encoding(int i, Ints random) {
+    store(buffers_.noise + i, random);
     Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
       using Slot = decltype(slot);
-      fresh[s] = state[s];
-      if constexpr (kQuantized && Slot::kRoot) fresh[s] = sqrt(state[s]);
-      if constexpr (kQuantized && Slot::kDivisor >= 0) {
-        fresh[s] = state[s] / max(splat(0x1p-63f), sqrt(state[Slot::kDivisor]));
+      Floats value = load(buffers_.pending[s] + i);
+      if constexpr (Slot::kDivisor != kNoSlot) {
+        const Floats root = load(buffers_.pending[Slot::kDivisor] + i);
+        const Floats ratio = value / max(splat(0x1p-63f), root);
+        value = gated() ? select(is_closed(i), value, ratio) : ratio;
+        store(buffers_.pending[s] + i, value);
       }
-    });
-    if (!kPlain && block.gate) {
-      const Mask closed = load(static_cast<const Weight*>(block.gate) + i) == splat(0.0f);
-      direction = select(closed, splat(0.0f), direction);
-      moved = select(closed, weight, moved);
-      for (int s = 0; s < Rule::kSlots; ++s) fresh[s] = select(closed, stored[s], fresh[s]);
-    }
-
-    const Ints random = noise.next();
-    if (measuring) {
-      store(squares[0] + i, finite_square(weight));
-      store(squares[1] + i, finite_square(direction));
-    } else {
-      store_rounded(param + i, moved, random, kPlain || update.stochastic_rounding);
-    }
-    if constexpr (kQuantized) store(pending_noise + i, random);
-    Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
-      if constexpr (kQuantized) {
-        store(pending[s] + i, fresh[s]);
-        finders[s].see(decltype(slot)::Coder::kSigned ? magnitude_bits(fresh[s])
-                                                      : bits_of(fresh[s]));
-      } else if (!measuring) {
-        store(static_cast<float*>(block.values[s]) + i, fresh[s]);
-      }
+      finders_[s].see(Slot::Coder::kSigned ? magnitude_bits(value) : bits_of(value));
     });
   }
 
-  if (measuring) {
-    context.tally->norms.param += sum_in_double(squares[0], block.count);
-    context.tally->norms.direction += sum_in_double(squares[1], block.count);
+  BITLEAN_INLINE void finish() {
+    if (measuring()) {
+      context_.tally->norms.param += sum_in_double(buffers_.param_squares, block_.count);
+      context_.tally->norms.direction += sum_in_double(buffers_.directions, block_.count);
+    }
+    if constexpr (kQuantized) {
+      Range ranges[kSlots];
+      int32_t grids[kSlots];
+      // All grids first, so that the second is worked out while the first slot is encoded.
+      Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
+        using Coder = typename decltype(slot)::Coder;
+        ranges[s] = finders_[s].range();
+        // Signed codes do not ask for the minimum, and this lets the compiler drop its search.
+        if (Coder::kSigned) ranges[s].low = 0;
+        if (ranges[s].high >= kTooLarge) ranges[s] = zero_unstorable(buffers_.pending[s], block_.count);
+        grids[s] = new_grid<Coder>(s, ranges[s]);
+      });
+      if (measuring()) return;
+      Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
+        const typename decltype(slot)::Coder coder(grids[s]);
+        coder.prepare(buffers_.pending[s], block_.count, ranges[s]);
+        encode_block(coder, buffers_.pending[s], buffers_.noise, block_.count, values_of(slot, s));
+      });
+    }
   }
-  if constexpr (kQuantized) {
-    Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
-      using Coder = typename decltype(slot)::Coder;
-      Range range = finders[s].range();
-      // Signed codes do not ask for the minimum, and this lets the compiler drop its search.
-      if (Coder::kSigned) range.low = 0;
-      finish_slot<Coder>(context, block, s, pending[s], range, pending_noise);
-    });
+
+  template <class Coder>
+  BITLEAN_INLINE typename Coder::Grid new_grid(int s, Range range) {
+    if (measuring()) {
+      context_.tally->ranges[s] = merged(context_.tally->ranges[s], range);
+      return 0;
+    }
+    if (context_.job.storage == BITLEAN_TENSORWISE) return Coder::tensor_grid(context_.whole->ranges[s]);
+    return grid_of<Coder>(context_.job, s, block_.number) =
+               Coder::block_grid(range, buffers_.pending[s], block_.count);
   }
-}
+
+  const StepContext& context_;
+  // Copies, since for all the compiler knows a store to a tensor could change the originals.
+  const Block block_;
+  const BitleanUpdate update_;
+  Buffers& buffers_;
+  RangeFinder finders_[kSlots];
+};
 
 inline bool is_plain(const StepContext& context) {
   const BitleanUpdate& update = *context.job.update;
