@@ -40,20 +40,21 @@ struct BitleanSlot {
   void* grids;   // for codes: one per block, or one in all
 };
 
-// One parameter's step.
+// One parameter's step. Every field takes 64 bits, so that Python can fill in whole columns.
 struct BitleanJob {
   const BitleanUpdate* update;
-  int32_t dtype;  // of param, grad and gate
-  int32_t storage;
-  int64_t seed;
-  int64_t rows, row_length;  // no block crosses a row
-  void* param;
   const void* grad;
   const void* gate;  // optional, laid out as grad: an element is left alone where this is zero
+  void* param;
   // Null if all is contiguous. Else ndim, then ndim sizes, param's strides and grad's strides.
   const int64_t* geometry;
+  int64_t dtype;  // of grad, gate and param
+  int64_t storage;
+  int64_t seed;
+  int64_t rows, row_length;  // no block crosses a row
   BitleanSlot slots[BITLEAN_MAX_SLOTS];
 };
+static_assert(sizeof(BitleanJob) == 16 * 8, "bitlean needs a 64-bit platform");
 
 struct BitleanSquaredNorms {
   double param, direction;

@@ -115,7 +115,8 @@ class BlockStep {
       prefetch_group(grads + group);
       Rule::each_slot([&](auto slot, int s)
                           BITLEAN_INLINE_LAMBDA { prefetch_group(values_of(slot, s) + group); });
-      for (int j = 0; j < kGroup; j += kLanes) advance_vector(group + j, load(grads + group + j), grids);
+      for (int j = 0; j < kGroup; j += kLanes)
+        advance_vector(group + j, load(grads + group + j), grids);
     }
   }
 
@@ -219,7 +220,8 @@ class BlockStep {
         ranges[s] = finders_[s].range();
         // Signed codes do not ask for the minimum, and this lets the compiler drop its search.
         if (Coder::kSigned) ranges[s].low = 0;
-        if (ranges[s].high >= kTooLarge) ranges[s] = zero_unstorable(buffers_.pending[s], block_.count);
+        if (ranges[s].high >= kTooLarge)
+          ranges[s] = zero_unstorable(buffers_.pending[s], block_.count);
         grids[s] = new_grid<Coder>(s, ranges[s]);
       });
       if (measuring()) return;
@@ -237,7 +239,8 @@ class BlockStep {
       context_.tally->ranges[s] = merged(context_.tally->ranges[s], range);
       return 0;
     }
-    if (context_.job.storage == BITLEAN_TENSORWISE) return Coder::tensor_grid(context_.whole->ranges[s]);
+    if (context_.job.storage == BITLEAN_TENSORWISE)
+      return Coder::tensor_grid(context_.whole->ranges[s]);
     return grid_of<Coder>(context_.job, s, block_.number) =
                Coder::block_grid(range, buffers_.pending[s], block_.count);
   }

@@ -135,7 +135,8 @@ void run_typed_task(const StepContext& context, const Task& task) {
   constexpr bool kHasState = Rule::kSlots > 0;
   const BlockKernel kernels[2][2] = {
       {BlockStep<Rule, Weight, false, false>::run, BlockStep<Rule, Weight, false, true>::run},
-      {BlockStep<Rule, Weight, kHasState, false>::run, BlockStep<Rule, Weight, kHasState, true>::run}};
+      {BlockStep<Rule, Weight, kHasState, false>::run,
+       BlockStep<Rule, Weight, kHasState, true>::run}};
   const BlockKernel kernel = kernels[quantized][is_plain(context)];
   BlockWalker<Weight>(context, kernel, Rule::kSlots, value_sizes).walk(task);
 }

@@ -145,15 +145,19 @@ def _by_backend(jobs: Sequence[Job]) -> Iterator[tuple[_Backend, list[int]]]:
     indices = [index for index, job in enumerate(jobs) if job.param.numel()]
     if not indices:
         return
-    kernels = select_kernels()
-    if kernels.library:
-        native = NativeStep(kernels.library, kernels.name)
+    if native := native_backend():
         accepted = [index for index in indices if native.accepts(jobs[index])]
-        yield native, accepted
-        indices = sorted(set(indices).difference(accepted)) if accepted != indices else []
-    elif kernels.failed:
-        _warn_of_slow_path(kernels.reason)
+        if accepted:
+            yield native, accepted
+        indices = sorted(set(indices).difference(accepted))
     yield reference, indices
+
+
+def native_backend() -> NativeStep | None:
+    kernels = select_kernels()
+    if kernels.failed:
+        _warn_of_slow_path(kernels.reason)
+    return NativeStep(kernels.library, kernels.name) if kernels.library else None
 
 
 @cache

@@ -42,6 +42,14 @@ class Settings:
         self._large_storage = Storage.FLOAT
         if options["optim_bits"] == 8 and self.rule.slots:
             self._large_storage = Storage.BLOCKWISE if options["block_wise"] else Storage.TENSORWISE
+        # All that decides a job, apart from its update's scalars.
+        self.job_options = (
+            self.rule,
+            self._large_storage,
+            self._min_8bit_size,
+            self.skip_zeros,
+            self.clips,
+        )
 
     def update(self, step: int) -> Update:
         if step not in self._updates:

@@ -1,7 +1,7 @@
 """The torch optimizer that every algorithm plugs into."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, overload
 
 import torch
@@ -9,13 +9,12 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from bitlean.backends.step import Job
-from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
 from bitlean.optim import state_dicts
 from bitlean.optim.algorithm import Algorithm, Settings
 from bitlean.optim.options import SHARED_DEFAULTS, Options, SharedOptions, checked
 from bitlean.optim.overrides import GlobalOptimManager, current_overrides
-from bitlean.optim.state import State, history_of, new_counter, tensors_for_step
+from bitlean.optim.state import State
+from bitlean.optim.stepping import Stepper
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -39,6 +38,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{name} has optim_bits={self._fixed_bits}: drop optim_bits="
                 f"{options['optim_bits']!r}, or use {name.removesuffix(f'{self._fixed_bits}bit')}"
             )
+        self._stepper = Stepper()
         super().__init__(params, {**SHARED_DEFAULTS, **defaults, **options})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -63,63 +63,30 @@ class FusedOptimizer(torch.optim.Optimizer):
     @_disable_dynamo
     @torch.no_grad()
     def _step_parameters(self) -> None:
-        jobs: list[Job] = []
-        clippings: dict[int, Clipping] = {}
-        counters = []
-        for seed, param, settings in self._parameters_with_settings(self.param_groups):
-            grad = param.grad
-            if grad is None:
-                continue
-            check_operands(param, grad)
-            options = settings.options
-            if options["is_paged"] and not param.is_cpu:
-                raise NotImplementedError(
-                    f"state cannot be paged for {param.device}: drop is_paged"
-                )
-            state = self.state[param]
-            storage = settings.storage(param)
-            tensors = tensors_for_step(state, param, settings, storage)
-            counter = state.get("step")
-            if not isinstance(counter, Tensor):
-                counter = state["step"] = new_counter(counter or 0)
-            counters.append(counter)
-            if settings.clips:
-                percentile = int(options["percentile_clipping"])
-                history = history_of(state) if percentile < 100 else None
-                stretch = settings.algorithm.trust_ratio
-                clippings[len(jobs)] = Clipping(options["max_unorm"], stretch, percentile, history)
-            update = settings.update(int(counter.item()) + 1)
-            gate = grad if settings.skip_zeros else None
-            jobs.append(Job(update, param, grad, gate, storage, tensors, seed))
-        if jobs:
-            optimizer_step(jobs, clippings)
-            torch._foreach_add_(counters, new_counter(1), alpha=1)
+        self._stepper.step(*self._parameters_and_settings(self.param_groups), self.state)
 
     def _settings(self, options: Options) -> Settings:
         return Settings(self._algorithm, checked(options))
 
-    def _parameters_with_settings(
+    def _parameters_and_settings(
         self, groups: list[dict[str, Any]]
-    ) -> Iterator[tuple[int, Tensor, Settings]]:
-        """Yield each parameter once, after its position, which seeds its rounding."""
-        overrides = current_overrides()
-        seen: set[int] = set()
+    ) -> tuple[list[Tensor], list[Settings]]:
+        # By identity: torch lets a parameter be listed twice, but two threads must not step it.
+        params: dict[int, Tensor] = {}
+        settings: dict[int, Settings] = {}
         for group in groups:
-            group_settings = self._settings(group)
-            for param in group["params"]:
-                identity = id(param)
-                if identity in seen:  # torch allows it, but two threads must not step one tensor
-                    continue
-                settings = group_settings
-                if identity in overrides:
-                    for unknown in overrides[identity].keys() - self.defaults.keys():
-                        raise ValueError(
-                            f"an override sets {unknown!r}, but {type(self).__name__} has only "
-                            f"these options: {', '.join(sorted(self.defaults))}"
-                        )
-                    settings = self._settings({**group, **overrides[identity]})
-                yield len(seen), param, settings
-                seen.add(identity)
+            identities = list(map(id, group["params"]))
+            params.update(zip(identities, group["params"], strict=True))
+            settings.update(dict.fromkeys(identities, self._settings(group)))
+        for identity, options in current_overrides().items():
+            if identity in settings:
+                for unknown in options.keys() - self.defaults.keys():
+                    raise ValueError(
+                        f"an override sets {unknown!r}, but {type(self).__name__} has only these "
+                        f"options: {', '.join(sorted(self.defaults))}"
+                    )
+                settings[identity] = self._settings({**settings[identity].options, **options})
+        return list(params.values()), list(settings.values())
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Each parameter's state is plain tensors, its format version among them."""
@@ -129,8 +96,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Return a state that the torch optimizer of the same name loads and goes on from."""
         if self._algorithm.torch_class is None:
             raise NotImplementedError(f"torch has no {type(self).__name__}: use state_dict()")
-        parameters = self._parameters_with_settings(self.param_groups)
-        settings = {param: of_param for _, param, of_param in parameters}
+        settings = dict(zip(*self._parameters_and_settings(self.param_groups), strict=True))
         return state_dicts.for_torch(self, super().state_dict(), settings)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -146,7 +112,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         states: defaultdict[Tensor, State] = defaultdict(dict)
         try:
             saved = state_dicts.SavedState(state_dict, self, self._algorithm)
-            for _, param, settings in self._parameters_with_settings(saved.groups):
+            for param, settings in zip(*self._parameters_and_settings(saved.groups), strict=True):
                 if state := saved.state_of(param, settings):
                     states[param] = state
         except ValueError as error:
@@ -168,6 +134,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, options in state.pop("overrides", ()):
             GlobalOptimManager.get_instance().override_config(param, key_value_dict=options)
-        defaults = dict(state["defaults"] if "defaults" in state else self.defaults)
+        defaults = dict(state.get("defaults") or self.defaults)
+        self._stepper = Stepper()
         super().__setstate__(state)
         self.defaults = defaults  # torch adds "differentiable", which not every optimizer has

@@ -23,6 +23,12 @@ def new_counter(value: int) -> Tensor:
     return torch.tensor(value, dtype=torch.int64, device="cpu")
 
 
+def is_counter(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and value.is_cpu and value.dtype is torch.int64 and not value.ndim
+    )
+
+
 def history_of(state: State) -> Tensor:
     """The recent gradient norms that percentile clipping goes by. They stay on the CPU."""
     history: Tensor = state.get(HISTORY.key, torch.zeros(HISTORY.shape, device="cpu"))

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,114 +15,120 @@ from bitlean.backends.step import Job, Rule, SquaredNorms, Update
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import noise_phase
 
-# As in api.h.
+# As in api.h, where every field of a job takes 64 bits.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MAX_SLOTS, _MAX_COEFFICIENTS = 3, 10
-_UPDATE = struct.Struct(f"iiI5f{_MAX_COEFFICIENTS}f")
-_JOB_HEAD = "PiiqqqPPPP"
-_SLOT_SIZE = struct.calcsize("PP")
+_PACKED_UPDATE = struct.Struct(f"iiI5f{_MAX_COEFFICIENTS}f")
+_UPDATE, _GRAD, _GATE, _FIRST_SLOT = 0, 1, 2, 10
 _OUT_OF_MEMORY = 1
 
 # Waking the other threads costs about as much as stepping this many weights.
 _PARALLEL_FROM = 32768
 
 
-def _job_struct(tensors: int, storage: Storage) -> struct.Struct:
-    slots = tensors if storage is Storage.FLOAT else tensors // 2
-    slot = f"P{_SLOT_SIZE // 2}x" if storage is Storage.FLOAT else "PP"
-    return struct.Struct(f"{_JOB_HEAD}{slot * slots}{(_MAX_SLOTS - slots) * _SLOT_SIZE}x")
-
-
-_JOB_STRUCTS = [
-    [_job_struct(tensors, storage) for tensors in range(_MAX_SLOTS * (2 if storage else 1) + 1)]
-    for storage in Storage
-]
-
-
 class NativeStep:
     """`step` and `measure` as in the reference backend, for the jobs that `accepts` admits."""
 
     def __init__(self, library: Library, instruction_set: str) -> None:
-        self._library = library
-        self._instruction_set = instruction_set
+        self.library = library
+        self.instruction_set = instruction_set
 
     def accepts(self, job: Job) -> bool:
         param = job.param
         return (
             param.is_cpu
             and job.grad.dtype is param.dtype
-            and _rule_number(self._library, job.update.rule) >= 0
+            and _rule_number(self.library, job.update.rule) >= 0
         )
 
     def step(self, jobs: Sequence[Job]) -> None:
-        self._call("bitlean_optimizer_step", jobs)
+        JobTable(self, jobs).step([job.update for job in jobs], [job.grad for job in jobs])
 
     def measure(self, jobs: Sequence[Job]) -> list[SquaredNorms]:
-        sums = (ctypes.c_double * (2 * len(jobs)))()
-        self._call("bitlean_optimizer_measure", jobs, sums)
+        return JobTable(self, jobs).measure([j.update for j in jobs], [j.grad for j in jobs])
+
+
+class JobTable:
+    """Jobs as the library reads them. It holds addresses and keeps no tensor alive.
+
+    Each call takes an update and a gradient per job, with the rule and the layout of the job's own.
+    """
+
+    def __init__(self, backend: NativeStep, jobs: Sequence[Job]) -> None:
+        self._backend = backend
+        self._geometries: list[array[int]] = []
+        self._weights = sum(job.param.numel() for job in jobs)
+        self._gated_by_grad = np.flatnonzero([job.gate is job.grad for job in jobs])
+        self._table = np.array([self._row(job) for job in jobs], dtype=np.int64)
+
+    def step(self, updates: Sequence[Update], grads: Sequence[Tensor]) -> None:
+        self._call("bitlean_optimizer_step", updates, grads)
+
+    def measure(self, updates: Sequence[Update], grads: Sequence[Tensor]) -> list[SquaredNorms]:
+        sums = (ctypes.c_double * (2 * len(updates)))()
+        self._call("bitlean_optimizer_measure", updates, grads, sums)
         return list(map(SquaredNorms, sums[::2], sums[1::2]))
 
-    def _call(self, function: str, jobs: Sequence[Job], *results: object) -> None:
-        buffers: list[array[int]] = []  # what the packed jobs point into
-        update_addresses: dict[Update, int] = {}
-        packed = []
-        weights = 0
-        for update, param, grad, gate, storage, state, seed in jobs:
-            if update not in update_addresses:
-                buffers.append(self._pack_update(update))
-                update_addresses[update] = buffers[-1].buffer_info()[0]
-            geometry = 0
-            if not (param.is_contiguous() and grad.is_contiguous()):
-                buffers.append(_geometry(param, grad))
-                geometry = buffers[-1].buffer_info()[0]
-            rows, row_length, _, _ = blocks_of(param.shape, storage)
-            weights += rows * row_length
-            param_address, grad_address = param.data_ptr(), grad.data_ptr()
-            state_addresses = [tensor.data_ptr() for tensor in state]
-            if not (param_address and grad_address and all(state_addresses)):
-                raise RuntimeError(
-                    f"a parameter of shape {tuple(param.shape)}, its gradient or its state has no "
-                    "memory behind it: load or gather it before the step"
-                )
-            packed.append(
-                _JOB_STRUCTS[storage][len(state)].pack(
-                    update_addresses[update],
-                    _DTYPES[param.dtype],
-                    storage,
-                    seed,
-                    rows,
-                    row_length,
-                    param_address,
-                    grad_address,
-                    0 if gate is None else gate.data_ptr(),
-                    geometry,
-                    *state_addresses,
-                )
-            )
-        threads = torch.get_num_threads() if weights >= _PARALLEL_FROM else 1
-        runtime = self._library.runtime(self._instruction_set, threads)
-        native = getattr(self._library.functions, function)
-        status = native(runtime, b"".join(packed), len(jobs), *results)
+    def _row(self, job: Job) -> list[int]:
+        _, param, grad, gate, storage, state, seed = job
+        geometry = 0
+        if not (param.is_contiguous() and grad.is_contiguous()):
+            self._geometries.append(_geometry(param, grad))
+            geometry = self._geometries[-1].buffer_info()[0]
+        rows, row_length, _, _ = blocks_of(param.shape, storage)
+        address, *state_addresses = _addresses([param, *state])
+        gate_address = 0 if gate is None else gate.data_ptr()
+        row = [0, 0, gate_address, address, geometry, _DTYPES[param.dtype], storage, seed]
+        row += [rows, row_length] + [0] * (2 * _MAX_SLOTS)
+        spacing = 2 if storage is Storage.FLOAT else 1  # floats have no grids
+        row[_FIRST_SLOT : _FIRST_SLOT + spacing * len(state) : spacing] = state_addresses
+        return row
+
+    def _call(
+        self, function: str, updates: Sequence[Update], grads: Sequence[Tensor], *results: object
+    ) -> None:
+        library = self._backend.library
+        packed = {update: _pack(library, update) for update in set(updates)}
+        address_of = {update: buffer.buffer_info()[0] for update, buffer in packed.items()}
+        self._table[:, _UPDATE] = list(map(address_of.__getitem__, updates))
+        self._table[:, _GRAD] = _addresses(grads)
+        self._table[self._gated_by_grad, _GATE] = self._table[self._gated_by_grad, _GRAD]
+
+        threads = torch.get_num_threads() if self._weights >= _PARALLEL_FROM else 1
+        runtime = library.runtime(self._backend.instruction_set, threads)
+        native = getattr(library.functions, function)
+        status = native(runtime, self._table.ctypes.data, len(self._table), *results)
         if status == _OUT_OF_MEMORY:
             raise MemoryError("no memory left to plan the optimizer step")
         if status:
             raise RuntimeError("torch could not run the optimizer step on its threads")
 
-    def _pack_update(self, update: Update) -> "array[int]":
-        unused = (0.0,) * (_MAX_COEFFICIENTS - len(update.coefficients))
-        packed = _UPDATE.pack(
-            _rule_number(self._library, update.rule),
-            update.stochastic_rounding,
-            noise_phase(update.step),
-            update.grad_scale,
-            update.l2,
-            update.direction_decay,
-            update.retention,
-            update.rate,
-            *update.coefficients,
-            *unused,
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    addresses = list(map(Tensor.data_ptr, tensors))
+    if not all(addresses):
+        raise RuntimeError(
+            f"a tensor of shape {tuple(tensors[addresses.index(0)].shape)} has no memory behind "
+            "it: load or gather parameters, gradients and state before the step"
         )
-        return array("i", packed)
+    return addresses
+
+
+def _pack(library: Library, update: Update) -> "array[int]":
+    unused = (0.0,) * (_MAX_COEFFICIENTS - len(update.coefficients))
+    packed = _PACKED_UPDATE.pack(
+        _rule_number(library, update.rule),
+        update.stochastic_rounding,
+        noise_phase(update.step),
+        update.grad_scale,
+        update.l2,
+        update.direction_decay,
+        update.retention,
+        update.rate,
+        *update.coefficients,
+        *unused,
+    )
+    return array("i", packed)
 
 
 @cache

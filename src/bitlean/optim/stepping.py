@@ -1,0 +1,94 @@
+"""One step over an optimizer's parameters: from their settings and state to jobs."""
+
+from collections.abc import Mapping
+from itertools import chain, compress
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from bitlean.backends.step import Job
+from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
+from bitlean.ops.recorded_step import RecordedStep, fingerprint
+from bitlean.optim.algorithm import Settings
+from bitlean.optim.state import State, history_of, is_counter, new_counter, tensors_for_step
+
+
+class _Batch(NamedTuple):
+    """The parameters that have a gradient, in columns, which Python goes through fastest."""
+
+    seeds: list[int]
+    params: list[Tensor]
+    grads: list[Tensor]
+    settings: list[Settings]
+    states: list[State]
+
+    def fingerprint(self) -> object:
+        values = list(chain.from_iterable(map(dict.values, self.states)))
+        options = [settings.job_options for settings in self.settings]
+        return self.seeds, options, fingerprint(self.params, self.grads, values)
+
+
+class Stepper:
+    """Steps parameters, and repeats the last step's preparation for as long as it holds."""
+
+    def __init__(self) -> None:
+        self._recorded: RecordedStep | None = None
+        self._recorded_for: object = None
+        # Views of the step counters, which are read and written ten times as fast as tensors.
+        self._counters: list[Any] = []
+
+    def step(
+        self, params: list[Tensor], settings: list[Settings], states: Mapping[Tensor, State]
+    ) -> None:
+        """A parameter's position in `params` seeds its rounding. `states` makes missing entries."""
+        grads: list[Any] = [param.grad for param in params]
+        active = [grad is not None for grad in grads]
+        if not any(active):
+            return
+        params = list(compress(params, active))
+        batch = _Batch(
+            list(compress(range(len(active)), active)),
+            params,
+            list(compress(grads, active)),
+            list(compress(settings, active)),
+            [states[param] for param in params],
+        )
+        if not (self._recorded and self._recorded_for == batch.fingerprint()):
+            self._recorded = None
+            jobs, clippings = _jobs_of(batch)
+            self._counters = [state["step"].numpy().data for state in batch.states]
+            if not clippings and (recorded := RecordedStep.of(jobs)):
+                self._recorded, self._recorded_for = recorded, batch.fingerprint()
+
+        steps = [counter[()] + 1 for counter in self._counters]
+        if self._recorded:
+            updates = list(map(Settings.update, batch.settings, steps))
+            self._recorded.run(updates, batch.params, batch.grads)
+        else:
+            optimizer_step(jobs, clippings)
+        for counter, step in zip(self._counters, steps, strict=True):
+            counter[()] = step
+
+
+def _jobs_of(batch: _Batch) -> tuple[list[Job], dict[int, Clipping]]:
+    jobs: list[Job] = []
+    clippings = {}
+    for seed, param, grad, settings, state in zip(*batch, strict=True):
+        check_operands(param, grad)
+        options = settings.options
+        if options["is_paged"] and not param.is_cpu:
+            raise NotImplementedError(f"state cannot be paged for {param.device}: drop is_paged")
+        storage = settings.storage(param)
+        tensors = tensors_for_step(state, param, settings, storage)
+        counter = state.get("step", 0)
+        if not is_counter(counter):
+            state["step"] = new_counter(int(counter))
+        if settings.clips:
+            percentile = int(options["percentile_clipping"])
+            history = history_of(state) if percentile < 100 else None
+            stretch = settings.algorithm.trust_ratio
+            clippings[len(jobs)] = Clipping(options["max_unorm"], stretch, percentile, history)
+        update = settings.update(int(counter) + 1)
+        gate = grad if settings.skip_zeros else None
+        jobs.append(Job(update, param, grad, gate, storage, tensors, seed))
+    return jobs, clippings
