@@ -1,0 +1,5 @@
+import sys
+
+from bitlean.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,103 @@
+"""Finding the text and label columns of a table."""
+
+from typing import NamedTuple
+
+from bitlean.cli.messages import listed
+from bitlean.cli.tables import Table, column_key
+
+# As column keys, the likeliest first.
+_TEXTS = [
+    *("text", "sentence", "review", "reviewtext", "content", "comment", "commenttext", "message"),
+    *(
+        "tweet",
+        "body",
+        "document",
+        "utterance",
+        "description",
+        "input",
+        "question",
+        "query",
+        "title",
+    ),
+]
+_PAIRS = [
+    *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question")),
+    *((f"{stem}a", f"{stem}b") for stem in ("text", "sentence")),
+    ("text", "textpair"),
+    ("premise", "hypothesis"),
+    *(
+        (first, second)
+        for first in ("question", "query")
+        for second in ("sentence", "passage", "document")
+    ),
+]
+_LABELS = [
+    *("label", "labels", "goldlabel", "class", "target", "category", "sentiment", "intent"),
+    *("topic", "emotion", "isduplicate", "y"),
+]
+_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0")
+
+
+class ColumnNames(NamedTuple):
+    """The columns that the user named; the others are found."""
+
+    text: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+
+    def header_score(self, keys: list[str]) -> int:
+        texts = [column_key(self.text)] if self.text else _TEXTS + [pair[0] for pair in _PAIRS]
+        labels = [column_key(self.label)] if self.label else _LABELS
+        return any(key in texts for key in keys) + any(key in labels for key in keys)
+
+
+class Columns(NamedTuple):
+    texts: tuple[int, ...]  # one, or two for pairs
+    label: int
+
+
+def find_columns(table: Table, named: ColumnNames) -> Columns:
+    keys = [column_key(name) for name in table.columns]
+
+    def fail(problem: str, remedy: str) -> Exception:
+        found = f"the columns are {listed(table.columns, limit=20)}"
+        return table.error(table.header_line, f"{problem}; {found}. {remedy}")
+
+    def position(name: str) -> int:
+        exact = [index for index, column in enumerate(table.columns) if column == name]
+        alike = [index for index, key in enumerate(keys) if key == column_key(name)]
+        if not alike:
+            raise fail(f"there is no column {name!r}", "Name one of them")
+        if len(exact or alike) > 1:
+            raise fail(f"more than one column is called {name!r}", "Rename all but one")
+        return (exact or alike)[0]
+
+    text, text_pair, label = (None if name is None else position(name) for name in named)
+    given = [index for index in (text, text_pair, label) if index is not None]
+    if len(set(given)) < len(given):
+        raise fail("one column is named for two purposes", "Name different ones")
+    free = [key for index, key in enumerate(keys) if index not in given]
+
+    if label is None:
+        label = next((position(key) for key in _LABELS if key in free), None)
+    if text is None and text_pair is None:
+        pair = next((pair for pair in _PAIRS if set(pair) <= set(free)), None)
+        text, text_pair = map(position, pair) if pair else (None, None)
+    if text is None:
+        text = next((position(key) for key in _TEXTS if key in free), None)
+
+    # With one of the two known, a single other column can only be the other.
+    taken = (text, text_pair, label)
+    rest = [
+        index for index, key in enumerate(keys) if index not in taken and key not in _ROW_NUMBERS
+    ]
+    if len(rest) == 1 and (text is None) != (label is None):
+        text, label = (rest[0], label) if text is None else (text, rest[0])
+    if text is None or label is None:
+        missing = [name for name, index in (("text", text), ("label", label)) if index is None]
+        flags = " and ".join(f"--{name}-column" for name in missing)
+        raise fail(
+            f"cannot tell which column holds the {' or the '.join(missing)}",
+            f"Choose with {flags}, or add a header if this line is none",
+        )
+    return Columns((text,) if text_pair is None else (text, text_pair), label)

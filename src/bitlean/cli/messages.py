@@ -1,0 +1,30 @@
+"""What commands tell the user, apart from their results."""
+
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+
+class UserError(Exception):
+    """A problem that the user can mend. It is printed without a traceback."""
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def quoted(value: str, limit: int = 40) -> str:
+    return repr(value if len(value) <= limit else value[:limit] + "...")
+
+
+def listed(values: Iterable[str], limit: int = 8) -> str:
+    shown = [quoted(value) for value in values]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if shown[limit:] else "")
+
+
+def require_hf_extra(command: str) -> None:
+    if missing := [name for name in ("transformers", "accelerate") if find_spec(name) is None]:
+        raise UserError(
+            f"{command} needs {' and '.join(missing)}: install bitlean with its hf extra "
+            '(in its checkout, pip install ".[hf]")'
+        )

@@ -1,0 +1,186 @@
+"""Reading CSV, TSV and JSON Lines as people save them. The content decides, not the extension."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bitlean.cli.messages import UserError
+from bitlean.cli.text_files import MAX_BYTES, read_text
+
+_DELIMITERS = "\t,;|"
+_HEADER_WITHIN = 50  # lines
+_QUOTED_FIELD = re.compile(r' *"((?:[^"]|"")*+)" *')
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+
+HeaderScore = Callable[[list[str]], int]
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[Any]  # one per column: text, or any JSON value
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header_line: int
+    columns: list[str]
+    rows: list[Row]
+
+    def error(self, line: int, message: str) -> UserError:
+        return _error(self.path, line, message)
+
+
+def column_key(name: str) -> str:
+    """What is left of a column's name when case, spaces and punctuation are ignored."""
+    return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
+
+
+def read_table(path: Path, header_score: HeaderScore, encoding: str | None = None) -> Table:
+    """Read a table. Its header is the first line to whose column keys `header_score` gives most."""
+    lines = read_text(path, encoding).split("\n")
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if not filled:
+        raise UserError(f"{path} is empty: it needs a header and at least one row")
+    if lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
+        lines[filled[0]] = lines[filled[-1]] = ""  # copied with its Markdown fence
+
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _starts_like_json(lines):
+        table = _read_json(path, "\n".join(lines))
+    else:
+        table = _read_delimited(path, lines, header_score)
+    if not table.rows:
+        raise UserError(f"{path} has no rows of data: add some")
+    return table
+
+
+def _error(path: Path, line: int, message: str) -> UserError:
+    return UserError(f"{path}, line {line}: {message}")
+
+
+def _starts_like_json(lines: list[str]) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:_HEADER_WITHIN])))
+
+
+def _read_json(path: Path, text: str) -> Table:
+    records = list(_json_records(path, text))
+    names: dict[str, str] = {}
+    for _, record in records:
+        for name in record:
+            names.setdefault(name.strip().casefold(), name.strip())
+    rows = []
+    for line, record in records:
+        cells = {name.strip().casefold(): value for name, value in record.items()}
+        rows.append(Row(line, [cells.get(key) for key in names]))
+    return Table(path, records[0][0] if records else 1, list(names.values()), rows)
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the objects of JSON Lines, or of one JSON array, each after its line number."""
+    text = text.rstrip()
+    position = len(text) - len(text.lstrip())
+    if re.match(r"\s*\[\s*\{", text) and text.endswith("]"):
+        position, text = position + 1, text[:-1]
+    decoder = json.JSONDecoder()
+    line, counted_to = 1, 0
+    while (gap := _BETWEEN_RECORDS.match(text, position)) and gap.end() < len(text):
+        line += text.count("\n", counted_to, gap.end())
+        counted_to = gap.end()
+        try:
+            record, position = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too long or too deeply nested")
+            raise _error(
+                path, line, f"this is not JSON ({cause}). Write one object per line"
+            ) from None
+        if not isinstance(record, dict):
+            raise _error(
+                path, line, 'each line must be an object, such as {"text": ..., "label": ...}'
+            )
+        yield line, record
+
+
+def _read_delimited(path: Path, lines: list[str], header_score: HeaderScore) -> Table:
+    header_index, delimiter, columns = _find_header(lines, header_score)
+    while columns and not columns[-1]:
+        columns.pop()
+    body = [Row(index + 1, [line]) for index, line in enumerate(lines) if index > header_index]
+
+    # Many a TSV has no quoting, and one stray quote must not swallow the lines that follow.
+    unquoted = _split_at_tabs(body) if delimiter == "\t" else []
+    if unquoted and all(len(row.cells) >= len(columns) >= _width(row) for row in unquoted):
+        rows = _without_field_quotes(unquoted)
+    else:
+        try:
+            rows = _parse_quoted(path, body, delimiter)
+        except UserError:
+            if not unquoted:
+                raise
+            rows = unquoted
+
+    for row in rows:
+        if _width(row) > len(columns):
+            raise _error(
+                path,
+                row.line,
+                f"there are {_width(row)} fields, but the header (line {header_index + 1}) has "
+                f"{len(columns)}. Put double quotes round any text that holds {delimiter!r}",
+            )
+        cells = [cell.strip() for cell in row.cells[: len(columns)]]
+        row.cells[:] = cells + [""] * (len(columns) - len(cells))
+    # Files that were joined end to end repeat their header.
+    return Table(path, header_index + 1, columns, [row for row in rows if row.cells != columns])
+
+
+def _find_header(lines: list[str], header_score: HeaderScore) -> tuple[int, str, list[str]]:
+    csv.field_size_limit(MAX_BYTES)
+    candidates = []
+    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
+            count = sum(map(bool, names))
+            score = header_score(list(map(column_key, names)))
+            rank = (score if count > 1 else min(score, 0), min(count, 2), -index, count)
+            candidates.append((rank, (index, delimiter, names)))
+    return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _width(row: Row) -> int:
+    """The number of fields up to the last that holds anything."""
+    return max((index + 1 for index, cell in enumerate(row.cells) if cell.strip()), default=0)
+
+
+def _split_at_tabs(body: list[Row]) -> list[Row]:
+    return [Row(line, text.split("\t")) for line, (text,) in body if text.strip()]
+
+
+def _without_field_quotes(rows: list[Row]) -> list[Row]:
+    """Undo CSV quoting, if that explains every quote in the file."""
+    if not all(_QUOTED_FIELD.fullmatch(c) for row in rows for c in row.cells if '"' in c):
+        return rows
+    for row in rows:
+        row.cells[:] = [c.strip()[1:-1].replace('""', '"') if '"' in c else c for c in row.cells]
+    return [row for row in rows if _width(row)]
+
+
+def _parse_quoted(path: Path, body: list[Row], delimiter: str) -> list[Row]:
+    lines = (text + "\n" for _, (text,) in body)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = []
+    while reader.line_num < len(body):
+        line = body[reader.line_num].line
+        try:
+            rows.append(Row(line, next(reader)))
+        except csv.Error:
+            raise _error(
+                path,
+                line,
+                "a field opens with a double quote and does not end with one. Put double quotes "
+                'round the whole field, and write those inside it as ""',
+            ) from None
+    return [row for row in rows if _width(row)]

@@ -1,0 +1,95 @@
+"""Reading a user's file as text, in whichever encoding it was saved."""
+
+import codecs
+import re
+from pathlib import Path
+
+from bitlean.cli.messages import UserError, note
+
+MAX_BYTES = 2**30
+
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed with gzip",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF",
+}
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return the file's text, with every kind of line end as "\\n"."""
+    data = _read_bytes(path)
+    for signature, kind in _NOT_TEXT.items():
+        if data.startswith(signature):
+            raise UserError(f"{path} is {kind}: save its table as CSV, TSV or JSON Lines")
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    encoding = marked or encoding or _guess_encoding(path, data)
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise UserError(f"{encoding!r} is no text encoding: try utf-8, cp1252 or gbk") from None
+    except UnicodeDecodeError as error:
+        raise _encoding_error(
+            path, data[: error.start].decode(encoding), f"valid {encoding}"
+        ) from None
+    # Joined files have marks in their middle, and fixed-width exports pad with NUL.
+    return _with_plain_line_ends(text).replace("\ufeff", "").replace("\0", "")
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        too_large = path.stat().st_size > MAX_BYTES
+        with path.open("rb") as file:
+            data = b"" if too_large else file.read(MAX_BYTES + 1)  # a pipe has no size
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path") from None
+    if too_large or len(data) > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB: use a sample of it")
+    return data
+
+
+def _guess_encoding(path: Path, data: bytes) -> str:
+    # In UTF-16, every second byte of the header's ASCII letters is zero.
+    even, odd = data[:32:2], data[1:32:2]
+    if odd.count(0) > len(odd) / 2 and not even.count(0):
+        return "utf-16-le"
+    if even.count(0) > len(even) / 2 and not odd.count(0):
+        return "utf-16-be"
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError as error:
+        # Windows-1252 fits nearly any bytes, so look for signs of something else: UTF-8 in other
+        # places, or the runs of high bytes that other alphabets give.
+        valid = len(re.findall(r"[^\x00-\x7f]", data.decode("utf-8", "ignore")))
+        high_bytes = len(re.findall(rb"[\x80-\xff]", data))
+        in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
+        if valid > high_bytes / 10 or in_runs > high_bytes / 4:
+            before = data[: error.start].decode("utf-8")
+            raise _encoding_error(
+                path, before, "UTF-8, and the file does not look Western"
+            ) from None
+        note(f"{path} is not UTF-8, so it is read as Windows-1252; --encoding chooses another")
+        return "cp1252"
+    return "utf-8"
+
+
+def _encoding_error(path: Path, text_before: str, expected: str) -> UserError:
+    line = _with_plain_line_ends(text_before).count("\n") + 1
+    return UserError(
+        f"{path}, line {line}: this is not {expected}. Save the file as UTF-8, or name its "
+        "encoding with --encoding"
+    )
+
+
+def _with_plain_line_ends(text: str) -> str:
+    # "\r\r\n" is what Python's csv module writes on Windows when used carelessly.
+    return re.sub(r"\r{1,2}\n|\r", "\n", text)

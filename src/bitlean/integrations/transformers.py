@@ -1,0 +1,46 @@
+"""bitlean inside Hugging Face transformers."""
+
+from typing import Any, cast
+
+from torch import nn
+
+from bitlean.optim import AdamW8bit
+
+try:
+    from transformers import Trainer, TrainingArguments
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f'{error}: install bitlean with its hf extra (in its checkout, pip install ".[hf]")'
+    ) from error
+
+__all__ = ["make_optimizer"]
+
+
+def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options: Any) -> AdamW8bit:
+    """Build the AdamW that Trainer would, with 8-bit state, for `Trainer(optimizers=(it, None))`.
+
+    The learning rate, betas, eps and weight decay come from `training_args`; biases and norms do
+    not decay. `options` go to `AdamW8bit`, and beat those of `training_args`.
+    """
+    options = {
+        "lr": training_args.learning_rate,
+        "betas": (training_args.adam_beta1, training_args.adam_beta2),
+        "eps": training_args.adam_epsilon,
+        "weight_decay": training_args.weight_decay,
+        **options,
+    }
+    trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    if not trainable:
+        raise ValueError(
+            "the model has no trainable parameter: unfreeze some with requires_grad_()"
+        )
+    # The method makes no use of a Trainer, and none can exist before its optimizer does.
+    decaying = set(Trainer.get_decay_parameter_names(cast(Trainer, None), model))
+    groups: list[dict[str, Any]] = [
+        {"params": [trainable[name] for name in trainable if name in decaying]},
+        {
+            "params": [trainable[name] for name in trainable if name not in decaying],
+            "weight_decay": 0.0,
+        },
+    ]
+    return AdamW8bit(groups, **options)
