@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from bitlean.backends.cpu import library
 from tests.helpers import KERNELS, use_kernels
 
 # Tests build their own tiny models, so any download is a bug.
@@ -24,3 +25,13 @@ def kernels(request):
     """Runs the test on the reference and on each instruction set of this machine."""
     with use_kernels(request.param):
         yield request.param
+
+
+@pytest.fixture
+def broken_library(monkeypatch, tmp_path):
+    (path := tmp_path / "libbitlean.so").write_text("not a library")
+    monkeypatch.setattr(library, "_library_path", lambda: path)
+    library._select.cache_clear()
+    with use_kernels(""):
+        yield
+    library._select.cache_clear()

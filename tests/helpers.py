@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 
 from bitlean import optim
+from bitlean.backends.cpu import library
 from bitlean.backends.cpu.library import select_kernels
 
 FAMILIES = ["Adam", "AdamW", "Lion", "SGD", "RMSprop", "Adagrad", "LAMB", "LARS", "AdEMAMix"]
@@ -41,6 +42,10 @@ def use_kernels(name):
     with mock.patch.dict(os.environ, BITLEAN_BACKEND=backend, BITLEAN_ISA=cap):
         yield
 
+
+# `make test-avx512` runs the tests on another build of the library.
+if other_build := os.environ.get("TEST_LIBRARY"):
+    library._library_path = lambda: other_build
 
 with use_kernels(""):
     assert not select_kernels().failed, select_kernels().reason

@@ -48,8 +48,8 @@ if _kernels.failed:
     warnings.warn(f"bitlean.switch gives torch's classes: {_kernels.reason}", stacklevel=2)
 if OVERRIDE_LINEAR:
     raise NotImplementedError(
-        "BITSANDBYTES_OVERRIDE_LINEAR asks for Linear8bitLt, which this version of bitlean does not "
-        "have: unset the variable"
+        "BITSANDBYTES_OVERRIDE_LINEAR asks for Linear8bitLt, which this version of bitlean does "
+        "not have: unset the variable"
     )
 
 _our_embedding = nn.StableEmbedding if USE_STABLE_EMBEDDING else nn.Embedding

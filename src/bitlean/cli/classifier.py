@@ -63,7 +63,7 @@ def load_classifier(
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"cannot load the model {name!r}: {cause}\nMODEL must be a hub name or a folder, with "
-            "safetensors weights, a tokenizer and an architecture that transformers can classify with"
+            "safetensors weights, a tokenizer and an architecture that has a classification head"
         ) from error
     _check_body_is_pretrained(name, model, loading)
     _prepare_tokenizer(name, tokenizer, model)

@@ -64,7 +64,8 @@ def find_columns(table: Table, named: ColumnNames) -> Columns:
         return table.error(table.header_line, f"{problem}; {found}. {remedy}")
 
     def position(name: str) -> int:
-        exact = [index for index, column in enumerate(table.columns) if column == name]
+        # Only a flag can tell "label" from "Label".
+        exact = [i for i, column in enumerate(table.columns) if column == name and name in named]
         alike = [index for index, key in enumerate(keys) if key == column_key(name)]
         if not alike:
             raise fail(f"there is no column {name!r}", "Name one of them")

@@ -103,7 +103,8 @@ def _cell_text(table: Table, line: int, column: int, value: Any) -> str:
     text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
     if _SURROGATE.search(text):
         raise table.error(line, f"{name!r} holds half of a \\u escape pair. Mend or delete it")
-    return unicodedata.normalize("NFC", text).strip()
+    # NUL pads fixed-width exports, and no-break spaces come with text copied from the web.
+    return unicodedata.normalize("NFC", text).replace("\0", "").replace("\xa0", " ").strip()
 
 
 def _plain_label(label: str) -> str:
@@ -116,24 +117,28 @@ def _plain_label(label: str) -> str:
     )
 
 
+def _label_key(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+
+
 def _usual_spellings(examples: list[Example]) -> dict[str, str]:
-    """Labels that differ only in case are one, spelled as it is most often."""
+    """Labels that differ only in case, width or a final period are one, spelled as it is most often."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(example.label for example in examples).most_common():
-        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+        if (usual := spellings.setdefault(_label_key(label), label)) != label:
             note(f"the label {quoted(label)} is read as {quoted(usual)}")
     return spellings
 
 
 def _respelled(table: Table, examples: list[Example], spellings: dict[str, str]) -> list[Example]:
     for example in examples:
-        if example.label.casefold() not in spellings:
+        if _label_key(example.label) not in spellings:
             raise table.error(
                 example.line,
                 f"the label {quoted(example.label)} is not among those trained on "
                 f"({listed(spellings.values())}). Correct it or delete the row",
             )
-    return [example._replace(label=spellings[example.label.casefold()]) for example in examples]
+    return [example._replace(label=spellings[_label_key(example.label)]) for example in examples]
 
 
 def _checked_labels(table: Table, examples: list[Example]) -> list[str]:

@@ -111,11 +111,10 @@ def _run(arguments: Namespace) -> None:
         results = fine_tune(arguments, dataset, folder, written := folder.scratch / "model")
         folder.publish(written, settings, asdict(results))
 
+    seconds = time.perf_counter() - started
     rows = f"{results.evaluated_rows:,} {dataset.evaluation_name}"
     print(f"accuracy: {results.accuracy:.4f} on {rows}")
-    print(
-        f"time: {time.perf_counter() - started:.1f} s, {results.training_seconds:.1f} s of it training"
-    )
+    print(f"time: {seconds:.1f} s, {results.training_seconds:.1f} s of it training")
     print(
         f"optimizer state: {results.optimizer_bytes / 1e6:.1f} MB "
         f"(fp32 AdamW: {results.fp32_optimizer_bytes / 1e6:.1f} MB)"

@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from bitlean.optim.overrides import GlobalOptimManager
+from bitlean.optim.overrides import suggest_options
 
 
 class Embedding(nn.Embedding):
-    """`torch.nn.Embedding`, Xavier-uniform at first. bitlean's optimizers keep its state in 32 bits."""
+    """`torch.nn.Embedding`, starting Xavier-uniform, whose optimizer state stays in 32 bits."""
 
     def __init__(
         self,
@@ -48,9 +48,7 @@ class Embedding(nn.Embedding):
     # The override follows the module at every step. It is also put on each new weight at once, by
     # the three methods below, since an optimizer can outlive the module.
     def _ask_for_32_bits(self) -> None:
-        if self._parameters.get("weight") is not None:
-            manager = GlobalOptimManager.get_instance()
-            manager.register_module_override(self, "weight", {"optim_bits": 32})
+        suggest_options(self, "weight", {"optim_bits": 32})
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)

@@ -65,8 +65,8 @@ def check_operands(param: Tensor, grad: Tensor) -> None:
 
 
 def _check_subclasses(*tensors: Tensor) -> None:
-    for kind in map(type, tensors):
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    for tensor in tensors:
+        if (kind := type(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(
                 f"bitlean's optimizers step plain tensors, not {kind.__name__}: give that "
                 "parameter to a torch optimizer"

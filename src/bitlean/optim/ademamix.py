@@ -62,8 +62,8 @@ ADEMAMIX = Algorithm(_update, _from_bitsandbytes, (("exp_avg", "exp_avg_slow"), 
 class AdEMAMix(FusedOptimizer):
     """AdamW plus `alpha` times a slow average of the gradients.
 
-    Over the first `t_alpha` steps alpha rises linearly from 0, and over the first `t_beta3` the slow
-    average's half-life rises linearly from the fast one's.
+    Over the first `t_alpha` steps alpha rises linearly from 0, and over the first `t_beta3` the
+    slow average's half-life rises linearly from the fast one's.
     """
 
     _algorithm = ADEMAMIX

@@ -18,7 +18,7 @@ from bitlean.optim.stepping import Stepper
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Steps all its parameters in one kernel call. A subclass gives `_algorithm` and its defaults."""
+    """Steps all its parameters in one kernel call. A subclass gives `_algorithm` and defaults."""
 
     _algorithm: Algorithm
     _fixed_bits: ClassVar[int | None] = None

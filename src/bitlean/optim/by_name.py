@@ -137,7 +137,7 @@ class Optimizer2State(_NamedOptimizer):
         *,
         stochastic_rounding: bool = True,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         if optimizer_name == "ademamix":
             defaults |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
         elif alpha or t_alpha or t_beta3:

@@ -32,7 +32,7 @@ SHARED_DEFAULTS = {
     "stochastic_rounding": True,
     "is_paged": False,
 }
-# How a step is run is the running optimizer's business, so these are never taken from a saved state.
+# How a step is run is the running optimizer's business, so these are never loaded from a state.
 EXECUTION_OPTIONS = frozenset(["foreach", "fused", "capturable", "differentiable", "is_paged"])
 
 

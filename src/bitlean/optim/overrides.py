@@ -69,13 +69,25 @@ class GlobalOptimManager:
         self._of_modules.setdefault(module, {}).setdefault(param_name, {}).update(config)
 
 
+def suggest_options(module: nn.Module, param_name: str, options: Mapping[str, Any]) -> None:
+    """A module's own wish for its parameter: as a module override, but any other beats it."""
+    manager = GlobalOptimManager.get_instance()
+    by_name = manager._of_modules.setdefault(module, {})
+    by_name[param_name] = {**options, **by_name.get(param_name, {})}
+    _hand_down(manager, module)
+
+
 def current_overrides() -> dict[int, dict[str, Any]]:
     """Return the overrides by the `id` of their parameters."""
     manager = GlobalOptimManager.get_instance()
     # Tying, loading and moving can all give a module another parameter object.
-    for module, by_name in manager._of_modules.items():
-        for name, options in by_name.items():
-            if (parameter := module._parameters.get(name)) is not None:
-                known = manager._of_parameters.get(parameter, {})
-                manager._of_parameters[parameter] = {**options, **known}
+    for module in manager._of_modules:
+        _hand_down(manager, module)
     return {id(parameter): options for parameter, options in manager._of_parameters.items()}
+
+
+def _hand_down(manager: GlobalOptimManager, module: nn.Module) -> None:
+    for name, options in manager._of_modules[module].items():
+        if (parameter := module._parameters.get(name)) is not None:
+            own = manager._of_parameters.get(parameter, {})
+            manager._of_parameters[parameter] = {**options, **own}

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test
+MAKEFLAGS += --no-print-directory
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 install
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+demo: install
+	$(BIN)/bitlean finetune sentence-transformers/all-MiniLM-L6-v2 examples/tickets_train.csv \
+		--eval examples/tickets_eval.csv --epochs 20 --lr 1e-4 -o demo-model --overwrite
+
+# The peers get an environment of their own: transformers imports torchao wherever it finds it.
+bench:
+	$(MAKE) VENV=.venv-bench EXTRAS=bench run-benchmarks
+
+run-benchmarks: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# For x86 CPUs without AVX-512. Needs SIMDe's headers (Debian: libsimde-dev).
+test-avx512: install
+	cmake -S . -B build/emulated -DBITLEAN_EMULATE_AVX512=ON
+	cmake --build build/emulated --parallel 2
+	TEST_LIBRARY=build/emulated/libbitlean.so $(BIN)/pytest -q tests/backends
+
+# Only builds. Needs a cross-compiler (Debian: g++-aarch64-linux-gnu).
+test-aarch64:
+	cmake -S . -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-Werror
+	cmake --build build/aarch64 --parallel 2
+
+install: $(VENV)/.installed
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH) scikit-build-core cmake ninja
+	touch $@
+
+# Without isolation, the build folder is reused and only changed sources are compiled.
+$(VENV)/.installed: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
+		--editable ".[$(EXTRAS)]" $(TORCH)
+	touch $@

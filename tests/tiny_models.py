@@ -1,0 +1,32 @@
+"""Real architectures at toy sizes, with random weights."""
+
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+WORDS = ["great", "awful", "film", "book", "the", "was", "so", "a"]
+SIZES = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def tiny_config(model_type="bert"):
+    extra = {"bos_token_id": 2, "eos_token_id": 3}
+    if model_type != "gpt2":
+        extra |= {"intermediate_size": 64, "pad_token_id": 1}
+    return transformers.AutoConfig.for_model(
+        model_type, vocab_size=4 + len(WORDS), max_position_embeddings=16, **SIZES, **extra
+    )
+
+
+def save_tiny_model(folder, model_type="bert"):
+    vocabulary = {word: i for i, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", *WORDS])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"unk_token": "[UNK]", "eos_token": "[SEP]"}
+    if model_type != "gpt2":
+        backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        special["pad_token"] = "[PAD]"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(
+        folder
+    )
+    transformers.set_seed(0)
+    transformers.AutoModel.from_config(tiny_config(model_type)).save_pretrained(folder)
+    return folder
