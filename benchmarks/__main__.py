@@ -1,0 +1,26 @@
+"""Runs the benchmarks beside the peers, and prints their tables as Markdown."""
+
+import argparse
+import importlib
+import os
+from pathlib import Path
+
+SUITES = ("optimizer_speed", "optimizer_accuracy", "finetune")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
+parser.add_argument("--avx2", action="store_true", help="hold bitlean and torch to AVX2")
+parser.add_argument("--data", type=Path, help="a folder with sst2_train.tsv and sst2_dev.tsv")
+parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"no suite is called {unknown.pop()}")
+
+# These are read when torch and the peers are imported.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="0")
+if arguments.avx2:
+    os.environ.update(BITLEAN_ISA="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
+
+importlib.import_module("benchmarks.report").print_machine()
+for suite in arguments.suites or SUITES:
+    importlib.import_module(f"benchmarks.{suite}").run(arguments)
