@@ -6,7 +6,7 @@ import bitsandbytes
 import torch
 import torchao.optim
 
-from benchmarks.report import median_seconds, print_table
+from benchmarks.report import beside_bitlean, print_table, time_in_turns
 from bitlean import optim
 
 
@@ -53,14 +53,7 @@ def build(makers, shapes, dtype):
 
 
 def step_times(optimizers):
-    return median_seconds({name: optimizer.step for name, optimizer in optimizers.items()})
-
-
-def beside(seconds, name):
-    if name not in seconds:
-        return ""
-    ratio = f" ({seconds[name] / seconds['bitlean']:.2f}x)" * (name != "bitlean")
-    return f"{seconds[name] * 1e3:.1f} ms{ratio}"
+    return time_in_turns({name: optimizer.step for name, optimizer in optimizers.items()})
 
 
 def bytes_per_weight(optimizer):
@@ -74,7 +67,7 @@ def adamw_rows():
             torch.compiler.reset()  # torchao compiles per shape, and must not hit the cache's limit
             optimizers = build(ADAMW, shapes, dtype)
             seconds = step_times(optimizers)
-            times = [beside(seconds, name) for name in ADAMW]
+            times = [beside_bitlean(seconds, name) for name in ADAMW]
             label = f"{workload}, {str(dtype).removeprefix('torch.')}"
             yield [label, *times, bytes_per_weight(optimizers["bitlean"])]
 
@@ -89,7 +82,7 @@ def other_rows():
             makers["torch"] = partial(getattr(torch.optim, family), **options, **fastest)
         optimizers = build(makers, bert_shapes(), torch.float32)
         seconds = step_times(optimizers)
-        times = [beside(seconds, name) for name in ("bitlean", "torch", "bitsandbytes")]
+        times = [beside_bitlean(seconds, name) for name in ("bitlean", "torch", "bitsandbytes")]
         yield [f"{family}8bit", *times, bytes_per_weight(optimizers["bitlean"])]
 
 

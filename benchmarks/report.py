@@ -32,18 +32,29 @@ def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> Non
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def median_seconds(calls: dict[str, Callable], rounds: int = 60) -> dict[str, float]:
-    """Time the calls in turns. One that takes over a quarter second joins every tenth round."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for call in [*calls.values()] * 3:  # the first calls make state, and may compile
+def time_in_turns(calls: dict[str, Callable], rounds: int = 120) -> dict[str, dict[int, float]]:
+    """Return each call's seconds by round. One that takes over 0.4 s joins every 30th round."""
+    times: dict[str, dict[int, float]] = {name: {} for name in calls}
+    for call in [*calls.values()] * 2:  # the first calls make state, and may compile
         call()
     for round_number in range(rounds):
         # Rotated, so that no call always follows the same other.
         first = round_number % len(calls)
         for name in [*calls][first:] + [*calls][:first]:
-            if round_number % 10 and min(times[name]) > 0.25:
+            if round_number % 30 and min(times[name].values()) > 0.4:
                 continue
             started = time.perf_counter()
             calls[name]()
-            times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(values) for name, values in times.items()}
+            times[name][round_number] = time.perf_counter() - started
+    return times
+
+
+def beside_bitlean(times: dict[str, dict[int, float]], name: str) -> str:
+    """The median time, and for a peer the median of its ratios to bitlean's in the same round."""
+    if name not in times:
+        return ""
+    median = f"{statistics.median(times[name].values()) * 1e3:,.1f} ms"
+    if name == "bitlean":
+        return median
+    ratios = [seconds / times["bitlean"][turn] for turn, seconds in times[name].items()]
+    return f"{median} ({statistics.median(ratios):.2f}x)"

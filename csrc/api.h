@@ -13,7 +13,7 @@ enum BitleanDtype { BITLEAN_FLOAT32, BITLEAN_BFLOAT16, BITLEAN_FLOAT16 };
 enum BitleanStorage { BITLEAN_FLOAT, BITLEAN_BLOCKWISE, BITLEAN_TENSORWISE };
 enum BitleanStatus { BITLEAN_OK, BITLEAN_OUT_OF_MEMORY, BITLEAN_THREADS_FAILED };
 
-enum { BITLEAN_MAX_SLOTS = 3, BITLEAN_MAX_COEFFICIENTS = 10, BITLEAN_MAX_DIMS = 64 };
+enum { BITLEAN_MAX_SLOTS = 3, BITLEAN_MAX_COEFFICIENTS = 8, BITLEAN_MAX_DIMS = 64 };
 
 // The signature of torch_parallel_for, which lends us torch's threads.
 typedef int32_t (*BitleanParallelFor)(int64_t begin, int64_t end, int64_t grain,

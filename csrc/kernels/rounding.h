@@ -1,29 +1,41 @@
 // Random bits, and rounding to 16-bit floats. formats/rounding.py is the specification.
 #pragma once
 
+#include "dispatch.h"
 #include BITLEAN_SIMD_HEADER
 
 namespace bitlean::BITLEAN_ISA {
 
 BITLEAN_INLINE Ints magnitude_bits(Floats x) { return bits_of(x) & splat(0x7FFFFFFFu); }
 
-// Yields the random bits of consecutive elements, one vector at a time.
+constexpr uint32_t hash(uint32_t x) {
+  x = (x ^ x >> 16) * 0x61C88647;
+  x = (x ^ x >> 15) * 0x2C1B3C6D;
+  return x ^ x >> 16;
+}
+
+struct NoiseTable {
+  uint32_t words[2 * kBlockSize] = {};
+  constexpr NoiseTable() {
+    for (uint32_t i = 0; i < 2 * kBlockSize; ++i) words[i] = hash(i + 1);
+  }
+};
+inline constexpr NoiseTable kNoiseTable;
+
+// The random bits of one block's elements, for one addition a vector.
 class Noise {
  public:
-  BITLEAN_INLINE Noise(uint32_t first_index, uint32_t seed, uint32_t phase)
-      : counter_(lane_indices() * splat(kStride) +
-                 splat(first_index * kStride + seed * kSeedStride)),
-        phase_(splat(phase)) {}
-
-  BITLEAN_INLINE Ints next() {
-    const Ints mixed = (counter_ ^ (counter_ >> 15)) * splat(kMixer);
-    counter_ = counter_ + splat(kLanes * kStride);
-    return mixed + phase_;
+  BITLEAN_INLINE Noise(uint32_t first_index, uint32_t seed, uint32_t phase) {
+    const uint32_t key = hash(first_index + seed * 0x85EBCA77);
+    window_ = kNoiseTable.words + key % kBlockSize;
+    offset_ = splat(key + phase);
   }
 
+  BITLEAN_INLINE Ints at(int i) const { return load(window_ + i) + offset_; }
+
  private:
-  static constexpr uint32_t kStride = 0x61C88647, kSeedStride = 0x85EBCA77, kMixer = 0x2C1B3C6D;
-  Ints counter_, phase_;
+  const uint32_t* window_;
+  Ints offset_;
 };
 
 BITLEAN_INLINE Floats with_plain_nan(Floats x) {

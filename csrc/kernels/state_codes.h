@@ -2,7 +2,6 @@
 // layouts. A code is constructed from one block's grid, and then converts that block's values.
 #pragma once
 
-#include "dispatch.h"
 #include "kernels/rounding.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -24,30 +23,32 @@ BITLEAN_INLINE Range merged(Range a, Range b) {
   return {smaller(a.low - 1, b.low - 1) + 1, larger(a.high, b.high)};
 }
 
+// Cheaper than `storable_range`, but a zero hides the least magnitude, and nothing is left out.
 class RangeFinder {
  public:
   BITLEAN_INLINE void see(Ints magnitude) {
-    // Subtracting one wraps zero round to the top, out of the minimum's way.
-    below_low_ = min(below_low_, magnitude + splat(~0u));
+    low_ = min(low_, magnitude);
     high_ = max(high_, magnitude);
   }
-  BITLEAN_INLINE Range range() const { return {reduce_min(below_low_) + 1, reduce_max(high_)}; }
+  BITLEAN_INLINE Range range() const { return {reduce_min(low_), reduce_max(high_)}; }
 
  private:
-  Ints below_low_ = splat(~0u), high_ = splat(0u);
+  Ints low_ = splat(~0u), high_ = splat(0u);
 };
 
-// The rare way round: keeps one lost element from setting its neighbours' grid.
-inline Range zero_unstorable(float* values, int count) {
-  RangeFinder finder;
+// Sets unstorable values to zero, so that one lost element does not decide its neighbours' grid.
+inline Range storable_range(float* values, int count) {
+  Ints below_low = splat(~0u), high = splat(0u);
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load(values + i);
     const Mask lost = signed_less(splat(kTooLarge - 1), magnitude_bits(x));
-    const Floats kept = select(lost, splat(0.0f), x);
+    const Floats kept = from_bits(zero_where(lost, bits_of(x)));
     store(values + i, kept);
-    finder.see(magnitude_bits(kept));
+    // Subtracting one wraps zero round to the top, out of the minimum's way.
+    below_low = min(below_low, magnitude_bits(kept) + splat(~0u));
+    high = max(high, magnitude_bits(kept));
   }
-  return finder.range();
+  return {reduce_min(below_low) + 1, reduce_max(high)};
 }
 
 class LinearCode {
@@ -179,12 +180,12 @@ class MinifloatCode {
 };
 
 template <class Coder>
-BITLEAN_INLINE void encode_block(const Coder& coder, const float* values, const uint32_t* noise,
+BITLEAN_INLINE void encode_block(const Coder& coder, const float* values, const Noise& noise,
                                  int count, typename Coder::Code* codes) {
   for (int i = 0; i < count; i += kGroup) {
     Ints group[kGroup / kLanes];
     for (int j = 0; j < kGroup; j += kLanes) {
-      group[j / kLanes] = coder.encode(load(values + i + j), load(noise + i + j));
+      group[j / kLanes] = coder.encode(load(values + i + j), noise.at(i + j));
     }
     store_group(codes + i, group);
   }

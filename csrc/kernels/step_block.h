@@ -77,16 +77,20 @@ class BlockStep {
  private:
   static constexpr int kSlots = Rule::kSlots ? Rule::kSlots : 1;
   static constexpr bool kDivides = Rule::kDenominator != kNoSlot;
+  static constexpr bool kDirectionIsPending = kQuantized && Rule::kReturnsFirstSlot;
 
   struct alignas(64) Buffers {
     float directions[kBlockSize];
     float pending[kSlots][kBlockSize];  // new values on their way to being encoded
     float param_squares[kBlockSize];
-    uint32_t noise[kBlockSize];
   };
 
   BITLEAN_INLINE BlockStep(const StepContext& context, const Block& block, Buffers& buffers)
-      : context_(context), block_(block), update_(*context.job.update), buffers_(buffers) {}
+      : context_(context),
+        block_(block),
+        update_(*context.job.update),
+        buffers_(buffers),
+        noise_(uint32_t(block.first_index), uint32_t(context.job.seed), update_.noise_phase) {}
 
   BITLEAN_INLINE bool measuring() const { return !kPlain && context_.tally; }
   BITLEAN_INLINE bool gated() const { return !kPlain && block_.gate; }
@@ -142,7 +146,8 @@ class BlockStep {
       grad = grad * splat(update_.grad_scale);
       if (update_.l2 != 0) grad = grad + load(param() + i) * splat(update_.l2);
     }
-    store(buffers_.directions + i, Rule::advance(context_.coefficients, grad, state));
+    const Floats direction = Rule::advance(context_.coefficients, grad, state);
+    if constexpr (!kDirectionIsPending) store(buffers_.directions + i, direction);
 
     Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
       Floats fresh = kQuantized && decltype(slot)::kRoot ? sqrt(state[s]) : state[s];
@@ -157,20 +162,18 @@ class BlockStep {
   }
 
   BITLEAN_INLINE void move_weights() {
-    Noise noise(uint32_t(block_.first_index), uint32_t(context_.job.seed), update_.noise_phase);
     for (int group = 0; group < block_.count; group += kGroup) {
       prefetch_group(param() + group);
       for (int j = 0; j < kGroup; j += kLanes) {
-        const Ints random = noise.next();
-        move_vector(group + j, random);
-        if constexpr (kQuantized) ready_for_encoding(group + j, random);
+        move_vector(group + j);
+        if constexpr (kQuantized) ready_for_encoding(group + j);
       }
     }
   }
 
-  BITLEAN_INLINE void move_vector(int i, Ints random) {
+  BITLEAN_INLINE void move_vector(int i) {
     const Floats weight = load(param() + i);
-    Floats direction = load(buffers_.directions + i);
+    Floats direction = load((kDirectionIsPending ? buffers_.pending[0] : buffers_.directions) + i);
     if constexpr (kDivides) {
       const Floats root = load(buffers_.pending[Rule::kDenominator] + i);
       direction = direction / (root + context_.coefficients[Rule::kEps]);
@@ -188,11 +191,10 @@ class BlockStep {
     if (gated()) moved = select(is_closed(i), weight, moved);
     // Only float32 state can bring in a NaN whose low bits are set.
     if constexpr (!kQuantized && sizeof(Weight) == 2) moved = with_plain_nan(moved);
-    store_rounded(param() + i, moved, random, kPlain || update_.stochastic_rounding);
+    store_rounded(param() + i, moved, noise_.at(i), kPlain || update_.stochastic_rounding);
   }
 
-  BITLEAN_INLINE void ready_for_encoding(int i, Ints random) {
-    store(buffers_.noise + i, random);
+  BITLEAN_INLINE void ready_for_encoding(int i) {
     Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
       using Slot = decltype(slot);
       Floats value = load(buffers_.pending[s] + i);
@@ -220,15 +222,17 @@ class BlockStep {
         ranges[s] = finders_[s].range();
         // Signed codes do not ask for the minimum, and this lets the compiler drop its search.
         if (Coder::kSigned) ranges[s].low = 0;
-        if (ranges[s].high >= kTooLarge)
-          ranges[s] = zero_unstorable(buffers_.pending[s], block_.count);
+        const bool low_is_hidden = !Coder::kSigned && ranges[s].low == 0 && ranges[s].high != 0;
+        if (low_is_hidden || ranges[s].high >= kTooLarge) {
+          ranges[s] = storable_range(buffers_.pending[s], block_.count);
+        }
         grids[s] = new_grid<Coder>(s, ranges[s]);
       });
       if (measuring()) return;
       Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
         const typename decltype(slot)::Coder coder(grids[s]);
         coder.prepare(buffers_.pending[s], block_.count, ranges[s]);
-        encode_block(coder, buffers_.pending[s], buffers_.noise, block_.count, values_of(slot, s));
+        encode_block(coder, buffers_.pending[s], noise_, block_.count, values_of(slot, s));
       });
     }
   }
@@ -250,6 +254,7 @@ class BlockStep {
   const Block block_;
   const BitleanUpdate update_;
   Buffers& buffers_;
+  const Noise noise_;
   RangeFinder finders_[kSlots];
 };
 

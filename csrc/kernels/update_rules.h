@@ -30,6 +30,7 @@ template <class... Slots>
 struct State {
   static constexpr int kSlots = sizeof...(Slots);
   static constexpr int kDenominator = kNoSlot, kEps = 0;
+  static constexpr bool kReturnsFirstSlot = false;  // if so, the caller spares a copy
 
   // Calls visit(slot, index) for each slot.
   template <class Visitor>
@@ -91,11 +92,12 @@ struct RmsProp : State<Root<uint8_t>, Slots...> {
 using GradAverage = Ratio<MinifloatCode<int16_t>, 0>;
 
 struct Adam : State<Ratio<LinearCode, 1>, Root<uint8_t>> {
-  static constexpr int kDenominator = 1, kEps = 5;
+  static constexpr int kDenominator = 1, kEps = 4;
+  static constexpr bool kReturnsFirstSlot = true;
   static BITLEAN_INLINE Floats advance(const Floats* c, Floats grad, Floats* state) {
     state[0] = average(state[0], grad, c);
     state[1] = average(state[1], grad * grad, c + 2);
-    return state[0] * c[4];
+    return state[0];
   }
 };
 
@@ -111,8 +113,8 @@ struct AmsGrad : State<Ratio<LinearCode, 1>, Root<int16_t>, Root<uint8_t>> {
 struct AdEMAMix : State<Ratio<LinearCode, 1>, Root<uint8_t>, Signed<int16_t>> {
   static constexpr int kDenominator = 1, kEps = Adam::kEps;
   static BITLEAN_INLINE Floats advance(const Floats* c, Floats grad, Floats* state) {
-    state[2] = average(state[2], grad, c + 6);
-    return Adam::advance(c, grad, state) + state[2] * c[8];
+    state[2] = average(state[2], grad, c + 5);
+    return Adam::advance(c, grad, state) + state[2] * c[7];
   }
 };
 

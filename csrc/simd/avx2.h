@@ -21,7 +21,6 @@ struct Mask {
 
 BITLEAN_INLINE Floats splat(float x) { return {_mm256_set1_ps(x)}; }
 BITLEAN_INLINE Ints splat(uint32_t x) { return {_mm256_set1_epi32(int32_t(x))}; }
-BITLEAN_INLINE Ints lane_indices() { return {_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)}; }
 
 BITLEAN_INLINE Floats operator+(Floats a, Floats b) { return {_mm256_add_ps(a.v, b.v)}; }
 BITLEAN_INLINE Floats operator-(Floats a, Floats b) { return {_mm256_sub_ps(a.v, b.v)}; }
@@ -33,7 +32,6 @@ BITLEAN_INLINE Floats min(Floats a, Floats b) { return {_mm256_min_ps(a.v, b.v)}
 
 BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {_mm256_add_epi32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {_mm256_sub_epi32(a.v, b.v)}; }
-BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {_mm256_mullo_epi32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {_mm256_and_si256(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {_mm256_or_si256(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {_mm256_xor_si256(a.v, b.v)}; }
@@ -100,7 +98,6 @@ BITLEAN_INLINE Floats load(const BFloat16* p) {
 BITLEAN_INLINE Floats load(const Float16* p) { return {_mm256_cvtph_ps(load_16_bytes(p))}; }
 
 BITLEAN_INLINE void store(float* p, Floats a) { _mm256_storeu_ps(p, a.v); }
-BITLEAN_INLINE void store(uint32_t* p, Ints a) { _mm256_storeu_si256((__m256i*)p, a.v); }
 BITLEAN_INLINE void store_truncated(BFloat16* p, Floats a) {
   const __m256i upper = (bits_of(a) >> 16).v;
   _mm_storeu_si128((__m128i*)p, _mm_packus_epi32(_mm256_castsi256_si128(upper),

@@ -28,9 +28,6 @@ struct Mask {
 
 BITLEAN_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
 BITLEAN_INLINE Ints splat(uint32_t x) { return {_mm512_set1_epi32(int32_t(x))}; }
-BITLEAN_INLINE Ints lane_indices() {
-  return {_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)};
-}
 
 BITLEAN_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.v, b.v)}; }
 BITLEAN_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.v, b.v)}; }
@@ -42,7 +39,6 @@ BITLEAN_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.v, b.v)}
 
 BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.v, b.v)}; }
-BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {_mm512_mullo_epi32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {_mm512_or_si512(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {_mm512_xor_si512(a.v, b.v)}; }
@@ -97,7 +93,6 @@ BITLEAN_INLINE Floats load(const BFloat16* p) {
 BITLEAN_INLINE Floats load(const Float16* p) { return {_mm512_cvtph_ps(load_32_bytes(p))}; }
 
 BITLEAN_INLINE void store(float* p, Floats a) { _mm512_storeu_ps(p, a.v); }
-BITLEAN_INLINE void store(uint32_t* p, Ints a) { _mm512_storeu_si512(p, a.v); }
 BITLEAN_INLINE void store_truncated(BFloat16* p, Floats a) {
   store_32_bytes(p, _mm512_cvtepi32_epi16((bits_of(a) >> 16).v));
 }

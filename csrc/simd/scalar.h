@@ -22,7 +22,6 @@ struct Mask {
 
 BITLEAN_INLINE Floats splat(float x) { return {x}; }
 BITLEAN_INLINE Ints splat(uint32_t x) { return {x}; }
-BITLEAN_INLINE Ints lane_indices() { return {0}; }
 
 BITLEAN_INLINE Floats operator+(Floats a, Floats b) { return {a.v + b.v}; }
 BITLEAN_INLINE Floats operator-(Floats a, Floats b) { return {a.v - b.v}; }
@@ -35,7 +34,6 @@ BITLEAN_INLINE Floats min(Floats a, Floats b) { return a.v < b.v ? a : b; }
 
 BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {a.v + b.v}; }
 BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {a.v - b.v}; }
-BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {a.v * b.v}; }
 BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {a.v & b.v}; }
 BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {a.v | b.v}; }
 BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {a.v ^ b.v}; }
@@ -88,7 +86,6 @@ BITLEAN_INLINE Floats load(const Float16* p) {
 }
 
 BITLEAN_INLINE void store(float* p, Floats a) { *p = a.v; }
-BITLEAN_INLINE void store(uint32_t* p, Ints a) { *p = a.v; }
 // Keeps the upper half of each float: the caller rounds.
 BITLEAN_INLINE void store_truncated(BFloat16* p, Floats a) { p->bits = bits_of(a).v >> 16; }
 // Rounds to nearest, ties to even.

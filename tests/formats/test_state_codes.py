@@ -53,7 +53,7 @@ def test_an_unchanged_value_stays_within_one_step_of_the_coarsest_grid(code, val
     for step, scale in enumerate(scales):
         block = torch.cat([values, (neighbour * scale).view(1, 1)], dim=1)
         grids = code.choose_grids(block, whole_tensor=False)
-        values = rounded(code, values, noise_like(values, 0, step), grids)
+        values = rounded(code, values, noise_like(values, 256, 0, step), grids)
         down, up = (rounded(code, start, noise, grids) for noise in (DOWN, UP))
         widest = widest.maximum((up - down).abs()).maximum((down - start).abs())
     assert ((values - start).abs() <= widest + neighbour * 2**-16).all()
@@ -62,7 +62,9 @@ def test_an_unchanged_value_stays_within_one_step_of_the_coarsest_grid(code, val
 @pytest.mark.parametrize("code", CODES, ids=str)
 def test_rounding_has_no_bias(code):
     values = for_code(code, draw_block(0, 0, 3))
-    draws = torch.stack([rounded(code, values, noise_like(values, 0, step)) for step in range(500)])
+    draws = torch.stack(
+        [rounded(code, values, noise_like(values, 256, 0, step)) for step in range(500)]
+    )
     spacing = draws.amax(dim=0) - draws.amin(dim=0)
     error = (draws.double().mean(dim=0) - values).abs()
     assert (error <= 0.02 * spacing + 1e-4 * values.abs().max()).all()

@@ -32,11 +32,15 @@ class Update:
     grad = grad * grad_scale + weight * l2
     direction = rule.direction(coefficients, grad, state) + weight * direction_decay
     weight = weight * retention - direction * rate
+
+    A rule may leave a constant factor of its direction to `rate`, which spares a multiplication.
+    It then states that factor as `gain`, for those who go by the direction's norm.
     """
 
     rule: Rule
     rate: float
     coefficients: tuple[float, ...] = ()
+    gain: float = 1.0
     grad_scale: float = 1.0
     l2: float = 0.0
     direction_decay: float = 0.0

@@ -122,7 +122,7 @@ def _label_key(label: str) -> str:
 
 
 def _usual_spellings(examples: list[Example]) -> dict[str, str]:
-    """Labels that differ only in case, width or a final period are one, spelled as it is most often."""
+    """Labels that differ only in case, width or a final period are one, in its usual spelling."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(example.label for example in examples).most_common():
         if (usual := spellings.setdefault(_label_key(label), label)) != label:

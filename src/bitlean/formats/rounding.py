@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from bitlean.formats.blocks import BLOCK_SIZE
+
 _MASK = 0xFFFFFFFF
-_STRIDE, _SEED_STRIDE, _MIXER = 0x61C88647, 0x85EBCA77, 0x2C1B3C6D
+_SEED_STRIDE = 0x85EBCA77
 # The upper half advances by the golden ratio and the lower by the root of two. An element's draws
 # are then spread evenly over the steps, and less error builds up than with independent ones.
 _PHASE_PER_STEP = 0x9E376A09
@@ -17,12 +19,26 @@ def noise_phase(step: int) -> int:
     return step * _PHASE_PER_STEP & _MASK
 
 
-def noise_like(tensor: Tensor, seed: int, step: int) -> Tensor:
-    """Return 32 random bits for each element, as int64."""
-    index = torch.arange(tensor.numel(), device=tensor.device) & _MASK
-    counter = (index * _STRIDE + (seed * _SEED_STRIDE & _MASK)) & _MASK
-    mixed = (counter ^ (counter >> 15)) * _MIXER
-    return ((mixed + noise_phase(step)) & _MASK).view(tensor.shape)
+def _hash(words: Tensor) -> Tensor:
+    words = (words ^ words >> 16) * 0x61C88647 & _MASK
+    words = (words ^ words >> 15) * 0x2C1B3C6D & _MASK
+    return words ^ words >> 16
+
+
+def noise_like(tensor: Tensor, row_length: int, seed: int, step: int) -> Tensor:
+    """Return 32 random bits for each element, as int64.
+
+    Each block of a row hashes its first index to a key, which picks a window of one fixed table and
+    is added to it. So a kernel needs one hash per block, and one addition per element.
+    """
+    device = tensor.device
+    row_starts = torch.arange(0, tensor.numel(), row_length, device=device)[:, None]
+    first_indices = row_starts + torch.arange(0, row_length, BLOCK_SIZE, device=device)
+    keys = _hash((first_indices + seed * _SEED_STRIDE) & _MASK)
+    table = _hash(torch.arange(1, 2 * BLOCK_SIZE + 1, device=device))
+    windows = table.unfold(0, min(BLOCK_SIZE, row_length), 1)[keys % BLOCK_SIZE]
+    noise = (windows + (keys + noise_phase(step))[..., None]) & _MASK
+    return noise.flatten(1)[:, :row_length].reshape(tensor.shape)
 
 
 def bits_of(values: Tensor) -> Tensor:

@@ -113,18 +113,19 @@ def _clip_directions(
     jobs: list[Job], clippings: dict[int, Clipping], whole_params: dict[int, Tensor]
 ) -> dict[int, float]:
     indices = [index for index, clipping in clippings.items() if clipping.max_unorm]
-    measured = dict(zip(indices, _measure([jobs[index] for index in indices]), strict=True))
-    for index, squares in measured.items():
+    squared_norms = {}
+    for index, squares in zip(indices, _measure([jobs[i] for i in indices]), strict=True):
+        update, clipping = jobs[index].update, clippings[index]
+        squared_norm = squared_norms[index] = squares.direction * update.gain**2
         param_norm = math.sqrt(squares.param)
         if index in whole_params:
             (param_norm,) = _norms([whole_params[index]])
         # A parameter that starts at zero would otherwise stay there.
-        if param_norm and squares.direction:
-            ratio = clippings[index].max_unorm * param_norm / math.sqrt(squares.direction)
-            if ratio < 1 or clippings[index].stretch:
-                update = jobs[index].update
+        if param_norm and squared_norm:
+            ratio = clipping.max_unorm * param_norm / math.sqrt(squared_norm)
+            if ratio < 1 or clipping.stretch:
                 jobs[index] = jobs[index]._replace(update=replace(update, rate=update.rate * ratio))
-    return {index: squares.direction for index, squares in measured.items()}
+    return squared_norms
 
 
 def _norms(tensors: Sequence[Tensor]) -> list[float]:

@@ -21,6 +21,7 @@ from bitlean.optim.options import Options, SharedOptions, betas_of
 # m / sqrt(v) is bounded whatever the gradients' scale, so one outlier cannot crowd out its block.
 FIRST_MOMENT = Slot("exp_avg", LinearCode(), divisor=1)
 SECOND_MOMENT = Slot("exp_avg_sq", LogCode(8), root=True)
+_EPS = 4  # among the coefficients, after the weights of both averages
 
 
 def advance_moments(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> None:
@@ -30,15 +31,13 @@ def advance_moments(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> No
 
 def _adam(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     advance_moments(c, grad, state)
-    gain, eps = c[4:]
-    return state[0] * gain / (exact_sqrt(state[1]) + eps)
+    return state[0] / (exact_sqrt(state[1]) + c[_EPS])
 
 
 def _amsgrad(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     advance_moments(c, grad, state)
     state[2] = torch.maximum(state[2], state[1])
-    gain, eps = c[4:]
-    return state[0] * gain / (exact_sqrt(state[2]) + eps)
+    return state[0] / (exact_sqrt(state[2]) + c[_EPS])
 
 
 _ADAM_RULE = Rule("adam", (FIRST_MOMENT, SECOND_MOMENT), _adam)
@@ -51,17 +50,18 @@ _AMSGRAD_SLOTS = (
 _AMSGRAD_RULE = Rule("amsgrad", _AMSGRAD_SLOTS, _amsgrad)
 
 
-def moment_coefficients(beta1: float, beta2: float, eps: float, step: float) -> tuple[float, ...]:
-    """Both averages' weights, then a gain and an eps that hold the two bias corrections."""
+def corrected_update(rule: Rule, options: Options, betas: Sequence[float], step: float) -> Update:
+    """Both bias corrections go into the gain and into eps."""
+    beta1, beta2 = betas
     root_correction = math.sqrt(1 - beta2**step)
     gain = root_correction / (1 - beta1**step)
-    return *weights_of(beta1), *weights_of(beta2), gain, eps * root_correction
+    coefficients = (*weights_of(beta1), *weights_of(beta2), options["eps"] * root_correction)
+    return Update(rule, options["lr"] * gain, coefficients, gain)
 
 
 def undecayed_update(options: Options, step: float) -> Update:
-    beta1, beta2 = betas_of(options, 2)
     rule = _AMSGRAD_RULE if options["amsgrad"] else _ADAM_RULE
-    return Update(rule, options["lr"], moment_coefficients(beta1, beta2, options["eps"], step))
+    return corrected_update(rule, options, betas_of(options, 2), step)
 
 
 def _update(options: Options, step: int) -> Update:

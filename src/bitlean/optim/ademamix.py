@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from bitlean.backends.step import Rule, Update
 from bitlean.formats.rounding import exact_sqrt
 from bitlean.formats.state_codes import MinifloatCode
 from bitlean.formats.state_slots import Slot
-from bitlean.optim.adam import FIRST_MOMENT, SECOND_MOMENT, advance_moments, moment_coefficients
+from bitlean.optim.adam import FIRST_MOMENT, SECOND_MOMENT, advance_moments, corrected_update
 from bitlean.optim.algorithm import Algorithm, average, weights_of
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of
@@ -23,9 +24,9 @@ _SLOW_AVERAGE = Slot("exp_avg_slow", MinifloatCode(16))
 
 def _ademamix(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     advance_moments(c, grad, state)
-    state[2] = average(state[2], grad, c[6:8])
-    fast_gain, eps, slow_gain = c[4], c[5], c[8]
-    return (state[0] * fast_gain + state[2] * slow_gain) / (exact_sqrt(state[1]) + eps)
+    state[2] = average(state[2], grad, c[5:7])
+    eps, slow_share = c[4], c[7]
+    return (state[0] + state[2] * slow_share) / (exact_sqrt(state[1]) + eps)
 
 
 _RULE = Rule("ademamix", (FIRST_MOMENT, SECOND_MOMENT, _SLOW_AVERAGE), _ademamix)
@@ -43,12 +44,10 @@ def _update(options: Options, step: int) -> Update:
     if options["t_beta3"] and step < options["t_beta3"] and beta3 > beta1:
         progress = step / options["t_beta3"]
         beta3 = 0.5 ** (1 / ((1 - progress) * _half_life(beta1) + progress * _half_life(beta3)))
-    coefficients = (
-        *moment_coefficients(beta1, beta2, options["eps"], step),
-        *weights_of(beta3),
-        alpha * math.sqrt(1 - beta2**step),
-    )
-    return Update(_RULE, lr, coefficients, retention=1 - lr * options["weight_decay"])
+    update = corrected_update(_RULE, options, (beta1, beta2), step)
+    # The gain corrects the fast average's bias, and the slow one is to have no such correction.
+    coefficients = (*update.coefficients, *weights_of(beta3), alpha * (1 - beta1**step))
+    return replace(update, coefficients=coefficients, retention=1 - lr * options["weight_decay"])
 
 
 def _from_bitsandbytes(group: Options) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def _update(options: Options, step: int) -> Update:
     # After infinitely many steps both bias corrections are 1.
     update = undecayed_update(options, step if options["bias_correction"] else math.inf)
     if options["adam_w_mode"]:
-        return replace(update, direction_decay=options["weight_decay"])
+        return replace(update, direction_decay=options["weight_decay"] / update.gain)
     return replace(update, l2=options["weight_decay"])
 
 

@@ -17,7 +17,7 @@ from bitlean.formats.rounding import noise_phase
 
 # As in api.h, where every field of a job takes 64 bits.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_MAX_SLOTS, _MAX_COEFFICIENTS = 3, 10
+_MAX_SLOTS, _MAX_COEFFICIENTS = 3, 8
 _PACKED_UPDATE = struct.Struct(f"iiI5f{_MAX_COEFFICIENTS}f")
 _UPDATE, _GRAD, _GATE, _FIRST_SLOT = 0, 1, 2, 10
 _OUT_OF_MEMORY = 1

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bitlean.backends.step import Job, SquaredNorms
 from bitlean.formats import state_slots
-from bitlean.formats.blocks import Storage
+from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import noise_like, round_stochastically
 
 
@@ -18,7 +18,8 @@ def step(jobs: Sequence[Job]) -> None:
         dithers_weight = update.stochastic_rounding and param.dtype is not torch.float32
         noise = None
         if dithers_weight or job.storage is not Storage.FLOAT:
-            noise = noise_like(param, job.seed, update.step)
+            row_length = blocks_of(param.shape, job.storage).row_length
+            noise = noise_like(param, row_length, job.seed, update.step)
             if dithers_weight:
                 weight = round_stochastically(weight, param.dtype, noise)
         tensors = state_slots.encode(update.rule.slots, stored, job.storage, noise)
