@@ -5,7 +5,7 @@ import importlib
 import os
 from pathlib import Path
 
-SUITES = ("optimizer_speed", "optimizer_accuracy", "finetune")
+SUITES = ("optimizer_speed", "optimizer_accuracy", "finetune", "exchange", "tensorlist")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")

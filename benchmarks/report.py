@@ -49,12 +49,13 @@ def time_in_turns(calls: dict[str, Callable], rounds: int = 120) -> dict[str, di
     return times
 
 
+def speedup(times: dict[str, dict[int, float]], peer: str) -> float:
+    """The median of the peer's times over bitlean's in the same round."""
+    return statistics.median(times[peer][turn] / times["bitlean"][turn] for turn in times[peer])
+
+
 def beside_bitlean(times: dict[str, dict[int, float]], name: str) -> str:
-    """The median time, and for a peer the median of its ratios to bitlean's in the same round."""
     if name not in times:
         return ""
     median = f"{statistics.median(times[name].values()) * 1e3:,.1f} ms"
-    if name == "bitlean":
-        return median
-    ratios = [seconds / times["bitlean"][turn] for turn, seconds in times[name].items()]
-    return f"{median} ({statistics.median(ratios):.2f}x)"
+    return median if name == "bitlean" else f"{median} ({speedup(times, name):.2f}x)"

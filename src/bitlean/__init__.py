@@ -2,7 +2,8 @@
 
 from importlib.metadata import version as _version
 
-from bitlean import functional, nn, optim
+from bitlean import functional, interop, nn, optim
+from bitlean.tensorlist import TensorList
 
 __version__ = _version("bitlean")
-__all__ = ["functional", "nn", "optim"]
+__all__ = ["TensorList", "functional", "interop", "nn", "optim"]

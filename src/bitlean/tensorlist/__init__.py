@@ -1,0 +1,5 @@
+"""A batch of tensors of different shapes."""
+
+from bitlean.tensorlist.container import TensorList
+
+__all__ = ["TensorList"]
