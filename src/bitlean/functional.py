@@ -76,7 +76,7 @@ def optimizer_update_32bit(
     _check_states(optimizer_name, p, [state1, state2], torch.float32)
     if unorm_vec is not None and unorm_vec.numel() != 1:
         raise ValueError(f"unorm_vec must have one element, not {unorm_vec.numel()}")
-    update = Settings(algorithm, checked(options)).update(int(step))
+    update = Settings(algorithm, checked(options, in_a_run=True)).update(int(step))
     update = replace(update, grad_scale=float(gnorm_scale))
 
     by_name: dict[str, Tensor] = {}

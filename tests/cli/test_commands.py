@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -145,6 +146,31 @@ def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out):
     assert_same(weights(out), weights(out.with_name("straight")))
 
 
+@pytest.mark.parametrize("epochs", [2, 1.5])
+def test_a_run_stopped_in_its_evaluation_loses_no_step(finetune, out, monkeypatch, epochs):
+    finetune("--epochs", epochs, out=out.with_name("straight"))
+    with mock.patch("bitlean.cli.training._accuracy", side_effect=KeyboardInterrupt):
+        assert finetune("--epochs", epochs) == 130
+    monkeypatch.delattr(optim.base.FusedOptimizer, "_step_parameters")
+    assert finetune("--epochs", epochs, "--resume") == 0
+    assert_same(weights(out), weights(out.with_name("straight")))
+
+
+def test_a_failed_overwrite_keeps_the_unfinished_run(finetune, out, monkeypatch):
+    signal_at(monkeypatch, 2)
+    finetune()
+    assert finetune("--overwrite", model="./typo") == 1
+    assert OutputFolder(out).latest_checkpoint().name == "checkpoint-2"
+    assert finetune("--resume") == 0
+
+
+def test_a_killed_overwrite_does_not_let_resume_replace_the_model(finetune, out):
+    finetune()
+    (work := out / "unfinished-run").mkdir()
+    shutil.copy(out / "bitlean_finetune.json", work)
+    assert finetune("--resume", "--epochs", 1) == 1
+
+
 def test_a_damaged_checkpoint_is_named_and_kept(finetune, out, monkeypatch, capsys):
     signal_at(monkeypatch, 2)
     finetune()
@@ -157,7 +183,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(finetune, out, monkeypatch, caps
 
 def test_a_finished_model_is_replaced_only_on_request_and_on_success(finetune, out, capsys):
     finetune()
-    (out / "notes.txt").write_text("mine")
+    (out / "model-backup.safetensors").write_text("mine")
     before = {path.name: path.read_bytes() for path in out.iterdir()}
     assert finetune() == 1
     assert "holds a finished model" in capsys.readouterr().err
@@ -169,7 +195,7 @@ def test_a_finished_model_is_replaced_only_on_request_and_on_success(finetune, o
 
     assert finetune("--overwrite", "--seed", 5) == 0
     assert (out / "model.safetensors").read_bytes() != before["model.safetensors"]
-    assert (out / "notes.txt").read_text() == "mine"
+    assert (out / "model-backup.safetensors").read_text() == "mine"
 
 
 @pytest.mark.parametrize("flags", [[], ["--resume"]])

@@ -62,6 +62,9 @@ SAME = {
     "blank rows": "\n" + CSV.replace("good\n", "good\n\n,\n  \n"),
     "title": "Review, by label\n\nExported,2026-01-05\n" + CSV,
     "padded title": "Reviews,\n,\n" + CSV,
+    "title with a column's name": "Title,Film reviews\n" + delimited(header=("phrase", "label")),
+    "title with a label's name": "Sentiment, March\n\n" + delimited(header=("text", "verdict")),
+    "repeated header in another case": CSV + "Text,Label\n",
     "header case": delimited(header=(" TEXT", "Label ")),
     "trailing separators": CSV.replace("\n", ",\n"),
     "row numbers": delimited([(i, *row) for i, row in enumerate(ROWS)], ("", "text", "verdict")),
@@ -86,8 +89,9 @@ def test_gives_the_clean_files_rows(tmp_path, form):
     assert dataset.labels == ["bad", "good"]
 
 
-def test_two_stray_quotes_do_not_join_the_lines_between_them(tmp_path):
-    content = 'text\tlabel\n"so it begins\ta\nmiddle\tb\nand ends"\ta\n'
+@pytest.mark.parametrize("header", ["text\tlabel", "text\tlabel\toptional note"])
+def test_two_stray_quotes_do_not_join_the_lines_between_them(tmp_path, header):
+    content = header + '\n"so it begins\ta\nmiddle\tb\nand ends"\ta\n'
     texts = [row[0] for row in rows_of(read(tmp_path, content))]
     assert texts == ['"so it begins', "middle", 'and ends"']
 
@@ -129,6 +133,8 @@ REFUSED = {
     "line 5: each line must be an object": JSONL + '["a", "b"]',
     "line 5: 'label' holds several values": JSONL + '{"text": "a", "label": ["x", "y"]}',
     "line 5: 'text' is empty": JSONL + '{"text": null, "label": "bad"}',
+    "line 5: 'text' is empty. Fill": JSONL + '{"text": NaN, "label": "bad"}',
+    "line 1: cannot tell .* 'Satz', 'Art'": "Satz,Art\na,question\nb,answer\nc,question\n",
     "line 5: 'text' holds half of": JSONL + '{"text": "\\ud83d", "label": "bad"}',
 }
 
@@ -144,6 +150,11 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         file.truncate(text_files.MAX_BYTES + 1)
     with pytest.raises(UserError, match="over the limit of 1024 MiB"):
         text_files.read_text(path)
+
+
+@pytest.mark.parametrize("text", ["zu süß… „Spaß“ für Jörg", "“CAFÉ”", "well…………", "«café…»"])
+def test_western_text_that_resembles_other_encodings(tmp_path, text):
+    assert rows_of(read(tmp_path, f"text,label\n{text},a\nb,b\n".encode("cp1252")))[0][0] == text
 
 
 def test_another_encoding_can_be_named(tmp_path):

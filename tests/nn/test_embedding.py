@@ -60,6 +60,15 @@ def test_a_head_tied_to_the_table_shares_its_32_bits_in_a_copy():
     assert not is_quantized(optimizer, model[1].weight)
 
 
+def test_a_weight_that_is_untied_again_loses_the_32_bits():
+    table, head = nn.Embedding(100, 64), torch.nn.Linear(64, 100)
+    own, table.weight = table.weight, head.weight
+    table.weight = own
+    optimizer = optim.AdamW8bit([own, head.weight])
+    train(optimizer, 1)
+    assert [is_quantized(optimizer, weight) for weight in (own, head.weight)] == [False, True]
+
+
 def test_the_users_override_beats_the_tables():
     table = nn.Embedding(100, 64)
     optim.GlobalOptimManager.get_instance().override_config(table.weight, "optim_bits", 8)

@@ -9,8 +9,7 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from bitlean.optim.state import as_floats
-from bitlean.optim.state_dicts import FORMAT_VERSION
+from bitlean.optim.state import FORMAT_VERSION, as_floats
 from tests.helpers import VARIANTS, make, parameter, train
 
 

@@ -118,6 +118,14 @@ def test_adam8bit_warns_once_about_its_kind_of_decay():
         optim.AdamW8bit([parameter(3)], weight_decay=0.1)
 
 
+def test_betas_that_unbound_the_first_moments_ratio_warn():
+    optim.adam._warn_of_unbounded_ratio.cache_clear()
+    optim.AdamW32bit([parameter(3)], betas=(0.99, 0.95))
+    with pytest.warns(UserWarning, match="raise beta2") as caught:
+        train(optim.AdamW8bit([parameter(3)], betas=(0.99, 0.95)), 2)
+    assert len(caught) == 1
+
+
 def state_values(optimizer, param):
     slots = optimizer._settings(optimizer.param_groups[0]).rule.slots
     return slots, as_floats(optimizer.state[param], param, slots)

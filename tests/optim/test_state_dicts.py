@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -87,16 +88,22 @@ def test_rows_of_the_state_are_the_state_of_those_rows():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_passes_through_distributed_checkpointing(tmp_path):
+@pytest.mark.parametrize("flatten", [False, True])
+def test_passes_through_distributed_checkpointing(tmp_path, flatten):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
     model = torch.nn.Linear(100, 100)
     optimizer = optim.AdamW8bit(model.parameters())
     train(optimizer, 3)
-    checkpoint.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    checkpoint.save(
+        get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path
+    )
     other = copy.deepcopy(model)
     other.zero_grad()
     resumed = optim.AdamW8bit(other.parameters())
-    checkpoint.load(loaded := get_optimizer_state_dict(other, resumed), checkpoint_id=tmp_path)
-    set_optimizer_state_dict(other, resumed, loaded)
+    checkpoint.load(
+        loaded := get_optimizer_state_dict(other, resumed, options=options), checkpoint_id=tmp_path
+    )
+    set_optimizer_state_dict(other, resumed, loaded, options=options)
     train(optimizer, 2)
     train(resumed, 2)
     assert_same(other.state_dict(), model.state_dict())
@@ -199,6 +206,26 @@ def test_a_state_that_does_not_fit_changes_nothing(saved, message):
         optimizer.load_state_dict(saved())
     assert_same(optimizer.state_dict()["state"], before["state"])
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
+
+
+@pytest.mark.parametrize(("source", "target"), [(optim.AdamW, optim.Lion), (optim.SGD, optim.LARS)])
+def test_a_family_with_the_same_slots_is_told_apart(source, target):
+    with pytest.raises(ValueError, match="another optimizer's options"):
+        target([parameter(5000), parameter(70, 70)]).load_state_dict(state_of(source))
+
+
+@pytest.mark.parametrize("momenta", [(0, 0.9, 0.9), (0.9, 0, 0.9)], ids=str)
+@pytest.mark.parametrize("cls", [optim.SGD8bit, optim.RMSprop8bit])
+def test_resumes_when_momentum_has_just_been_switched(cls, momenta):
+    straight = cls([param := parameter(5000)], momentum=momenta[0])
+    train(straight, 3)
+    straight.param_groups[0]["momentum"] = momenta[1]
+    resumed = cls([other := twin(param)])
+    resumed.load_state_dict(straight.state_dict())
+    for optimizer in (straight, resumed):
+        optimizer.param_groups[0]["momentum"] = momenta[2]
+        train(optimizer, 3)
+    assert_same(other, param)
 
 
 def test_load_hooks_run():

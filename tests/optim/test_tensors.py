@@ -94,6 +94,14 @@ def test_a_float32_gradient_on_a_bfloat16_parameter():
     assert_same(mixed, plain)
 
 
+def test_a_lazily_negated_gradient():
+    param = torch.nn.Parameter(torch.zeros(8))
+    optimizer, values = optim.SGD([param], lr=1), torch.complex(torch.zeros(8), torch.ones(8))
+    for param.grad in (values.imag, values.conj().imag, values.conj().imag):
+        optimizer.step()
+    assert (param == 1).all()
+
+
 def test_another_device_runs_on_the_reference():
     params = [torch.nn.Parameter(torch.empty(64, 64, device="meta")), parameter(64, 64)]
     for param in params:
@@ -127,7 +135,10 @@ def with_grad(values, change=None):
         (lambda: with_grad(torch.ones(4).cfloat()), "not a torch.complex64"),
         (lambda: with_grad(torch.ones(1).expand(4)), "share memory"),
         (lambda: with_grad(torch.ones(4), lambda p: setattr(p, "data", torch.ones(9))), "shape"),
-        (lambda: with_grad(torch.ones(4), lambda p: p.untyped_storage().resize_(0)), "no memory"),
+        (
+            lambda: with_grad(torch.ones(9)[5:], lambda p: p.untyped_storage().resize_(0)),
+            "no memory",
+        ),
         (
             lambda: with_grad(
                 torch.ones(4),

@@ -31,6 +31,18 @@ def test_one_cycle_schedule(name, lr):
     assert relative_error(*moves) < 1e-4
 
 
+def test_a_schedule_may_end_below_zero():
+    optimizer = optim.AdamW8bit([param := parameter(5000)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 10, anneal_strategy="linear")
+    for _ in range(10):
+        train(optimizer, 1)
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(optimizer, 1)
+    assert optimizer.state[param]["step"] == 11
+
+
 def test_grad_scaler_unscales_and_skips():
     scaled = parameter(5000)
     plain = twin(scaled)

@@ -1,10 +1,12 @@
 """From a table to labelled examples."""
 
+import math
 import random
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from bitlean.cli.tables import Table, read_table
 
 # What spreadsheets and data frames write where a value is missing.
 _NO_VALUE = re.compile(r"nan|[+-]?inf(inity)?|null|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"[+-]?[0-9]{1,99}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_HELD_OUT = 2000
 
@@ -100,7 +102,8 @@ def _cell_text(table: Table, line: int, column: int, value: Any) -> str:
     name = table.columns[column]
     if isinstance(value, list | dict):
         raise table.error(line, f"{name!r} holds several values. Give one text or number")
-    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    text = "" if is_missing else str(value).lower() if isinstance(value, bool) else str(value)
     if _SURROGATE.search(text):
         raise table.error(line, f"{name!r} holds half of a \\u escape pair. Mend or delete it")
     # NUL pads fixed-width exports, and no-break spaces come with text copied from the web.
@@ -112,9 +115,8 @@ def _plain_label(label: str) -> str:
     number = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
     if not _NUMBER.fullmatch(number):
         return " ".join(label.split())
-    return (
-        str(int(float(number))) if not number.isdigit() and float(number).is_integer() else number
-    )
+    value = Decimal(number)
+    return str(int(value)) if not number.isdigit() and value == int(value) else number
 
 
 def _label_key(label: str) -> str:

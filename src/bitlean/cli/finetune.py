@@ -109,7 +109,7 @@ def _run(arguments: Namespace) -> None:
         from bitlean.cli.training import fine_tune  # imports transformers, which takes seconds
 
         results = fine_tune(arguments, dataset, folder, written := folder.scratch / "model")
-        folder.publish(written, settings, asdict(results))
+        folder.publish(written, asdict(results))
 
     seconds = time.perf_counter() - started
     rows = f"{results.evaluated_rows:,} {dataset.evaluation_name}"

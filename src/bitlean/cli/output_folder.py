@@ -20,7 +20,12 @@ _FORMAT_VERSION = 1
 _RECORD = "bitlean_finetune.json"
 # Left over from another model, these would be loaded along with the new one.
 _MODEL_FILES = (
-    *("model*.safetensors", "model.safetensors.index.json", "adapter_config.json"),
+    *(
+        "model.safetensors",
+        "model-?????-of-?????.safetensors",
+        "model.safetensors.index.json",
+        "adapter_config.json",
+    ),
     *("tokenizer.json", "added_tokens.json", "special_tokens_map.json", "generation_config.json"),
 )
 
@@ -30,17 +35,17 @@ class OutputFolder:
         self.path = path
         self._work = path / "unfinished-run"
         self.scratch = self._work / "scratch"
+        self._settings: dict[str, Any] = {}
+        # The latest of this run, as opposed to one of a run that --overwrite is to replace.
+        self.own_checkpoint: Path | None = None
 
     def is_finished(self) -> bool:
-        return (self.path / _RECORD).exists() and not self._is_started()
-
-    def _is_started(self) -> bool:
-        return (self._work / _RECORD).exists()
+        return (self.path / _RECORD).exists() and not self.latest_checkpoint()
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file: give -o a folder")
-        if overwrite or (resume and (self._is_started() or self.is_finished())):
+        if overwrite or (resume and (self.latest_checkpoint() or self.is_finished())):
             return
         if self.latest_checkpoint():
             raise UserError(
@@ -48,12 +53,12 @@ class OutputFolder:
                 "--overwrite"
             )
         if self.path.exists() and set(self.path.iterdir()) - {self._work}:
-            content = "holds a finished model" if (self.path / _RECORD).exists() else "is not empty"
+            content = "holds a finished model" if self.is_finished() else "is not empty"
             raise UserError(f"{self.path} {content}: choose another folder, or add --overwrite")
 
     def check_same_run(self, settings: dict[str, Any]) -> None:
         """Refuse to resume what was begun, or finished, with other settings."""
-        path = self._work / _RECORD if self._is_started() else self.path / _RECORD
+        path = (self._work if self.latest_checkpoint() else self.path) / _RECORD
         try:
             record = json.loads(path.read_text(encoding="utf-8"))
             version, earlier = record["format_version"], dict(record["settings"])
@@ -74,8 +79,9 @@ class OutputFolder:
 
     @contextmanager
     def running(self, settings: dict[str, Any], resume: bool) -> Iterator[None]:
-        """Hold the folder for one run. If that fails before any checkpoint, nothing is left."""
-        existed = self.path.exists()
+        """Hold the folder for one run. What it held stays until the run has something to save."""
+        self._settings = settings
+        made = [self._work] if self.path.exists() else [self._work, self.path]
         self._work.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self._work / "lock").acquire(blocking=False)
@@ -85,17 +91,18 @@ class OutputFolder:
             with lock:
                 shutil.rmtree(self.scratch, ignore_errors=True)
                 self.scratch.mkdir()
-                if resume and self.latest_checkpoint():
+                if resume and (checkpoint := self.latest_checkpoint()):
                     self.check_same_run(settings)
-                else:
-                    self.discard_checkpoints()
-                    self._write_record(self._work, {"settings": settings})
+                    self.own_checkpoint = checkpoint
                 yield
         finally:
-            if not (self._is_started() and self.latest_checkpoint()):
-                shutil.rmtree(self._work, ignore_errors=True)
-                if not existed and not any(self.path.iterdir()):
-                    self.path.rmdir()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            if not self.latest_checkpoint():
+                for name in (_RECORD, "lock"):
+                    (self._work / name).unlink(missing_ok=True)
+                for folder in made:
+                    if not any(folder.iterdir()):
+                        folder.rmdir()
 
     def _checkpoints(self) -> list[Path]:
         found = self._work.glob("checkpoint-*")
@@ -105,24 +112,29 @@ class OutputFolder:
         )
 
     def latest_checkpoint(self) -> Path | None:
-        return next(reversed(self._checkpoints()), None) if self._is_started() else None
+        checkpoints = self._checkpoints() if (self._work / _RECORD).exists() else []
+        return checkpoints[-1] if checkpoints else None
 
     def keep_checkpoint(self, written: Path) -> None:
         """Make a complete checkpoint in `scratch` the one to resume from."""
         _flush(written)
+        if self.own_checkpoint is None:
+            self._discard(self._checkpoints())
+            self._write_record(self._work)
         older = self._checkpoints()
-        written.rename(self._work / written.name)
+        self.own_checkpoint = written.rename(self._work / written.name)
         self._discard(older)
 
-    def discard_checkpoints(self) -> None:
-        self._discard(self._checkpoints())
+    def discard_own_checkpoint(self) -> None:
+        if self.own_checkpoint:
+            self._discard(self._checkpoints())
 
     def _discard(self, checkpoints: list[Path]) -> None:
         # Renamed first, so that a half-deleted one is never taken for whole.
         for checkpoint in checkpoints:
             shutil.rmtree(checkpoint.rename(self.scratch / "discarded"))
 
-    def publish(self, written: Path, settings: dict[str, Any], results: dict[str, Any]) -> None:
+    def publish(self, written: Path, results: dict[str, Any]) -> None:
         """Move a complete model from `scratch` into the folder, and end the run."""
         _flush(written)
         names = {file.name for file in written.iterdir()}
@@ -134,12 +146,13 @@ class OutputFolder:
                     stale.unlink()
         for name in sorted(names, key=lambda name: name == "config.json"):
             (written / name).replace(self.path / name)
-        self._write_record(self.path, {"settings": settings, "results": results})
-        (self._work / _RECORD).unlink()
+        self._write_record(self.path, results=results)
+        self.discard_own_checkpoint()
 
-    def _write_record(self, folder: Path, content: dict[str, Any]) -> None:
+    def _write_record(self, folder: Path, **more: Any) -> None:
         temporary = self.scratch / _RECORD
-        text = json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2)
+        record = {"format_version": _FORMAT_VERSION, "settings": self._settings, **more}
+        text = json.dumps(record, indent=2)
         temporary.write_text(text + "\n", encoding="utf-8")
         temporary.replace(folder / _RECORD)
 

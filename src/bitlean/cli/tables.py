@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ def column_key(name: str) -> str:
 
 
 def read_table(path: Path, header_score: HeaderScore, encoding: str | None = None) -> Table:
-    """Read a table. Its header is the first line to whose column keys `header_score` gives most."""
+    """Read a table. `header_score` counts the roles, up to 2, that a line's column keys fill."""
     lines = read_text(path, encoding).split("\n")
     filled = [index for index, line in enumerate(lines) if line.strip()]
     if not filled:
@@ -110,17 +111,10 @@ def _read_delimited(path: Path, lines: list[str], header_score: HeaderScore) -> 
         columns.pop()
     body = [Row(index + 1, [line]) for index, line in enumerate(lines) if index > header_index]
 
-    # Many a TSV has no quoting, and one stray quote must not swallow the lines that follow.
-    unquoted = _split_at_tabs(body) if delimiter == "\t" else []
-    if unquoted and all(len(row.cells) >= len(columns) >= _width(row) for row in unquoted):
-        rows = _without_field_quotes(unquoted)
+    if delimiter == "\t":
+        rows = _parse_tabs(path, body, len(columns))
     else:
-        try:
-            rows = _parse_quoted(path, body, delimiter)
-        except UserError:
-            if not unquoted:
-                raise
-            rows = unquoted
+        rows = _parse_quoted(path, body, delimiter)
 
     for row in rows:
         if _width(row) > len(columns):
@@ -133,21 +127,39 @@ def _read_delimited(path: Path, lines: list[str], header_score: HeaderScore) -> 
         cells = [cell.strip() for cell in row.cells[: len(columns)]]
         row.cells[:] = cells + [""] * (len(columns) - len(cells))
     # Files that were joined end to end repeat their header.
-    return Table(path, header_index + 1, columns, [row for row in rows if row.cells != columns])
+    keys = [column.casefold() for column in columns]
+    rows = [row for row in rows if list(map(str.casefold, row.cells)) != keys]
+    return Table(path, header_index + 1, columns, rows)
 
 
 def _find_header(lines: list[str], header_score: HeaderScore) -> tuple[int, str, list[str]]:
     csv.field_size_limit(MAX_BYTES)
     candidates = []
-    for index, line in enumerate(lines[:_HEADER_WITHIN]):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell.strip() for cell in cells]
+    for delimiter in _DELIMITERS:
+        split = [
+            [
+                cell.strip()
+                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
+            for line in lines[: 4 * _HEADER_WITHIN]
+        ]
+        for index, names in enumerate(split[:_HEADER_WITHIN]):
             count = sum(map(bool, names))
-            score = header_score(list(map(column_key, names)))
-            rank = (score if count > 1 else min(score, 0), min(count, 2), -index, count)
+            score = header_score(list(map(column_key, names))) if count > 1 else 0
+            # One known word may also be a title's or a row's. Titles come first, so take the last.
+            if score == 1 and not _stands_like_a_header(split, index):
+                score = 0
+            rank = (score, min(count, 2), index if score == 1 else -index, count)
             candidates.append((rank, (index, delimiter, names)))
     return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _stands_like_a_header(split: list[list[str]], index: int) -> bool:
+    """Rows follow it at once, and none of its cells recurs in its column, as a label would."""
+    names, following = split[index], split[index + 1 : index + 2]
+    others = (row for row in split if row != names)
+    recurs = any(a and a == b for row in others for a, b in zip(names, row, strict=False))
+    return bool(following and any(following[0])) and not recurs
 
 
 def _width(row: Row) -> int:
@@ -155,8 +167,15 @@ def _width(row: Row) -> int:
     return max((index + 1 for index, cell in enumerate(row.cells) if cell.strip()), default=0)
 
 
-def _split_at_tabs(body: list[Row]) -> list[Row]:
-    return [Row(line, text.split("\t")) for line, (text,) in body if text.strip()]
+def _parse_tabs(path: Path, body: list[Row], width: int) -> list[Row]:
+    """Many a TSV has no quoting, and one stray quote must not swallow the lines that follow."""
+    plain = [Row(line, text.split("\t")) for line, (text,) in body if text.strip()]
+    if not all(len(row.cells) >= width >= _width(row) for row in plain):
+        with suppress(UserError):
+            quoted = _parse_quoted(path, body, "\t")
+            if not any("\t" in cell and "\n" in cell for row in quoted for cell in row.cells):
+                return quoted
+    return _without_field_quotes(plain)
 
 
 def _without_field_quotes(rows: list[Row]) -> list[Row]:

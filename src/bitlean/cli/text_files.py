@@ -67,12 +67,7 @@ def _guess_encoding(path: Path, data: bytes) -> str:
     try:
         data.decode("utf-8")
     except UnicodeDecodeError as error:
-        # Windows-1252 fits nearly any bytes, so look for signs of something else: UTF-8 in other
-        # places, or the runs of high bytes that other alphabets give.
-        valid = len(re.findall(r"[^\x00-\x7f]", data.decode("utf-8", "ignore")))
-        high_bytes = len(re.findall(rb"[\x80-\xff]", data))
-        in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
-        if valid > high_bytes / 10 or in_runs > high_bytes / 4:
+        if not _looks_western(data):
             before = data[: error.start].decode("utf-8")
             raise _encoding_error(
                 path, before, "UTF-8, and the file does not look Western"
@@ -80,6 +75,17 @@ def _guess_encoding(path: Path, data: bytes) -> str:
         note(f"{path} is not UTF-8, so it is read as Windows-1252; --encoding chooses another")
         return "cp1252"
     return "utf-8"
+
+
+def _looks_western(data: bytes) -> bool:
+    """Windows-1252 fits nearly any bytes, so look for signs of something else."""
+    high_bytes = len(re.findall(rb"[\x80-\xff]", data))
+    # UTF-8 in other places, as in a joined file. A Western letter before a quote can be valid
+    # UTF-8 by chance, but gives a character from none of these scripts, or a lone Chinese one.
+    utf8 = re.findall("[\xa0-\u017f\u2010-\u20ac]|[^\x00-\x7f]{2,}", data.decode("utf-8", "ignore"))
+    # Other alphabets give whole words of high bytes.
+    words = [run for run in re.findall(rb"[\x81-\x83\xa1-\xff]{4,}", data) if len(set(run)) > 1]
+    return sum(map(len, utf8)) <= high_bytes / 10 and sum(map(len, words)) <= high_bytes / 4
 
 
 def _encoding_error(path: Path, text_before: str, expected: str) -> UserError:

@@ -6,7 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target:
     transformers.logging.set_verbosity_error()  # its advice is for those who call it themselves
     transformers.logging.disable_progress_bar()
     transformers.set_seed(arguments.seed)
-    checkpoint = folder.latest_checkpoint()
+    checkpoint = folder.own_checkpoint
     note(f"Resuming from {checkpoint}" if checkpoint else f"Loading {arguments.model}")
     # Loading the weights here, and not only in Trainer, also maps old names such as gamma and beta.
     source, pairs = str(checkpoint or arguments.model), len(data.train[0].texts) == 2
@@ -67,12 +67,15 @@ def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target:
 
     started = time.perf_counter()
     try:
-        with checkpointer.catching_signals():
+        with checkpointer.catching_signals(), suppress(_NoStepsLeft):
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         if not all(param.isfinite().all() for param in model.parameters()):
             raise _Diverged
+        seconds = time.perf_counter() - started
+        model.save_pretrained(target)
+        classifier.tokenizer.save_pretrained(target)
     except _Diverged:
-        folder.discard_checkpoints()
+        folder.discard_own_checkpoint()
         raise UserError("training diverged, so no model was saved: try a lower --lr") from None
     except Exception as error:
         if checkpoint and not progress.has_begun:
@@ -80,15 +83,12 @@ def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target:
                 f"cannot resume from {checkpoint} ({error}): use --overwrite"
             ) from error
         if isinstance(error, SafetensorError):
-            raise UserError(f"cannot save a checkpoint ({error}): free some disk space") from error
+            raise UserError(f"cannot save ({error}): free some disk space, and --resume") from error
         raise
     finally:
         progress.close()
-    seconds = time.perf_counter() - started
 
     accuracy = _accuracy(trainer, eval_rows)
-    model.save_pretrained(target)
-    classifier.tokenizer.save_pretrained(target)
     assert trainer.optimizer is not None
     states = trainer.optimizer.state
     held = sum(tensor.nbytes for state in states.values() for tensor in state.values())
@@ -120,7 +120,7 @@ def _accuracy(trainer: Trainer, rows: list[dict[str, Any]]) -> float:
     model.eval()
     rows = sorted(rows, key=lambda row: len(row["input_ids"]))
     size, correct = trainer.args.per_device_train_batch_size, 0
-    for start in range(0, len(rows), size):
+    for start in tqdm(range(0, len(rows), size), "Evaluating", delay=3, mininterval=_redraw_gap()):
         batch: Any = trainer.data_collator(rows[start : start + size])
         batch = batch.to(model.device)
         labels = batch.pop("labels")
@@ -160,6 +160,14 @@ class _Diverged(Exception):
     pass
 
 
+class _NoStepsLeft(Exception):
+    pass
+
+
+def _redraw_gap() -> float:
+    return 0.1 if sys.stderr.isatty() else 15  # a log file keeps every redraw
+
+
 class _Progress(TrainerCallback):
     _bar: "tqdm[Any] | None" = None
 
@@ -173,7 +181,7 @@ class _Progress(TrainerCallback):
             total=state.max_steps,
             initial=state.global_step,
             unit="step",
-            mininterval=0.1 if sys.stderr.isatty() else 15,  # a log file keeps every redraw
+            mininterval=_redraw_gap(),
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -192,7 +200,7 @@ class _Progress(TrainerCallback):
 
 
 class _Checkpointer(TrainerCallback):
-    """Saves by the clock, and once more when the process is asked to stop."""
+    """Saves by the clock, when the process is asked to stop, and after the last step."""
 
     def __init__(self, folder: OutputFolder, interval: float) -> None:
         self._folder = folder
@@ -216,9 +224,13 @@ class _Checkpointer(TrainerCallback):
             for kind, handler in earlier.items():
                 signal.signal(kind, handler)
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:
+            raise _NoStepsLeft  # in a fractional last epoch, Trainer would take one more
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         is_due = self._asked_to_stop or time.monotonic() - self._saved_at >= self._interval
-        control.should_save = is_due and state.global_step < state.max_steps
+        control.should_save = is_due or state.global_step >= state.max_steps
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._folder.keep_checkpoint(self._folder.scratch / f"checkpoint-{state.global_step}")

@@ -27,6 +27,7 @@ class Slot:
     code: BlockCode
     root: bool = False
     divisor: int | None = None
+    optional: bool = False  # an option can switch it on in mid-run
 
 
 class TensorSpec(NamedTuple):

@@ -98,6 +98,15 @@ class StableEmbedding(Embedding):
         self.norm = nn.LayerNorm(embedding_dim, device=self.weight.device)
 
     def forward(self, input: Tensor) -> Tensor:
-        vectors = super().forward(input)
+        # Not super().forward, which TorchScript cannot follow.
+        vectors = nn.functional.embedding(
+            input,
+            self.weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+        )
         normalized: Tensor = self.norm(vectors.to(self.norm.weight.dtype))
         return normalized.to(vectors.dtype)

@@ -23,7 +23,8 @@ def fingerprint(params: list[Tensor], grads: list[Tensor], state: list[Any]) -> 
     try:
         for tensor in params + grads:
             strides = tensor.is_contiguous() or (tensor.layout, tensor.stride())
-            facts += type(tensor), tensor.dtype, tensor.is_cpu, strides, *tensor.shape
+            facts += type(tensor), tensor.dtype, tensor.is_cpu, tensor.is_neg()
+            facts += strides, *tensor.shape
         for tensor in params + state:
             facts += tensor.data_ptr(), tensor.nbytes
     except (AttributeError, RuntimeError):  # state that is no tensor, or a sparse tensor

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Unpack
 
 import torch
@@ -18,7 +19,7 @@ from bitlean.optim.algorithm import Algorithm, average, weights_of
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of
 
-# m / sqrt(v) is bounded whatever the gradients' scale, so one outlier cannot crowd out its block.
+# For beta1 ** 2 < beta2, m / sqrt(v) is bounded, so one outlier cannot crowd out its block.
 FIRST_MOMENT = Slot("exp_avg", LinearCode(), divisor=1)
 SECOND_MOMENT = Slot("exp_avg_sq", LogCode(8), root=True)
 _EPS = 4  # among the coefficients, after the weights of both averages
@@ -50,9 +51,20 @@ _AMSGRAD_SLOTS = (
 _AMSGRAD_RULE = Rule("amsgrad", _AMSGRAD_SLOTS, _amsgrad)
 
 
+@cache
+def _warn_of_unbounded_ratio() -> None:
+    warnings.warn(
+        "with beta1 ** 2 above beta2, the steps of a weight whose gradient stops grow without "
+        "bound, and in 8 bits they spoil its neighbours' too: raise beta2, or use 32-bit state",
+        stacklevel=2,
+    )
+
+
 def corrected_update(rule: Rule, options: Options, betas: Sequence[float], step: float) -> Update:
     """Both bias corrections go into the gain and into eps."""
     beta1, beta2 = betas
+    if beta1**2 > 1.01 * beta2 and options["optim_bits"] == 8:
+        _warn_of_unbounded_ratio()
     root_correction = math.sqrt(1 - beta2**step)
     gain = root_correction / (1 - beta1**step)
     coefficients = (*weights_of(beta1), *weights_of(beta2), options["eps"] * root_correction)

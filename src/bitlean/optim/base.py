@@ -43,7 +43,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            self._settings({**self.defaults, **param_group})
+            self._settings(checked({**self.defaults, **param_group}))
         super().add_param_group(param_group)
 
     @overload
@@ -66,7 +66,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._stepper.step(*self._parameters_and_settings(self.param_groups), self.state)
 
     def _settings(self, options: Options) -> Settings:
-        return Settings(self._algorithm, checked(options))
+        return Settings(self._algorithm, checked(options, in_a_run=True))
 
     def _parameters_and_settings(
         self, groups: list[dict[str, Any]]
@@ -88,16 +88,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 settings[identity] = self._settings({**settings[identity].options, **options})
         return list(params.values()), list(settings.values())
 
-    def state_dict(self) -> dict[str, Any]:
-        """As torch's. Each parameter's state is plain tensors, its format version among them."""
-        return state_dicts.with_versions(super().state_dict())
-
     def torch_state_dict(self) -> dict[str, Any]:
         """Return a state that the torch optimizer of the same name loads and goes on from."""
         if self._algorithm.torch_class is None:
             raise NotImplementedError(f"torch has no {type(self).__name__}: use state_dict()")
         settings = dict(zip(*self._parameters_and_settings(self.param_groups), strict=True))
-        return state_dicts.for_torch(self, super().state_dict(), settings)
+        return state_dicts.for_torch(self, self.state_dict(), settings)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this optimizer, or of its torch or bitsandbytes counterpart.

@@ -25,7 +25,7 @@ def options_of(group: Mapping[str, Any], algorithm: Algorithm) -> dict[str, Any]
     if missing := _OPTIONS - group.keys():
         raise ValueError(f"its groups lack the options {', '.join(sorted(missing))}")
     kept = {key: value for key, value in group.items() if key not in _TRANSLATED}
-    return {**kept, **algorithm.from_bitsandbytes(checked(group))}
+    return {**kept, **algorithm.from_bitsandbytes(checked(group, in_a_run=True))}
 
 
 def as_floats(saved: Mapping[str, Any], param: Tensor, settings: Settings) -> State:

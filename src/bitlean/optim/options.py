@@ -46,6 +46,7 @@ def _are_betas(value: Any) -> bool:
 
 _Check = tuple[Callable[[Any], bool], str]
 _NON_NEGATIVE: _Check = (lambda value: _is_number(value) and value >= 0, "a number from 0 up")
+_ANY_NUMBER: _Check = (_is_number, "a finite number")
 _FLAG: _Check = (lambda value: value in (True, False), "True or False")
 _STEPS: _Check = (lambda value: value is None or _NON_NEGATIVE[0](value), "None or a step count")
 _CHECKS: dict[str, _Check] = {
@@ -79,7 +80,7 @@ _CHECKS: dict[str, _Check] = {
         _FLAG,
     ),
     "betas": (_are_betas, "a tuple of numbers from 0 up to, but not including, 1"),
-    "dampening": (_is_number, "a number"),
+    "dampening": _ANY_NUMBER,
     "t_alpha": _STEPS,
     "t_beta3": _STEPS,
     "optim_bits": (lambda value: value in (8, 32), "8 or 32"),
@@ -87,6 +88,9 @@ _CHECKS: dict[str, _Check] = {
     "capturable": (lambda value: not value, "False, since steps cannot be captured in a graph"),
     "differentiable": (lambda value: not value, "False, since autograd cannot follow the kernels"),
 }
+# A schedule may end a little below zero, as torch's LinearLR and OneCycleLR do.
+_CHECKS_IN_A_RUN = _CHECKS | dict.fromkeys(["lr", "weight_decay"], _ANY_NUMBER)
+KNOWN_OPTIONS = frozenset(_CHECKS)
 
 
 def _plain(value: Any) -> Any:
@@ -95,12 +99,12 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
-def checked(options: Options) -> dict[str, Any]:
+def checked(options: Options, in_a_run: bool = False) -> dict[str, Any]:
     """Return the options, less "params", with tensors as Python numbers. Raise for a bad value."""
     result = {name: value for name, value in options.items() if name != "params"}
     for name in result.keys() & _CHECKS.keys():
         value = result[name] = _plain(result[name])
-        is_valid, wanted = _CHECKS[name]
+        is_valid, wanted = (_CHECKS_IN_A_RUN if in_a_run else _CHECKS)[name]
         if not is_valid(value):
             raise ValueError(f"{name} must be {wanted}; got {options[name]!r}")
     return result

@@ -1,13 +1,20 @@
 """Options for single parameters, which beat those of their groups."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bitlean.optim.options import checked
+
+
+@dataclass
+class _ModuleOverride:
+    options: dict[str, Any] = field(default_factory=dict)
+    heir: ref[Tensor] | None = None  # the parameter that has them now
 
 
 class GlobalOptimManager:
@@ -19,7 +26,8 @@ class GlobalOptimManager:
 
     _instance: ClassVar["GlobalOptimManager | None"] = None
     _of_parameters: WeakIdKeyDictionary
-    _of_modules: WeakKeyDictionary[nn.Module, dict[str, dict[str, Any]]]
+    _of_modules: WeakKeyDictionary[nn.Module, dict[str, _ModuleOverride]]
+    _inherited: WeakIdKeyDictionary  # by parameter, so that it holds when the module is gone
 
     def __init__(self) -> None:
         raise RuntimeError("there is one manager: call GlobalOptimManager.get_instance()")
@@ -35,6 +43,7 @@ class GlobalOptimManager:
         """Forget every override, also those that embeddings made for themselves."""
         self._of_parameters = WeakIdKeyDictionary()
         self._of_modules = WeakKeyDictionary()
+        self._inherited = WeakIdKeyDictionary()
 
     def register_parameters(self, params: Iterable[Any]) -> None:
         """Do nothing: bitsandbytes needs this call, but here overrides hold without it."""
@@ -62,32 +71,45 @@ class GlobalOptimManager:
         self, module: nn.Module, param_name: str, config: Mapping[str, Any]
     ) -> None:
         """Set options for whichever parameter the module holds under this name, now or later."""
-        parameter = getattr(module, param_name, None)
-        if not isinstance(parameter, Tensor):
+        if module._parameters.get(param_name) is None:
             raise ValueError(f"{type(module).__name__} has no parameter {param_name!r}")
-        self.override_config(parameter, key_value_dict=config)
-        self._of_modules.setdefault(module, {}).setdefault(param_name, {}).update(config)
+        checked(config)
+        self._override_of(module, param_name).options.update(config)
+        self._hand_down([module])
+
+    def _override_of(self, module: nn.Module, param_name: str) -> _ModuleOverride:
+        return self._of_modules.setdefault(module, {}).setdefault(param_name, _ModuleOverride())
+
+    def _hand_down(self, modules: Iterable[nn.Module]) -> None:
+        """Tying, loading and moving can all give a module another parameter object."""
+        pairs = [
+            (override, module._parameters.get(name))
+            for module in modules
+            for name, override in self._of_modules[module].items()
+        ]
+        for override, parameter in pairs:
+            heir = override.heir and override.heir()
+            if heir is not None and heir is not parameter:
+                self._inherited.pop(heir, None)
+            override.heir = None if parameter is None else ref(parameter)
+        for override, parameter in pairs:
+            if parameter is not None:
+                self._inherited.setdefault(parameter, {}).update(override.options)
 
 
 def suggest_options(module: nn.Module, param_name: str, options: Mapping[str, Any]) -> None:
     """A module's own wish for its parameter: as a module override, but any other beats it."""
     manager = GlobalOptimManager.get_instance()
-    by_name = manager._of_modules.setdefault(module, {})
-    by_name[param_name] = {**options, **by_name.get(param_name, {})}
-    _hand_down(manager, module)
+    override = manager._override_of(module, param_name)
+    override.options = {**options, **override.options}
+    manager._hand_down([module])
 
 
 def current_overrides() -> dict[int, dict[str, Any]]:
-    """Return the overrides by the `id` of their parameters."""
+    """Return the overrides by the `id` of their parameters. A parameter's own beat its module's."""
     manager = GlobalOptimManager.get_instance()
-    # Tying, loading and moving can all give a module another parameter object.
-    for module in manager._of_modules:
-        _hand_down(manager, module)
-    return {id(parameter): options for parameter, options in manager._of_parameters.items()}
-
-
-def _hand_down(manager: GlobalOptimManager, module: nn.Module) -> None:
-    for name, options in manager._of_modules[module].items():
-        if (parameter := module._parameters.get(name)) is not None:
-            own = manager._of_parameters.get(parameter, {})
-            manager._of_parameters[parameter] = {**options, **own}
+    manager._hand_down(manager._of_modules)
+    overrides: dict[int, dict[str, Any]] = {}
+    for parameter, options in [*manager._inherited.items(), *manager._of_parameters.items()]:
+        overrides.setdefault(id(parameter), {}).update(options)
+    return overrides

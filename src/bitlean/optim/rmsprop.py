@@ -20,7 +20,7 @@ from bitlean.optim.sgd import MOMENTUM_BUFFER
 _SQUARE_AVERAGE = Slot("square_avg", LogCode(8), root=True)
 # The variance is a difference of near equals. As a ratio of at most 1 the mean cannot make it
 # negative, and 16 bits keep it from drowning in rounding noise.
-_GRAD_AVERAGE = Slot("grad_avg", MinifloatCode(16), divisor=0)
+_GRAD_AVERAGE = Slot("grad_avg", MinifloatCode(16), divisor=0, optional=True)
 
 
 @cache

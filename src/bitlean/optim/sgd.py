@@ -15,7 +15,7 @@ from bitlean.optim.algorithm import Algorithm, average
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of
 
-MOMENTUM_BUFFER = Slot("momentum_buffer", MinifloatCode(8))
+MOMENTUM_BUFFER = Slot("momentum_buffer", MinifloatCode(8), optional=True)
 
 
 def _momentum(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:

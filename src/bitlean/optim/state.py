@@ -16,6 +16,10 @@ from bitlean.optim.algorithm import Settings
 
 State = dict[str, Any]
 
+FORMAT_VERSION = 1
+# Per parameter, and not only when saved: torch's distributed checkpointing drops other top-level
+# keys, and looks up those of the live state.
+VERSION_KEY = "format_version"
 HISTORY = TensorSpec("grad_norm_history", torch.float32, (HISTORY_LENGTH,))
 
 
@@ -65,7 +69,7 @@ def conform(state: State, param: Tensor, settings: Settings) -> list[Tensor]:
     """Bring the state to the storage that the settings ask for, and to the parameter's device."""
     slots, storage = settings.rule.slots, settings.storage(param)
     specs = tensor_specs(slots, param.shape, storage)
-    present = [slot for slot in slots if slot.name in state or f"{slot.name}_codes" in state]
+    present = slots_in(state, slots)
     old_storage = storage_of(state, present)
     old_specs = tensor_specs(present, param.shape, old_storage)
     old = [checked_tensor(state, spec).to(param.device) for spec in old_specs]
@@ -90,6 +94,7 @@ def conform(state: State, param: Tensor, settings: Settings) -> list[Tensor]:
 
 def as_floats(state: State, param: Tensor, slots: Sequence[Slot]) -> dict[str, Tensor]:
     """Return each slot's values as the rule means them, in new float32 tensors."""
+    slots = slots_in(state, slots)
     storage = storage_of(state, slots)
     tensors = [checked_tensor(state, spec) for spec in tensor_specs(slots, param.shape, storage)]
     values = _natural_values(slots, [tensor.clone() for tensor in tensors], storage)
@@ -98,6 +103,11 @@ def as_floats(state: State, param: Tensor, slots: Sequence[Slot]) -> dict[str, T
 
 def _natural_values(slots: Sequence[Slot], tensors: list[Tensor], storage: Storage) -> list[Tensor]:
     return state_slots.to_natural(slots, state_slots.decode(slots, tensors, storage), storage)
+
+
+def slots_in(state: Mapping[str, Any], slots: Sequence[Slot]) -> list[Slot]:
+    """An option that was only just switched on has no state yet."""
+    return [slot for slot in slots if slot.name in state or f"{slot.name}_codes" in state]
 
 
 def storage_of(state: Mapping[str, Any], slots: Sequence[Slot]) -> Storage:

@@ -12,20 +12,20 @@ from torch import Tensor
 from bitlean.formats.state_slots import tensor_specs
 from bitlean.optim import bitsandbytes_state
 from bitlean.optim.algorithm import Algorithm, Settings
-from bitlean.optim.options import EXECUTION_OPTIONS, SHARED_DEFAULTS
+from bitlean.optim.options import EXECUTION_OPTIONS, KNOWN_OPTIONS, SHARED_DEFAULTS
 from bitlean.optim.state import (
+    FORMAT_VERSION,
     HISTORY,
+    VERSION_KEY,
     State,
     as_floats,
     checked_tensor,
     conform,
     new_counter,
+    slots_in,
     storage_of,
 )
 
-FORMAT_VERSION = 1
-# Per parameter, since torch's distributed checkpointing drops other top-level keys.
-_VERSION_KEY = "format_version"
 # Older releases of torch did not save these.
 _OPTIONAL_IN_TORCH = EXECUTION_OPTIONS | {"maximize", "decoupled_weight_decay"}
 _NEVER_LOADED = EXECUTION_OPTIONS | {"optim_bits", "params"}
@@ -37,18 +37,10 @@ class _Origin(enum.Enum):
     BITSANDBYTES = "bitsandbytes"
 
 
-def with_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
-    states = {
-        index: {**state, _VERSION_KEY: new_counter(FORMAT_VERSION)} if state else {}
-        for index, state in state_dict["state"].items()
-    }
-    return {**state_dict, "state": states}
-
-
 def for_torch(
     optimizer: torch.optim.Optimizer, packed: dict[str, Any], settings: dict[Tensor, Settings]
 ) -> dict[str, Any]:
-    """Convert `packed`, which is the optimizer's state dict as torch's base class makes it."""
+    """Convert `packed`, which is the optimizer's own state dict."""
     groups, states = [], {}
     for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         groups.append({key: saved[key] for key in saved if key not in SHARED_DEFAULTS})
@@ -89,6 +81,10 @@ class SavedState:
         for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
             options = self._options_of(saved)
             loaded = {key: options[key] for key in options if key not in _NEVER_LOADED}
+            if foreign := (loaded.keys() & KNOWN_OPTIONS) - group.keys():
+                raise ValueError(
+                    f"it has another optimizer's options, {', '.join(sorted(foreign))}"
+                )
             self.groups.append({**group, **copy.deepcopy(loaded)})
             for param, key in zip(group["params"], saved["params"], strict=True):
                 self._saved[param] = key, states.get(key, {})
@@ -116,15 +112,19 @@ class SavedState:
                 saved = bitsandbytes_state.as_floats(saved, param, settings)
             elif self._origin is _Origin.TORCH and "momentum_buffer" in saved:
                 saved.setdefault("step", 1)  # torch's SGD does not count
-            elif self._origin is _Origin.BITLEAN and _VERSION_KEY not in saved:
-                raise ValueError(f"it has no {_VERSION_KEY!r}")
+            elif self._origin is _Origin.BITLEAN and VERSION_KEY not in saved:
+                raise ValueError(f"it has no {VERSION_KEY!r}")
             return self._read(saved, param, settings)
         except ValueError as error:
             raise ValueError(f"for parameter {key}, {error}") from error
 
     def _read(self, saved: Mapping[str, Any], param: Tensor, settings: Settings) -> State:
-        slots = settings.rule.slots
-        state: State = {"step": new_counter(_whole_number(saved, "step"))}
+        present = slots_in(saved, settings.rule.slots)
+        slots = [slot for slot in settings.rule.slots if slot in present or not slot.optional]
+        state: State = {
+            "step": new_counter(_whole_number(saved, "step")),
+            VERSION_KEY: new_counter(FORMAT_VERSION),
+        }
         for spec in tensor_specs(slots, param.shape, storage_of(saved, slots)):
             state[spec.key] = _copy_to(checked_tensor(saved, spec), param.device)
         if HISTORY.key in saved:
@@ -132,14 +132,16 @@ class SavedState:
         for slot in slots:
             if slot.root and slot.name in state and (state[slot.name] < 0).any():
                 raise ValueError(f"the second moment {slot.name!r} has negative values")
-        # Our own waits for the next step, as an override that keeps it at 32 bits may yet be set.
-        if self._origin is not _Origin.BITLEAN:
-            conform(state, param, settings)
+        if self._origin is _Origin.BITLEAN:
+            # It keeps the slots of options that are off for now. It is converted only at the next
+            # step, as an override that keeps it at 32 bits may yet be set.
+            return state | {key: copy.deepcopy(saved[key]) for key in saved if key not in state}
+        conform(state, param, settings)
         return state
 
 
 def _origin_of(states: list[Mapping[str, Any]], group: Mapping[str, Any]) -> _Origin:
-    if any(_VERSION_KEY in state for state in states) or SHARED_DEFAULTS.keys() <= group.keys():
+    if any(VERSION_KEY in state for state in states) or SHARED_DEFAULTS.keys() <= group.keys():
         return _Origin.BITLEAN
     if any(states):
         is_bitsandbytes = any(map(bitsandbytes_state.recognises, states))
@@ -149,7 +151,7 @@ def _origin_of(states: list[Mapping[str, Any]], group: Mapping[str, Any]) -> _Or
 
 
 def _check_version(state: Mapping[str, Any]) -> None:
-    if _VERSION_KEY in state and (version := _whole_number(state, _VERSION_KEY)) != FORMAT_VERSION:
+    if VERSION_KEY in state and (version := _whole_number(state, VERSION_KEY)) != FORMAT_VERSION:
         raise ValueError(
             f"it has format version {version}, and this bitlean reads version {FORMAT_VERSION}, so "
             "an upgrade may be needed"

@@ -10,7 +10,15 @@ from bitlean.backends.step import Job
 from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
 from bitlean.ops.recorded_step import RecordedStep, fingerprint
 from bitlean.optim.algorithm import Settings
-from bitlean.optim.state import State, history_of, is_counter, new_counter, tensors_for_step
+from bitlean.optim.state import (
+    FORMAT_VERSION,
+    VERSION_KEY,
+    State,
+    history_of,
+    is_counter,
+    new_counter,
+    tensors_for_step,
+)
 
 
 class _Batch(NamedTuple):
@@ -83,6 +91,8 @@ def _jobs_of(batch: _Batch) -> tuple[list[Job], dict[int, Clipping]]:
         counter = state.get("step", 0)
         if not is_counter(counter):
             state["step"] = new_counter(int(counter))
+        if VERSION_KEY not in state:
+            state[VERSION_KEY] = new_counter(FORMAT_VERSION)
         if settings.clips:
             percentile = int(options["percentile_clipping"])
             history = history_of(state) if percentile < 100 else None

@@ -38,6 +38,7 @@ class NativeStep:
         return (
             param.is_cpu
             and job.grad.dtype is param.dtype
+            and not (param.is_neg() or job.grad.is_neg())  # their memory holds the other sign
             and _rule_number(self.library, job.update.rule) >= 0
         )
 
@@ -76,6 +77,10 @@ class JobTable:
             self._geometries.append(_geometry(param, grad))
             geometry = self._geometries[-1].buffer_info()[0]
         rows, row_length, _, _ = blocks_of(param.shape, storage)
+        for tensor in (param, grad, *state):
+            # A view of freed memory has its offset for an address, which passes the quick check.
+            if not tensor.untyped_storage().nbytes():
+                raise _no_memory(tensor)
         address, *state_addresses = _addresses([param, *state])
         gate_address = 0 if gate is None else gate.data_ptr()
         row = [0, 0, gate_address, address, geometry, _DTYPES[param.dtype], storage, seed]
@@ -107,11 +112,15 @@ class JobTable:
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     addresses = list(map(Tensor.data_ptr, tensors))
     if not all(addresses):
-        raise RuntimeError(
-            f"a tensor of shape {tuple(tensors[addresses.index(0)].shape)} has no memory behind "
-            "it: load or gather parameters, gradients and state before the step"
-        )
+        raise _no_memory(tensors[addresses.index(0)])
     return addresses
+
+
+def _no_memory(tensor: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"a tensor of shape {tuple(tensor.shape)} has no memory behind it: load or gather "
+        "parameters, gradients and state before the step"
+    )
 
 
 def _pack(library: Library, update: Update) -> "array[int]":
