@@ -4,7 +4,9 @@ With thousands of small tensors that work takes longer than the kernels. It need
 long as every tensor keeps its place and its layout, which a few calls over whole lists can tell.
 """
 
+import weakref
 from collections.abc import Sequence
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
@@ -16,37 +18,59 @@ from bitlean.backends.step import Job, Update
 from bitlean.ops.optimizer_step import native_backend
 
 
-def fingerprint(params: list[Tensor], grads: list[Tensor], state: list[Any]) -> object:
-    """Return a value that equals an earlier one only if a step recorded then is still valid."""
-    # One flat list: thousands of tuples would set off the garbage collector.
-    facts: list[object] = [select_kernels()]
-    try:
-        for tensor in params + grads:
-            strides = tensor.is_contiguous() or (tensor.layout, tensor.stride())
-            facts += type(tensor), tensor.dtype, tensor.is_cpu, tensor.is_neg()
-            facts += strides, *tensor.shape
-        for tensor in params + state:
-            facts += tensor.data_ptr(), tensor.nbytes
-    except (AttributeError, RuntimeError):  # state that is no tensor, or a sparse tensor
-        return object()
-    return facts
-
-
 class RecordedStep:
-    def __init__(self, table: JobTable, positions: list[int]) -> None:
+    """It keeps no tensor alive."""
+
+    def __init__(self, table: JobTable, jobs: Sequence[Job], state: list[Tensor]) -> None:
         self._table = table
-        self._positions = positions
+        self._positions = [index for index, job in enumerate(jobs) if job.param.numel()]
+        self._state = list(map(weakref.ref, state))
+        self._facts = _facts([job.param for job in jobs], [job.grad for job in jobs], state)
 
     @classmethod
-    def of(cls, jobs: Sequence[Job]) -> "RecordedStep | None":
-        """Record unclipped jobs that have been checked, if they all run on the native kernels."""
+    def of(cls, jobs: Sequence[Job], state: list[Any]) -> "RecordedStep | None":
+        """Record unclipped jobs that have been checked, if they all run on the native kernels.
+
+        `state` holds their state tensors, and any others whose replacement must be noticed.
+        """
         native = native_backend()
-        positions = [index for index, job in enumerate(jobs) if job.param.numel()]
-        jobs = [jobs[index] for index in positions]
-        if native and jobs and all(native.accepts(job) and not job.grad.is_sparse for job in jobs):
-            return cls(JobTable(native, jobs), positions)
+        filled = [job for job in jobs if job.param.numel()]
+        if (
+            native
+            and filled
+            and all(native.accepts(job) and not job.grad.is_sparse for job in jobs)
+            and all(type(value) is Tensor for value in state)
+        ):
+            return cls(JobTable(native, filled), jobs, state)
         return None
+
+    def holds_for(self, params: list[Tensor], grads: list[Tensor], state: list[Any]) -> bool:
+        if len(state) != len(self._state) or not all(map(is_, map(call, self._state), state)):
+            return False
+        try:
+            return _facts(params, grads, state) == self._facts
+        except RuntimeError:  # some sparse layouts have no strides to ask for
+            return False
 
     def run(self, updates: list[Update], params: list[Tensor], grads: list[Tensor]) -> None:
         self._table.step([updates[i] for i in self._positions], [grads[i] for i in self._positions])
         torch.autograd.graph.increment_version(params)
+
+
+def _facts(params: list[Tensor], grads: list[Tensor], state: list[Tensor]) -> list[object]:
+    operands = params + grads
+    contiguous = list(map(Tensor.is_contiguous, operands))
+    return [
+        select_kernels(),
+        contiguous,
+        [
+            (t.layout, t.stride())
+            for t, dense in zip(operands, contiguous, strict=True)
+            if not dense
+        ],
+        list(map(attrgetter("shape"), operands)),
+        list(map(attrgetter("dtype"), operands)),
+        # An address that stays the same vouches for the rest, but gradients move at every step.
+        list(map(Tensor.data_ptr, params + state)),
+        *(list(map(read, grads)) for read in (type, attrgetter("is_cpu"), Tensor.is_neg)),
+    ]

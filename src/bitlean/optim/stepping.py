@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from itertools import chain, compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from bitlean.backends.step import Job
 from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
-from bitlean.ops.recorded_step import RecordedStep, fingerprint
+from bitlean.ops.recorded_step import RecordedStep
 from bitlean.optim.algorithm import Settings
 from bitlean.optim.state import (
     FORMAT_VERSION,
@@ -30,10 +31,8 @@ class _Batch(NamedTuple):
     settings: list[Settings]
     states: list[State]
 
-    def fingerprint(self) -> object:
-        values = list(chain.from_iterable(map(dict.values, self.states)))
-        options = [settings.job_options for settings in self.settings]
-        return self.seeds, options, fingerprint(self.params, self.grads, values)
+    def state_values(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self.states)))
 
 
 class Stepper:
@@ -41,7 +40,7 @@ class Stepper:
 
     def __init__(self) -> None:
         self._recorded: RecordedStep | None = None
-        self._recorded_for: object = None
+        self._recorded_plan: object = None
         # Views of the step counters, which are read and written ten times as fast as tensors.
         self._counters: list[Any] = []
 
@@ -61,12 +60,20 @@ class Stepper:
             list(compress(settings, active)),
             [states[param] for param in params],
         )
-        if not (self._recorded and self._recorded_for == batch.fingerprint()):
+        plan = batch.seeds, list(map(attrgetter("job_options"), batch.settings))
+        if not (
+            self._recorded
+            and self._recorded_plan == plan
+            and self._recorded.holds_for(batch.params, batch.grads, batch.state_values())
+        ):
             self._recorded = None
             jobs, clippings = _jobs_of(batch)
             self._counters = [state["step"].numpy().data for state in batch.states]
-            if not clippings and (recorded := RecordedStep.of(jobs)):
-                self._recorded, self._recorded_for = recorded, batch.fingerprint()
+            if not clippings:
+                self._recorded, self._recorded_plan = (
+                    RecordedStep.of(jobs, batch.state_values()),
+                    plan,
+                )
 
         steps = [counter[()] + 1 for counter in self._counters]
         if self._recorded:
