@@ -81,7 +81,7 @@ def test_squeeze_counts_the_list_as_dimension_0():
     for dim in (0, -4):
         with pytest.raises(ValueError, match="the list itself"):
             tensors.squeeze(dim)
-    with pytest.raises(ValueError, match="item 2 has ndim 2"):
+    with pytest.raises(ValueError, match="size 1 in item 2 and 2 in item 0"):
         tensors.squeeze(2)
     with pytest.raises(IndexError):
         tensors.squeeze(4)
@@ -227,6 +227,21 @@ def test_a_tensor_on_the_left_compiles(apply):
     tensors, weights = batch(), torch.rand(3)
     function = torch.compile(lambda a, b: apply(a, b), fullgraph=True, backend="aot_eager")
     assert_items(function(weights, tensors), map(apply, weights, tensors))
+
+
+def test_a_changing_number_does_not_compile_again_and_again():
+    torch.compiler.reset()
+    tensors = batch()
+    function = torch.compile(lambda x, t: x * t, fullgraph=True, backend="aot_eager")
+    for number in [*(step / 16 for step in range(16)), np.float32(1.5)]:
+        assert_items(function(tensors, number), (tensor * float(number) for tensor in tensors))
+
+
+def test_a_bad_index_is_named():
+    with pytest.raises(IndexError, match="TensorList of 3 items"):
+        batch()[3]
+    with pytest.raises(TypeError, match=r"not \(0, 1\)"):
+        batch()[0, 1]
 
 
 def test_other_torch_functions_refuse_it():

@@ -3,6 +3,7 @@ import gc
 import itertools
 import runpy
 import sys
+import types
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -132,6 +133,14 @@ def test_a_view_keeps_its_memory_alive(route):
     assert (to_numpy(value) == 1.5).all()
 
 
+@pytest.mark.parametrize("convert", [to_numpy, pytest.param(to_paddle, marks=needs_paddle)])
+def test_shared_memory_cannot_be_resized_away(convert):
+    shared = convert(tensor := torch.ones(1000, dtype=torch.bfloat16))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert (to_numpy(shared) == 1).all()
+
+
 @pytest.mark.parametrize("convert", [to_torch, pytest.param(to_paddle, marks=needs_paddle)])
 @pytest.mark.parametrize(
     ("layout", "reason"),
@@ -217,6 +226,14 @@ def test_containers_keep_their_kinds_and_other_values(route):
     assert arrays["model"]._metadata == nest["model"]._metadata
     assert nest["model"]["weight"].dtype is torch.bfloat16
     model.load_state_dict(to_torch(arrays["model"]))
+
+
+def test_other_mappings():
+    content = {"a": torch.ones(1)}
+    assert type(to_numpy(collections.UserDict(content))) is collections.UserDict
+    for frozen in (types.MappingProxyType, torch.fx.immutable_collections.immutable_dict):
+        assert type(to_numpy(frozen(content))["a"]) is np.ndarray
+    assert type(content["a"]) is torch.Tensor
 
 
 def test_a_tensor_list_is_a_list_outside_torch():

@@ -19,7 +19,10 @@ def patched():
 
 
 def surface():
-    return [dict(vars(owner)) for owner in (paddle, paddle.Tensor, paddle.nn.Embedding, np)]
+    return [
+        dict(vars(owner))
+        for owner in (paddle.tensor.creation, paddle.Tensor, paddle.nn.Embedding, np)
+    ]
 
 
 def set_value(array, call):
@@ -71,6 +74,12 @@ def test_the_other_arguments_hold(patched, name):
         tensor.set_value(array[:1])
     with pytest.raises(AssertionError, match="dtype not match"):
         paddle.zeros([2]).set_value(array)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, ml_dtypes.bfloat16])
+def test_every_cast_to_fp8_saturates(patched, dtype):
+    for build in (paddle.to_tensor, paddle.tensor):
+        assert build(np.array([500, 3], dtype), dtype="float8_e4m3fn").tolist() == [448, 3]
 
 
 def test_fp8_comes_back_as_values_and_bfloat16_on_request(patched):

@@ -107,7 +107,11 @@ def as_paddle(array: Any, copy: bool | None) -> Any:
         return paddle.empty(tensor.shape, dtype_name(tensor), device=place)
     if tensor.is_contiguous():
         tensor = tensor.view(-1).view(tensor.shape)
-    return paddle.from_dlpack(copying.finish(tensor))
+    tensor = copying.finish(tensor)
+    if tensor.is_cpu:
+        # Memory that NumPy has seen cannot be resized, which would leave Paddle with a freed block.
+        tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+    return paddle.from_dlpack(tensor)
 
 
 def _check_dtype(array: Any, held: set[str], library: str) -> None:

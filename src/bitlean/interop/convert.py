@@ -1,6 +1,7 @@
 """The three conversions, over any nesting of containers."""
 
 import copy as copying
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,6 +38,17 @@ def _is_array(value: Any) -> bool:
     return is_scalar or isinstance(value, np.ndarray | torch.Tensor) or arrays.is_paddle(value)
 
 
+def _mapping_like(original: Any, items: dict[Any, Any]) -> Any:
+    # A copy keeps the class, and attributes such as a state_dict's _metadata.
+    try:
+        mapping = copying.copy(original) if isinstance(original, dict | UserDict) else {}
+        for key, item in items.items():
+            mapping[key] = item
+    except TypeError:  # immutable
+        return items
+    return mapping
+
+
 def _convert_all(root: Any, convert: Callable[[Any, bool | None], Any], copy: bool | None) -> Any:
     if copy not in (None, True, False):
         raise TypeError(f"copy must be None, True or False, not {copy!r}")
@@ -57,11 +69,8 @@ def _convert_all(root: Any, convert: Callable[[Any, bool | None], Any], copy: bo
                     raise type(error)(f"at {path}: {error}") from None
                 raise
         if isinstance(value, Mapping):
-            # A copy keeps the class, and attributes such as a state_dict's _metadata.
-            mapping = copying.copy(value) if isinstance(value, dict) else {}
-            for key, item in value.items():
-                mapping[key] = visit(item, f"{path}[{key!r}]")
-            return mapping
+            converted = {key: visit(item, f"{path}[{key!r}]") for key, item in value.items()}
+            return _mapping_like(value, converted)
         if isinstance(value, list | tuple | TensorList):
             items = [visit(item, f"{path}[{index}]") for index, item in enumerate(value)]
             if isinstance(value, TensorList):

@@ -1,7 +1,6 @@
 """Teaches Paddle's own calls the NumPy types of bfloat16 and fp8."""
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any, Self
@@ -52,7 +51,8 @@ def patch_paddle() -> PaddlePatch:
         return PaddlePatch(applied_now=False)
     paddle = import_paddle()
     wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
-        (paddle, "to_tensor", _to_tensor),
+        # Behind paddle.to_tensor and paddle.tensor, under whichever name they were imported.
+        (paddle.tensor.creation, "_to_tensor_non_static", _to_tensor),
         (paddle.Tensor, "__init__", _init),
         (paddle.Tensor, "set_value", _set_value),
         (paddle.Tensor, "numpy", _numpy),
@@ -80,31 +80,34 @@ def _is_low_precision(value: Any) -> bool:
 
 
 def _on_place(array: Any, place: Any) -> Any:
-    """Copy an array into Paddle. Without a place, it goes where Paddle puts new tensors."""
-    paddle = import_paddle()
-    place = paddle.framework._get_paddle_place(place) or paddle.framework._current_expected_place_()
-    tensor = as_paddle(np.array(array, order="C"), copy=None)
-    return tensor._copy_to(place, True)
+    return as_paddle(np.array(array, order="C"), copy=None)._copy_to(place, True)
 
 
 def _name_of(dtype: Any) -> str:
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or np.dtype(dtype).name
+    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
     return "bfloat16" if name == "uint16" else name.lower()
 
 
-def _to_tensor(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_low_precision(args[0] if args else kwargs.get("data")):
-        return original(*args, **kwargs)
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
-    data, dtype = given["data"], given.get("dtype")
-    name = data.dtype.name if dtype is None else _name_of(dtype)
-    if name not in _TYPES:
-        return original(**given | {"data": np.asarray(data)})
-    if name == data.dtype.name:
-        tensor = _on_place(data, given.get("place"))
+def _to_tensor(
+    original: Callable[..., Any],
+    data: Any,
+    dtype: Any = None,
+    place: Any = None,
+    stop_gradient: bool = True,
+) -> Any:
+    target = None if dtype is None else _name_of(dtype)
+    if _is_low_precision(data):
+        if target is not None and target not in _TYPES:
+            return original(np.asarray(data), dtype, place, stop_gradient)
+        tensor = _on_place(data, place)
+    elif target in _FP8:
+        # Paddle would have NumPy cast, which overflows to NaN where its own astype saturates.
+        tensor = original(data, None, place, True)
     else:
-        tensor = _on_place(data.astype(np.float32), given.get("place")).astype(name)
-    tensor.stop_gradient = given.get("stop_gradient", True)
+        return original(data, dtype, place, stop_gradient)
+    if target not in (None, dtype_name(tensor)):
+        tensor = tensor.astype("float32").astype(target)
+    tensor.stop_gradient = stop_gradient
     return tensor
 
 
@@ -120,7 +123,10 @@ def _init(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any)
     else:
         original(self, **kwargs | {"value": stand_in})
     shares = kwargs.get("zero_copy", args[3] if len(args) > 3 else False)
-    values = as_paddle(array, copy=False) if shares else _on_place(array, self.place)
+    try:
+        values = as_paddle(array, copy=False) if shares else _on_place(array, self.place)
+    except ValueError as error:
+        raise ValueError(str(error).replace("copy=False", "zero_copy=True")) from None
     self.get_tensor()._share_data_with(values.get_tensor())
 
 

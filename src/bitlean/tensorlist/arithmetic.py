@@ -41,6 +41,7 @@ def with_number(
         operation.wraps_number[reflected]
         and first.dtype in _WIDE_FLOATS
         and first.is_cpu
+        and not torch.compiler.is_compiling()  # it would compile again for each number
         and -1e38 < number < 1e38
     ):
         # torch would do this for each item, at twice the cost of a small item's arithmetic.
@@ -106,8 +107,9 @@ def operands_for(count: int, other: Any) -> Sequence[Any] | None:
 
 def _single_operand(value: Any) -> Any:
     """Return a tensor or a Python number, or None if the value is neither."""
-    if isinstance(value, np.generic):
-        value = value.item()
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
+        # The compiler holds a NumPy scalar as a tensor already.
+        value = torch.as_tensor(value) if torch.compiler.is_compiling() else value.item()
     return value if isinstance(value, _SINGLE_OPERANDS) else None
 
 

@@ -89,9 +89,13 @@ class TensorList:
     @overload
     def __getitem__(self, index: slice) -> "TensorList": ...
     def __getitem__(self, index: int | slice) -> "Tensor | TensorList":
-        return (
-            TensorList(self._tensors[index]) if isinstance(index, slice) else self._tensors[index]
-        )
+        try:
+            picked: Any = self._tensors[index]
+        except (TypeError, IndexError) as error:
+            raise type(error)(
+                f"a TensorList of {len(self)} items takes a position or a slice, not {index!r}"
+            ) from None
+        return TensorList(picked) if isinstance(index, slice) else picked
 
     def __repr__(self) -> str:
         # A pytree function may have put anything in the tensors' places.
@@ -123,7 +127,14 @@ class TensorList:
     def squeeze(self, dim: int) -> "TensorList":
         """Squeeze each item's dimension `dim - 1`, or `dim` if that is negative."""
         item_dim = item_dim_of(dim, self.ndim)
-        return TensorList([item.squeeze(item_dim) for item in self._tensors])
+        sizes = [item.shape[item_dim] for item in self._tensors]
+        for index, size in enumerate(sizes):
+            if (size == 1) != (sizes[0] == 1):
+                raise ValueError(
+                    f"dimension {dim} has size {size} in item {index} and {sizes[0]} in "
+                    "item 0: it can be squeezed only if it is 1 in all"
+                )
+        return _unchecked([item.squeeze(item_dim) for item in self._tensors])
 
     def pow(self, exponent: Any) -> "TensorList":
         result: TensorList = self**exponent

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 Shapes = Sequence[Sequence[int]] | Tensor
@@ -16,7 +17,7 @@ def item_dim_of(dim: int, ndim: int) -> int:
 
 
 def as_shapes(shapes: Shapes) -> list[tuple[int, ...]]:
-    rows = shapes.tolist() if isinstance(shapes, Tensor) else shapes
+    rows = shapes.tolist() if isinstance(shapes, (Tensor, np.ndarray)) else shapes
     if not rows or not all(isinstance(shape, Sequence) for shape in rows):
         raise ValueError("shapes must hold one whole shape per item, such as [(3, 8), (5, 8)]")
     for index, shape in enumerate(rows):
