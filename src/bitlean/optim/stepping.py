@@ -70,10 +70,8 @@ class Stepper:
             jobs, clippings = _jobs_of(batch)
             self._counters = [state["step"].numpy().data for state in batch.states]
             if not clippings:
-                self._recorded, self._recorded_plan = (
-                    RecordedStep.of(jobs, batch.state_values()),
-                    plan,
-                )
+                self._recorded = RecordedStep.of(jobs, batch.state_values())
+                self._recorded_plan = plan
 
         steps = [counter[()] + 1 for counter in self._counters]
         if self._recorded:
