@@ -9,6 +9,7 @@ from benchmarks.gradient_streams import OUTLIER_STREAMS, STREAMS, drift
 from bitlean import optim
 from tests.helpers import VARIANTS, make, parameter, state_bytes, train
 
+# Without a signal, nothing averages out the noise of a second moment spread over four decades.
 LIMITS = {"steady": 0.02, "wide, no signal": 0.09, **dict.fromkeys(OUTLIER_STREAMS, 0.10)}
 
 
