@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import transformers
 from filelock import FileLock
 from safetensors.torch import load_file
@@ -127,7 +128,9 @@ def test_an_interrupted_run_resumes_to_the_same_bits(
     assert_same(weights(out), weights(out.with_name("straight")))
 
 
-def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out):
+def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatch):
+    # torch's sums depend on the thread count, and importing Paddle sets this variable to 1.
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     program = """if True:
         import os, sys, transformers
         from bitlean.cli.main import main
