@@ -20,13 +20,14 @@ _FORMAT_VERSION = 1
 _RECORD = "bitlean_finetune.json"
 # Left over from another model, these would be loaded along with the new one.
 _MODEL_FILES = (
-    *(
-        "model.safetensors",
-        "model-?????-of-?????.safetensors",
-        "model.safetensors.index.json",
-        "adapter_config.json",
-    ),
-    *("tokenizer.json", "added_tokens.json", "special_tokens_map.json", "generation_config.json"),
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "generation_config.json",
 )
 
 

@@ -22,7 +22,7 @@ from bitlean.optim.options import Options, SharedOptions, betas_of
 # For beta1 ** 2 < beta2, m / sqrt(v) is bounded, so one outlier cannot crowd out its block.
 FIRST_MOMENT = Slot("exp_avg", LinearCode(), divisor=1)
 SECOND_MOMENT = Slot("exp_avg_sq", LogCode(8), root=True)
-_EPS = 4  # among the coefficients, after the weights of both averages
+EPS_INDEX = 4  # among the coefficients, after the weights of both averages
 
 
 def advance_moments(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> None:
@@ -32,13 +32,13 @@ def advance_moments(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> No
 
 def _adam(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     advance_moments(c, grad, state)
-    return state[0] / (exact_sqrt(state[1]) + c[_EPS])
+    return state[0] / (exact_sqrt(state[1]) + c[EPS_INDEX])
 
 
 def _amsgrad(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     advance_moments(c, grad, state)
     state[2] = torch.maximum(state[2], state[1])
-    return state[0] / (exact_sqrt(state[2]) + c[_EPS])
+    return state[0] / (exact_sqrt(state[2]) + c[EPS_INDEX])
 
 
 _ADAM_RULE = Rule("adam", (FIRST_MOMENT, SECOND_MOMENT), _adam)

@@ -12,7 +12,13 @@ from bitlean.backends.step import Rule, Update
 from bitlean.formats.rounding import exact_sqrt
 from bitlean.formats.state_codes import MinifloatCode
 from bitlean.formats.state_slots import Slot
-from bitlean.optim.adam import FIRST_MOMENT, SECOND_MOMENT, advance_moments, corrected_update
+from bitlean.optim.adam import (
+    EPS_INDEX,
+    FIRST_MOMENT,
+    SECOND_MOMENT,
+    advance_moments,
+    corrected_update,
+)
 from bitlean.optim.algorithm import Algorithm, average, weights_of
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of
@@ -25,7 +31,7 @@ _SLOW_AVERAGE = Slot("exp_avg_slow", MinifloatCode(16))
 def _ademamix(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     advance_moments(c, grad, state)
     state[2] = average(state[2], grad, c[5:7])
-    eps, slow_share = c[4], c[7]
+    eps, slow_share = c[EPS_INDEX], c[7]
     return (state[0] + state[2] * slow_share) / (exact_sqrt(state[1]) + eps)
 
 

@@ -43,7 +43,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            self._settings(checked({**self.defaults, **param_group}))
+            Settings(self._algorithm, checked({**self.defaults, **param_group}))  # raises if bad
         super().add_param_group(param_group)
 
     @overload

@@ -41,7 +41,7 @@ class Stepper:
     def __init__(self) -> None:
         self._recorded: RecordedStep | None = None
         self._recorded_plan: object = None
-        # Views of the step counters, which are read and written ten times as fast as tensors.
+        # Views of the step counters, which are read and written without torch's dispatcher.
         self._counters: list[Any] = []
 
     def step(

@@ -22,7 +22,7 @@ _PACKED_UPDATE = struct.Struct(f"iiI5f{_MAX_COEFFICIENTS}f")
 _UPDATE, _GRAD, _GATE, _FIRST_SLOT = 0, 1, 2, 10
 _OUT_OF_MEMORY = 1
 
-# Waking the other threads costs about as much as stepping this many weights.
+# Smaller steps take some tens of microseconds, too little to wake the other threads for.
 _PARALLEL_FROM = 32768
 
 
