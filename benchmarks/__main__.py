@@ -5,12 +5,20 @@ import importlib
 import os
 from pathlib import Path
 
-SUITES = ("optimizer_speed", "optimizer_accuracy", "finetune", "exchange", "tensorlist")
+SUITES = (
+    "optimizer_speed",
+    "optimizer_accuracy",
+    "finetune",
+    "layer_speed",
+    "language_model",
+    "exchange",
+    "tensorlist",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
 parser.add_argument("--avx2", action="store_true", help="hold bitlean and torch to AVX2")
-parser.add_argument("--data", type=Path, help="a folder with sst2_train.tsv and sst2_dev.tsv")
+parser.add_argument("--data", type=Path, help="a folder with the data sets of docs/benchmarks.md")
 parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):

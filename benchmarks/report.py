@@ -32,16 +32,18 @@ def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> Non
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def time_in_turns(calls: dict[str, Callable], rounds: int = 120) -> dict[str, dict[int, float]]:
-    """Return each call's seconds by round. One that takes over 0.4 s joins every 30th round."""
+def time_in_turns(
+    calls: dict[str, Callable], rounds: int = 120, slow: float = 0.4, warm_ups: int = 2
+) -> dict[str, dict[int, float]]:
+    """Return each call's seconds by round. One that takes over `slow` joins every 30th round."""
     times: dict[str, dict[int, float]] = {name: {} for name in calls}
-    for call in [*calls.values()] * 2:  # the first calls make state, and may compile
+    for call in [*calls.values()] * warm_ups:  # the first calls make state, and may compile
         call()
     for round_number in range(rounds):
         # Rotated, so that no call always follows the same other.
         first = round_number % len(calls)
         for name in [*calls][first:] + [*calls][:first]:
-            if round_number % 30 and min(times[name].values()) > 0.4:
+            if round_number % 30 and min(times[name].values()) > slow:
                 continue
             started = time.perf_counter()
             calls[name]()
@@ -49,9 +51,20 @@ def time_in_turns(calls: dict[str, Callable], rounds: int = 120) -> dict[str, di
     return times
 
 
-def speedup(times: dict[str, dict[int, float]], peer: str) -> float:
+def speedup(times: dict[str, dict[int, float]], peer: str, ours: str = "bitlean") -> float:
     """The median of the peer's times over bitlean's in the same round."""
-    return statistics.median(times[peer][turn] / times["bitlean"][turn] for turn in times[peer])
+    return statistics.median(
+        times[peer][turn] / times[ours][turn] for turn in times[peer] if turn in times[ours]
+    )
+
+
+def ratio(times: dict[str, dict[int, float]], peer: str, ours: str) -> str:
+    return f"{speedup(times, peer, ours):.2f}x"
+
+
+def milliseconds(times: dict[int, float]) -> str:
+    median = statistics.median(times.values()) * 1e3
+    return f"{median:,.{2 if median < 10 else 1}f} ms"
 
 
 def beside_bitlean(times: dict[str, dict[int, float]], name: str) -> str:

@@ -6,9 +6,9 @@
 #define BITLEAN_API extern "C" __attribute__((visibility("default")))
 
 // Raise it, here and in library.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 1 };
+enum { BITLEAN_ABI_VERSION = 2 };
 
-enum BitleanIsa { BITLEAN_SCALAR, BITLEAN_AVX2, BITLEAN_AVX512 };
+enum BitleanIsa { BITLEAN_SCALAR, BITLEAN_AVX2, BITLEAN_AVXVNNI, BITLEAN_AVX512BW, BITLEAN_AVX512 };
 enum BitleanDtype { BITLEAN_FLOAT32, BITLEAN_BFLOAT16, BITLEAN_FLOAT16 };
 enum BitleanStorage { BITLEAN_FLOAT, BITLEAN_BLOCKWISE, BITLEAN_TENSORWISE };
 enum BitleanStatus { BITLEAN_OK, BITLEAN_OUT_OF_MEMORY, BITLEAN_THREADS_FAILED };
@@ -60,6 +60,51 @@ struct BitleanSquaredNorms {
   double param, direction;
 };
 
+enum BitleanCodes {
+  BITLEAN_INT8,
+  BITLEAN_NIBBLES,
+  BITLEAN_E4M3,
+  BITLEAN_E5M2,
+  // In panels of bitlean_panel_width rows, the last filled up with zeros.
+  BITLEAN_INT8_PANELS,   // [panel][column / 4][row][4], each code plus 128
+  BITLEAN_FLOAT_PANELS,  // [panel][column][row]
+};
+
+enum BitleanActivation {
+  BITLEAN_IDENTITY,
+  BITLEAN_GELU,
+  BITLEAN_GELU_TANH,
+  BITLEAN_RELU,
+  BITLEAN_SILU
+};
+
+enum { BITLEAN_MAX_FLOAT_COLUMNS = 8 };
+
+// Some rows of a quantized matrix, as formats/ describes it. Every field takes 64 bits.
+struct BitleanWeight {
+  int64_t kind;  // a BitleanCodes
+  int64_t first_row, rows, stored_rows, columns;
+  int64_t rotation;  // 1 if there is none
+  int64_t run_norm;  // of int8 codes that multiply int8 inputs; 0 for float inputs
+  int64_t block_shift;
+  int64_t float_count;
+  const void* codes;
+  const float*
+      scales;  // per row; for nibbles per block, or per 256 blocks if there are scale_codes
+  const int32_t* float_columns;
+  const float* float_values;  // [float_count][stored_rows]
+  const float* table;
+  const uint8_t* scale_codes;
+  const float* scale_table;
+  const float* scale_offset;
+};
+
+// A matrix whose rows are contiguous and follow each other.
+struct BitleanRows {
+  void* data;
+  int64_t dtype, count;
+};
+
 BITLEAN_API int32_t bitlean_abi_version();
 BITLEAN_API int32_t bitlean_supports_isa(int32_t isa);
 
@@ -71,3 +116,14 @@ BITLEAN_API int32_t bitlean_optimizer_step(const BitleanRuntime* runtime, const 
                                            int64_t count);
 BITLEAN_API int32_t bitlean_optimizer_measure(const BitleanRuntime* runtime, const BitleanJob* jobs,
                                               int64_t count, BitleanSquaredNorms* results);
+
+// output = input * weight^T + bias, where a bias, if any, has the input's dtype, as the output has.
+BITLEAN_API int32_t bitlean_linear(const BitleanRuntime* runtime, const BitleanWeight* weight,
+                                   const BitleanRows* input, const void* bias, void* output);
+// output = input * weight: the gradient of the above.
+BITLEAN_API int32_t bitlean_linear_backward(const BitleanRuntime* runtime,
+                                            const BitleanWeight* weight, const BitleanRows* input,
+                                            void* output);
+// Fills in the codes and scales of an int8 weight, all else of which is given.
+BITLEAN_API int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
+                                          const BitleanWeight* weight);

@@ -24,7 +24,7 @@ struct Task {
   int64_t first_block, end_block;
 };
 
-struct Kernels {
+struct OptimizerKernels {
   int32_t (*find_rule)(const char* name);
   // `whole` is the job's tally; only tensor-wise storage reads it.
   void (*step)(const Task& task, const Tally& whole);
@@ -34,16 +34,35 @@ struct Kernels {
   void (*merge)(Tally& into, const Tally& other);
 };
 
+// As their namesakes in api.h.
+struct MatrixKernels {
+  int32_t (*linear)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&, const void*,
+                    void*);
+  int32_t (*linear_backward)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
+                             void*);
+  int32_t (*quantize_int8)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
+};
+
+// VNNI adds nothing to the optimizers, so they are built without it.
 namespace scalar {
-extern const Kernels kernels;
-}
+extern const OptimizerKernels optimizer_kernels;
+extern const MatrixKernels matrix_kernels;
+}  // namespace scalar
 namespace avx2 {
-extern const Kernels kernels;
+extern const OptimizerKernels optimizer_kernels;
+extern const MatrixKernels matrix_kernels;
+}  // namespace avx2
+namespace avxvnni {
+extern const MatrixKernels matrix_kernels;
 }
+namespace avx512bw {
+extern const OptimizerKernels optimizer_kernels;
+extern const MatrixKernels matrix_kernels;
+}  // namespace avx512bw
 namespace avx512 {
-extern const Kernels kernels;
+extern const MatrixKernels matrix_kernels;
 }
 
-const Kernels& kernels_for(int32_t isa);
+const OptimizerKernels& optimizer_kernels_for(int32_t isa);
 
 }  // namespace bitlean

@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from bitlean.backends.cpu import library
-from tests.helpers import KERNELS, use_kernels
+from tests.helpers import KERNELS, OPTIMIZER_SETS, use_kernels
 
 # Tests build their own tiny models, so any download is a bug.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -20,9 +20,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=["reference", *OPTIMIZER_SETS])
 def kernels(request):
-    """Runs the test on the reference and on each instruction set of this machine."""
+    """Runs the test on the reference and on each build of the optimizers that this machine runs."""
+    with use_kernels(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=KERNELS)
+def matrix_kernels(request):
+    """The same for the matrix kernels."""
     with use_kernels(request.param):
         yield request.param
 

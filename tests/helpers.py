@@ -1,12 +1,16 @@
+import dataclasses
 import os
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 
+import bitlean
 from bitlean import optim
 from bitlean.backends.cpu import library
 from bitlean.backends.cpu.library import select_kernels
+from bitlean.formats.schemes import format_for
+from bitlean.nn.quantized_weight import QuantizedWeight
 
 FAMILIES = ["Adam", "AdamW", "Lion", "SGD", "RMSprop", "Adagrad", "LAMB", "LARS", "AdEMAMix"]
 
@@ -28,6 +32,9 @@ VARIANTS = {
     "lars": (optim.LARS, {}),
     "ademamix": (optim.AdEMAMix, {"t_alpha": 3, "t_beta3": 3}),
 }
+SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2"]
+# Twice the relative error that each scheme's steps give on normal values.
+TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11], strict=True))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -51,6 +58,8 @@ with use_kernels(""):
     assert not select_kernels().failed, select_kernels().reason
     INSTRUCTION_SETS = select_kernels().library.instruction_sets
 KERNELS = ["reference", *INSTRUCTION_SETS]
+# VNNI adds nothing to the optimizers.
+OPTIMIZER_SETS = [name for name in INSTRUCTION_SETS if name not in ("avxvnni", "avx512")]
 
 
 @contextmanager
@@ -97,3 +106,12 @@ def is_quantized(optimizer, param):
 
 def state_bytes(optimizer):
     return sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
+
+
+def quantized(floats, scheme, **changes):
+    format = dataclasses.replace(format_for(scheme, *floats.shape), **changes)
+    return QuantizedWeight.from_floats(floats, format)
+
+
+def layer(scheme, inputs, outputs, bias=True):
+    return bitlean.quantize(torch.nn.Linear(inputs, outputs, bias), scheme)

@@ -52,9 +52,11 @@ def test_any_other_value_names_its_variable(load_switch, value):
         load_switch(OVERRIDE_ADAMW=value)
 
 
-def test_asking_for_the_8_bit_linear_is_a_clear_error(load_switch):
-    with pytest.raises(NotImplementedError, match="BITSANDBYTES_OVERRIDE_LINEAR"):
-        load_switch(OVERRIDE_LINEAR="1")
+def test_the_8_bit_linear_trains(load_switch):
+    layer = load_switch(OVERRIDE_LINEAR="1").Linear(8, 4, bias=False, dtype=torch.bfloat16)
+    layer(torch.randn(3, 8, dtype=torch.bfloat16)).sum().backward()
+    assert type(layer) is nn.Linear8bitLt
+    assert layer.weight.grad.any()
 
 
 def test_without_kernels_all_is_torchs(load_switch, broken_library):

@@ -1,5 +1,6 @@
 """Real architectures at toy sizes, with random weights."""
 
+import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -30,3 +31,16 @@ def save_tiny_model(folder, model_type="bert"):
     transformers.set_seed(0)
     transformers.AutoModel.from_config(tiny_config(model_type)).save_pretrained(folder)
     return folder
+
+
+class TiedModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(12, 256)
+        self.body = torch.nn.Linear(256, 256)
+        self.head = torch.nn.Linear(256, 12, bias=False)
+        self.head.weight = self.table.weight
+        self.register_buffer("gain", torch.rand(256))
+
+    def forward(self, ids):
+        return self.head(self.body(self.table(ids)) * self.gain)

@@ -5,7 +5,7 @@
 
 #include "simd/common.h"
 
-namespace bitlean::avx2 {
+namespace bitlean::BITLEAN_ISA {
 
 constexpr int kLanes = 8;
 
@@ -124,4 +124,96 @@ BITLEAN_INLINE void store_group(int16_t* p, const Ints* a) {
   _mm256_storeu_si256((__m256i*)p + 1, _mm256_permute4x64_epi64(pack_pair(a + 2), 0xD8));
 }
 
-}  // namespace bitlean::avx2
+constexpr int kTileVectors = 2;
+
+BITLEAN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return {_mm256_fmadd_ps(a.v, b.v, c.v)};
+}
+BITLEAN_INLINE Ints round_to_signed(Floats a) { return {_mm256_cvtps_epi32(a.v)}; }
+
+template <int kDistance>
+BITLEAN_INLINE Floats exchange(Floats a) {
+  if constexpr (kDistance == 4) return {_mm256_permute2f128_ps(a.v, a.v, 1)};
+  return {_mm256_shuffle_ps(a.v, a.v, kDistance == 2 ? 0x4E : 0xB1)};
+}
+
+BITLEAN_INLINE void transpose(Floats* rows) {
+  __m256 pairs[8], quads[8];
+  for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i].v, rows[i + 1].v);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i].v, rows[i + 1].v);
+  }
+  for (int i = 0; i < 4; ++i) {
+    const int first = i / 2 * 4 + i % 2;
+    quads[2 * i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+    quads[2 * i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
+  }
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = {_mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20)};
+    rows[i + 4] = {_mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31)};
+  }
+}
+
+BITLEAN_INLINE Ints load_quads(const void* p) { return {_mm256_loadu_si256((const __m256i*)p)}; }
+
+#ifdef BITLEAN_VNNI
+constexpr bool kNarrowSums = false;
+BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
+  sums.v = _mm256_dpbusd_avx_epi32(sums.v, unsigned_quads.v, signed_quads.v);
+  BITLEAN_KEEP_IN_REGISTER(sums.v);
+  return sums;
+}
+BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
+#else
+constexpr bool kNarrowSums = true;
+BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
+  sums.v = _mm256_add_epi16(sums.v, _mm256_maddubs_epi16(unsigned_quads.v, signed_quads.v));
+  BITLEAN_KEEP_IN_REGISTER(sums.v);
+  return sums;
+}
+BITLEAN_INLINE Ints widen_sums(Ints sums) {
+  return {_mm256_madd_epi16(sums.v, _mm256_set1_epi16(1))};
+}
+#endif
+
+template <int kShift, uint16_t kMask>
+BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_8_bytes(p)), kShift);
+  return {_mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(int16_t(kMask))))};
+}
+
+// No shuffle picks among 16 floats, so each of their four bytes is looked up on its own.
+class NibbleTable {
+ public:
+  explicit NibbleTable(const float* values) {
+    uint8_t planes[4][16];
+    for (int i = 0; i < 64; ++i) planes[i % 4][i / 4] = ((const uint8_t*)values)[i];
+    for (int i = 0; i < 4; ++i) planes_[i] = _mm256_broadcastsi128_si256(load_16_bytes(planes[i]));
+  }
+
+  BITLEAN_INLINE void look_up(const uint8_t* codes, Floats* result) const {
+    // In this order, interleaving within 128-bit halves leaves the floats in sequence.
+    const __m256i order =
+        _mm256_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1,  //
+                         2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
+    const __m256i words =
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(codes)), order);
+    const __m256i nibbles =
+        _mm256_srli_epi16(_mm256_or_si256(words, _mm256_slli_epi16(words, 12)), 4);
+    __m256i bytes[4];
+    for (int i = 0; i < 4; ++i) bytes[i] = _mm256_shuffle_epi8(planes_[i], nibbles);
+    const __m256i lower[] = {_mm256_unpacklo_epi8(bytes[0], bytes[1]),
+                             _mm256_unpackhi_epi8(bytes[0], bytes[1])};
+    const __m256i upper[] = {_mm256_unpacklo_epi8(bytes[2], bytes[3]),
+                             _mm256_unpackhi_epi8(bytes[2], bytes[3])};
+    for (int i = 0; i < 2; ++i) {
+      result[2 * i] = from_bits({_mm256_unpacklo_epi16(lower[i], upper[i])});
+      result[2 * i + 1] = from_bits({_mm256_unpackhi_epi16(lower[i], upper[i])});
+    }
+  }
+
+ private:
+  __m256i planes_[4];
+};
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -12,7 +12,7 @@
 
 #include "simd/common.h"
 
-namespace bitlean::avx512 {
+namespace bitlean::BITLEAN_ISA {
 
 constexpr int kLanes = 16;
 
@@ -114,4 +114,78 @@ BITLEAN_INLINE void store_group(int16_t* p, const Ints* a) {
   store_32_bytes(p + kLanes, _mm512_cvtepi32_epi16(a[1].v));
 }
 
-}  // namespace bitlean::avx512
+constexpr int kTileVectors = 4;
+
+BITLEAN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return {_mm512_fmadd_ps(a.v, b.v, c.v)};
+}
+BITLEAN_INLINE Ints round_to_signed(Floats a) { return {_mm512_cvtps_epi32(a.v)}; }
+
+template <int kDistance>
+BITLEAN_INLINE Floats exchange(Floats a) {
+  const Ints lanes{_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)};
+  return {_mm512_permutexvar_ps((lanes ^ splat(uint32_t(kDistance))).v, a.v)};
+}
+
+// Four perfect shuffles of 256 values transpose them.
+BITLEAN_INLINE void transpose(Floats* rows) {
+  const Ints lower{_mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23)};
+  const Ints upper = lower + splat(8u);
+  BITLEAN_UNROLL for (int round = 0; round < 4; ++round) {
+    Floats mixed[16];
+    BITLEAN_UNROLL for (int i = 0; i < 8; ++i) {
+      mixed[2 * i] = {_mm512_permutex2var_ps(rows[i].v, lower.v, rows[i + 8].v)};
+      mixed[2 * i + 1] = {_mm512_permutex2var_ps(rows[i].v, upper.v, rows[i + 8].v)};
+    }
+    BITLEAN_UNROLL for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
+  }
+}
+
+BITLEAN_INLINE Ints load_quads(const void* p) { return {_mm512_loadu_si512(p)}; }
+
+#ifdef BITLEAN_VNNI
+constexpr bool kNarrowSums = false;
+BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
+  sums.v = _mm512_dpbusd_epi32(sums.v, unsigned_quads.v, signed_quads.v);
+  BITLEAN_KEEP_IN_REGISTER(sums.v);
+  return sums;
+}
+BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
+#else
+constexpr bool kNarrowSums = true;
+BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
+  sums.v = _mm512_add_epi16(sums.v, _mm512_maddubs_epi16(unsigned_quads.v, signed_quads.v));
+  BITLEAN_KEEP_IN_REGISTER(sums.v);
+  return sums;
+}
+BITLEAN_INLINE Ints widen_sums(Ints sums) {
+  return {_mm512_madd_epi16(sums.v, _mm512_set1_epi16(1))};
+}
+#endif
+
+template <int kShift, uint16_t kMask>
+BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(p)), kShift);
+  return {_mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(int16_t(kMask))))};
+}
+
+class NibbleTable {
+ public:
+  explicit NibbleTable(const float* values) : values_(load(values)) {}
+
+  BITLEAN_INLINE void look_up(const uint8_t* codes, Floats* result) const {
+    // Eight lanes share four bytes and shift their own nibble down; the look-up reads only that.
+    const __m512i owners = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
+    const Ints shifts{_mm512_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24)};
+    const __m512i quads = _mm512_castsi128_si512(load_16_bytes(codes));
+    for (uint32_t i = 0; i < 2; ++i) {
+      const Ints spread{_mm512_permutexvar_epi32((Ints{owners} + splat(2 * i)).v, quads)};
+      result[i] = {_mm512_permutexvar_ps((spread >> shifts).v, values_.v)};
+    }
+  }
+
+ private:
+  Floats values_;
+};
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -5,6 +5,12 @@
 #include <string.h>
 
 #define BITLEAN_INLINE inline __attribute__((always_inline))
+#define BITLEAN_UNROLL _Pragma("GCC unroll 16")
+
+// Stops the compiler from regrouping a chain of integer sums, which would spill a tile's registers.
+#ifndef BITLEAN_KEEP_IN_REGISTER
+#define BITLEAN_KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
+#endif
 
 namespace bitlean {
 

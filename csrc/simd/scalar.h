@@ -5,7 +5,7 @@
 
 #include "simd/common.h"
 
-namespace bitlean::scalar {
+namespace bitlean::BITLEAN_ISA {
 
 constexpr int kLanes = 1;
 
@@ -108,4 +108,59 @@ BITLEAN_INLINE void store_group(Narrow* p, const Ints* values) {
   }
 }
 
-}  // namespace bitlean::scalar
+// What follows serves the matrix kernels, whose last bits may differ between instruction sets.
+
+// A tile of a product is this many vectors wide.
+constexpr int kTileVectors = 8;
+
+// a * b + c, rounded once or twice.
+BITLEAN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+// To nearest, ties to even, below 2^22.
+BITLEAN_INLINE Ints round_to_signed(Floats a) {
+  return truncate_to_signed({a.v + 0x1.8p23f - 0x1.8p23f});
+}
+// Lane i takes lane i ^ kDistance, which is less than kLanes.
+template <int kDistance>
+Floats exchange(Floats a);
+// Transposes kLanes vectors.
+BITLEAN_INLINE void transpose(Floats*) {}
+
+// Four bytes a lane.
+BITLEAN_INLINE Ints load_quads(const void* p) {
+  Ints result;
+  memcpy(&result, p, sizeof result);
+  return result;
+}
+
+// Bytes are multiplied in quads, unsigned by signed, and each lane sums its products. Where sums
+// are narrow, a lane is two sums of 16 bits that wrap: one of bytes 0 and 1, one of bytes 2 and 3.
+constexpr bool kNarrowSums = false;
+BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sums.v += uint8_t(unsigned_quads.v >> shift) * int8_t(signed_quads.v >> shift);
+  }
+  return sums;
+}
+BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
+
+// The half whose bits are a sign-extended byte, shifted left and masked.
+template <int kShift, uint16_t kMask>
+BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
+  const Float16 half{uint16_t(uint32_t(*p) << kShift & kMask)};
+  return load(&half);
+}
+
+// Looks up kGroup codes of four bits in 16 floats. A byte's high nibble comes first.
+class NibbleTable {
+ public:
+  explicit NibbleTable(const float* values) : values_(values) {}
+
+  BITLEAN_INLINE void look_up(const uint8_t* codes, Floats* result) const {
+    for (int i = 0; i < kGroup; ++i) result[i] = {values_[codes[i / 2] >> (i % 2 ? 0 : 4) & 15]};
+  }
+
+ private:
+  const float* values_;
+};
+
+}  // namespace bitlean::BITLEAN_ISA

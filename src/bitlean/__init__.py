@@ -3,7 +3,19 @@
 from importlib.metadata import version as _version
 
 from bitlean import functional, interop, nn, optim
+from bitlean.convert import dequantize, load, quantize, save, summary
 from bitlean.tensorlist import TensorList
 
 __version__ = _version("bitlean")
-__all__ = ["TensorList", "functional", "interop", "nn", "optim"]
+__all__ = [
+    "TensorList",
+    "dequantize",
+    "functional",
+    "interop",
+    "load",
+    "nn",
+    "optim",
+    "quantize",
+    "save",
+    "summary",
+]

@@ -46,15 +46,10 @@ USE_STABLE_EMBEDDING = _choice("USE_STABLE_EMBEDDING", False)
 
 if _kernels.failed:
     warnings.warn(f"bitlean.switch gives torch's classes: {_kernels.reason}", stacklevel=2)
-if OVERRIDE_LINEAR:
-    raise NotImplementedError(
-        "BITSANDBYTES_OVERRIDE_LINEAR asks for Linear8bitLt, which this version of bitlean does "
-        "not have: unset the variable"
-    )
 
 _our_embedding = nn.StableEmbedding if USE_STABLE_EMBEDDING else nn.Embedding
 
-Linear = torch.nn.Linear
+Linear = nn.Linear8bitLt if OVERRIDE_LINEAR else torch.nn.Linear
 Embedding = _our_embedding if OVERRIDE_EMBEDDING else torch.nn.Embedding
 Adam = optim.Adam8bit if OVERRIDE_ADAM else torch.optim.Adam
 AdamW = optim.AdamW8bit if OVERRIDE_ADAMW else torch.optim.AdamW

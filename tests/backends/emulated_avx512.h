@@ -2,6 +2,7 @@
 // few that its 0.7 releases lack are written out here, lane by lane.
 #pragma once
 
+#define BITLEAN_KEEP_IN_REGISTER(vector)
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <string.h>
@@ -52,6 +53,11 @@ __m256i to_halves(__m512 a) {
                                              [](float x, int) { return _cvtss_sh(x, kRounding); });
 }
 
+inline __m256i add_quad_products(__m256i sums, __m256i a, __m256i b) {
+  const auto wide = [](__m256i half) { return _mm512_castsi256_si512(half); };
+  return _mm512_castsi512_si256(_mm512_dpbusd_epi32(wide(sums), wide(a), wide(b)));
+}
+
 }  // namespace emulated
 
 #define _mm512_cvtepi8_epi32 emulated::convert<__m512i, int32_t, int8_t>
@@ -62,6 +68,9 @@ __m256i to_halves(__m512 a) {
 #define _mm512_cvtepi32_epi16 emulated::convert<__m256i, uint16_t, uint32_t>
 #define _mm512_cvtepi32_ps emulated::convert<__m512, float, int32_t>
 #define _mm512_cvttps_epi32 emulated::convert<__m512i, int32_t, float>
+#define _mm512_cvtps_epi32(a) \
+  emulated::map_lanes<__m512i, int32_t, float>(a, [](float x, int) { return __builtin_lrintf(x); })
+#define _mm256_dpbusd_avx_epi32 emulated::add_quad_products
 #define _mm512_cvtph_ps emulated::from_halves
 #define _mm512_cvtps_ph(a, rounding) emulated::to_halves<rounding>(a)
 #define _mm512_srav_epi32 emulated::shift_signed

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import (
     DTYPES,
-    INSTRUCTION_SETS,
+    OPTIMIZER_SETS,
     VARIANTS,
     assert_same,
     make,
@@ -58,7 +58,7 @@ def outcome(kernels, variant, dtype, options, shapes=SHAPES, layout=lambda tenso
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_kernels_match_reference(variant, dtype, options):
     expected = outcome("reference", variant, dtype, OPTIONS[options])
-    for name in INSTRUCTION_SETS:
+    for name in OPTIMIZER_SETS:
         assert_same(outcome(name, variant, dtype, OPTIONS[options]), expected)
 
 
@@ -79,7 +79,7 @@ def test_any_shape_and_strides(shape, variant, dtype, options, data):
         return whole[(slice(None, None, gap),) * len(shape)].copy_(tensor)
 
     expected = outcome("reference", variant, dtype, options, [shape])
-    for name in INSTRUCTION_SETS:
+    for name in OPTIMIZER_SETS:
         assert_same(outcome(name, variant, dtype, options, [shape], strided), expected)
 
 

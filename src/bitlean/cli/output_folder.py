@@ -5,7 +5,6 @@ any moment, and a finished model stays whole until its successor is.
 """
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,20 +14,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from bitlean.cli.messages import UserError
+from bitlean.convert.files import flush
+from bitlean.convert.new_folder import publish_model
 
 _FORMAT_VERSION = 1
 _RECORD = "bitlean_finetune.json"
-# Left over from another model, these would be loaded along with the new one.
-_MODEL_FILES = (
-    "model.safetensors",
-    "model-?????-of-?????.safetensors",
-    "model.safetensors.index.json",
-    "adapter_config.json",
-    "tokenizer.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-)
 
 
 class OutputFolder:
@@ -137,16 +127,7 @@ class OutputFolder:
 
     def publish(self, written: Path, results: dict[str, Any]) -> None:
         """Move a complete model from `scratch` into the folder, and end the run."""
-        _flush(written)
-        names = {file.name for file in written.iterdir()}
-        # The config leaves first and comes back last: a mix of two models must not load.
-        (self.path / "config.json").unlink(missing_ok=True)
-        for pattern in _MODEL_FILES:
-            for stale in self.path.glob(pattern):
-                if stale.name not in names:
-                    stale.unlink()
-        for name in sorted(names, key=lambda name: name == "config.json"):
-            (written / name).replace(self.path / name)
+        publish_model(written, self.path)
         self._write_record(self.path, results=results)
         self.discard_own_checkpoint()
 
@@ -161,5 +142,4 @@ class OutputFolder:
 def _flush(folder: Path) -> None:
     for path in folder.iterdir():
         if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(path)

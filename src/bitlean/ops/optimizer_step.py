@@ -1,16 +1,14 @@
 """The optimizer step, with the clipping that needs a whole tensor's norm first."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.backends.cpu.library import kernels_in_use
 from bitlean.backends.cpu.optimizer_step import NativeStep
 from bitlean.backends.reference import optimizer_step as reference
 from bitlean.backends.step import Job, Rule, SquaredNorms, Update
@@ -155,12 +153,5 @@ def _by_backend(jobs: Sequence[Job]) -> Iterator[tuple[_Backend, list[int]]]:
 
 
 def native_backend() -> NativeStep | None:
-    kernels = select_kernels()
-    if kernels.failed:
-        _warn_of_slow_path(kernels.reason)
+    kernels = kernels_in_use()
     return NativeStep(kernels.library, kernels.name) if kernels.library else None
-
-
-@cache
-def _warn_of_slow_path(reason: str) -> None:
-    warnings.warn(f"bitlean runs on plain PyTorch, which is far slower: {reason}", stacklevel=2)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import sys
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,13 @@ import torch
 
 import bitlean.backends.cpu
 
-_ABI_VERSION = 1
-_INSTRUCTION_SETS = ("scalar", "avx2", "avx512")  # numbered as in api.h
+_ABI_VERSION = 2
+# Numbered as in api.h. "avx512" has VNNI, and "avx512bw" has not.
+_INSTRUCTION_SETS = ("scalar", "avx2", "avxvnni", "avx512bw", "avx512")
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_OUT_OF_MEMORY = 1
 # There are no NEON kernels, so that cap leaves the scalar ones.
-_CAPS = {"scalar": 0, "neon": 0, "avx2": 1, "avx512": 2}
+_CAPS = {name: number for number, name in enumerate(_INSTRUCTION_SETS)} | {"neon": 0}
 _TORCH_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 _RUNTIME = struct.Struct("Pii")
 
@@ -31,6 +35,9 @@ class Library:
         self.functions.bitlean_find_rule.argtypes = [ctypes.c_char_p]
         self.functions.bitlean_optimizer_step.argtypes = [pointer, pointer, count]
         self.functions.bitlean_optimizer_measure.argtypes = [pointer, pointer, count, pointer]
+        self.functions.bitlean_linear.argtypes = [pointer] * 5
+        self.functions.bitlean_linear_backward.argtypes = [pointer] * 4
+        self.functions.bitlean_quantize_int8.argtypes = [pointer] * 3
         self.instruction_sets = [
             name
             for number, name in enumerate(_INSTRUCTION_SETS)
@@ -41,6 +48,13 @@ class Library:
     def runtime(self, instruction_set: str, threads: int) -> bytes:
         """Return a BitleanRuntime."""
         return _RUNTIME.pack(self._parallel_for, threads, _INSTRUCTION_SETS.index(instruction_set))
+
+
+def check_status(status: int) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("a kernel could not allocate its workspace: free some memory")
+    if status:
+        raise RuntimeError("torch's thread pool failed in a kernel: try torch.set_num_threads(1)")
 
 
 class Kernels(NamedTuple):
@@ -54,6 +68,19 @@ class Kernels(NamedTuple):
 
 def select_kernels() -> Kernels:
     return _select(os.environ.get("BITLEAN_BACKEND", ""), os.environ.get("BITLEAN_ISA", ""))
+
+
+def kernels_in_use() -> Kernels:
+    """`select_kernels`, for those about to compute: it warns once if the library is broken."""
+    kernels = select_kernels()
+    if kernels.failed:
+        _warn_of_slow_path(kernels.reason)
+    return kernels
+
+
+@cache
+def _warn_of_slow_path(reason: str) -> None:
+    warnings.warn(f"bitlean runs on plain PyTorch, which is far slower: {reason}", stacklevel=3)
 
 
 @cache

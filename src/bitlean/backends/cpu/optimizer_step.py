@@ -10,17 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu.library import Library
+from bitlean.backends.cpu.library import DTYPES, Library, check_status
 from bitlean.backends.step import Job, Rule, SquaredNorms, Update
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import noise_phase
 
 # As in api.h, where every field of a job takes 64 bits.
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MAX_SLOTS, _MAX_COEFFICIENTS = 3, 8
 _PACKED_UPDATE = struct.Struct(f"iiI5f{_MAX_COEFFICIENTS}f")
 _UPDATE, _GRAD, _GATE, _FIRST_SLOT = 0, 1, 2, 10
-_OUT_OF_MEMORY = 1
 
 # Smaller steps take some tens of microseconds, too little to wake the other threads for.
 _PARALLEL_FROM = 32768
@@ -83,7 +81,7 @@ class JobTable:
                 raise _no_memory(tensor)
         address, *state_addresses = _addresses([param, *state])
         gate_address = 0 if gate is None else gate.data_ptr()
-        row = [0, 0, gate_address, address, geometry, _DTYPES[param.dtype], storage, seed]
+        row = [0, 0, gate_address, address, geometry, DTYPES[param.dtype], storage, seed]
         row += [rows, row_length] + [0] * (2 * _MAX_SLOTS)
         spacing = 2 if storage is Storage.FLOAT else 1  # floats have no grids
         row[_FIRST_SLOT : _FIRST_SLOT + spacing * len(state) : spacing] = state_addresses
@@ -102,11 +100,7 @@ class JobTable:
         threads = torch.get_num_threads() if self._weights >= _PARALLEL_FROM else 1
         runtime = library.runtime(self._backend.instruction_set, threads)
         native = getattr(library.functions, function)
-        status = native(runtime, self._table.ctypes.data, len(self._table), *results)
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError("no memory left to plan the optimizer step")
-        if status:
-            raise RuntimeError("torch could not run the optimizer step on its threads")
+        check_status(native(runtime, self._table.ctypes.data, len(self._table), *results))
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:

@@ -2,7 +2,7 @@
 // src/bitlean/optim: the same slots and coefficients, in the same order.
 #pragma once
 
-#include "kernels/state_codes.h"
+#include "optimizer/state_codes.h"
 
 namespace bitlean::BITLEAN_ISA {
 

@@ -1,7 +1,7 @@
 // Compiled once per instruction set. All kernel code lives in that set's namespace and uses no
 // template of the standard library: the linker keeps one copy of each, which could be the AVX-512
 // one, and would then run on every CPU.
-#include "kernels/step_task.h"
+#include "optimizer/step_task.h"
 
 namespace bitlean::BITLEAN_ISA {
 namespace {
@@ -65,6 +65,6 @@ void merge(Tally& into, const Tally& other) {
 
 }  // namespace
 
-const Kernels kernels = {find_rule, step, measure, store_grids, merge};
+const OptimizerKernels optimizer_kernels = {find_rule, step, measure, store_grids, merge};
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -1,19 +1,11 @@
-"""bitlean inside Hugging Face transformers."""
+"""An 8-bit optimizer for Trainer."""
 
 from typing import Any, cast
 
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
 from bitlean.optim import AdamW8bit
-
-try:
-    from transformers import Trainer, TrainingArguments
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f'{error}: install bitlean with its hf extra (in its checkout, pip install ".[hf]")'
-    ) from error
-
-__all__ = ["make_optimizer"]
 
 
 def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options: Any) -> AdamW8bit:

@@ -2,7 +2,7 @@
 // layouts. A code is constructed from one block's grid, and then converts that block's values.
 #pragma once
 
-#include "kernels/rounding.h"
+#include "optimizer/rounding.h"
 
 namespace bitlean::BITLEAN_ISA {
 

@@ -18,7 +18,10 @@ struct ThreadsFailed {};
 class Schedule {
  public:
   Schedule(const BitleanRuntime& runtime, const BitleanJob* jobs, int64_t count)
-      : runtime_(runtime), kernels_(kernels_for(runtime.isa)), jobs_(jobs), tallies_(count) {
+      : runtime_(runtime),
+        kernels_(optimizer_kernels_for(runtime.isa)),
+        jobs_(jobs),
+        tallies_(count) {
     for (const BitleanJob* job = jobs; job != jobs + count; ++job) {
       const int64_t blocks = job->rows * ((job->row_length + kBlockSize - 1) / kBlockSize);
       for (int64_t first = 0; first < blocks; first += kBlocksPerTask) {
@@ -34,7 +37,7 @@ class Schedule {
       if (wanted(*task.job)) tasks.push_back(task);
     }
     std::vector<Tally> partial(tasks.size());
-    run(tasks.size(), [&](int64_t i) { kernels_.measure(tasks[i], partial[i]); });
+    run(tasks.size(), [&](int64_t i, int64_t) { kernels_.measure(tasks[i], partial[i]); });
     for (size_t i = 0; i < tasks.size(); ++i) kernels_.merge(tally_of(tasks[i]), partial[i]);
     return tallies_;
   }
@@ -42,7 +45,7 @@ class Schedule {
   void step() {
     auto is_tensorwise = [](const BitleanJob& job) { return job.storage == BITLEAN_TENSORWISE; };
     measure(is_tensorwise);
-    run(tasks_.size(), [&](int64_t i) { kernels_.step(tasks_[i], tally_of(tasks_[i])); });
+    run(tasks_.size(), [&](int64_t i, int64_t) { kernels_.step(tasks_[i], tally_of(tasks_[i])); });
     for (size_t i = 0; i < tallies_.size(); ++i) {
       if (is_tensorwise(jobs_[i])) kernels_.store_tensor_grids(jobs_[i], tallies_[i]);
     }
@@ -57,7 +60,7 @@ class Schedule {
   }
 
   const BitleanRuntime& runtime_;
-  const Kernels& kernels_;
+  const OptimizerKernels& kernels_;
   const BitleanJob* jobs_;
   std::vector<Tally> tallies_;
   std::vector<Task> tasks_;

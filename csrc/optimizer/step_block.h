@@ -2,7 +2,7 @@
 // choose new grids, encode. backends/reference/optimizer_step.py is the specification.
 #pragma once
 
-#include "kernels/update_rules.h"
+#include "optimizer/update_rules.h"
 
 #define BITLEAN_INLINE_LAMBDA __attribute__((always_inline))
 

@@ -2,7 +2,7 @@
 // block kernel meets only whole, contiguous vectors.
 #pragma once
 
-#include "kernels/step_block.h"
+#include "optimizer/step_block.h"
 
 namespace bitlean::BITLEAN_ISA {
 

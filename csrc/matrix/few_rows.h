@@ -1,0 +1,62 @@
+// input * weight^T for a few rows: each weight is decoded in registers as it arrives from memory.
+#pragma once
+
+#include "matrix/product.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+constexpr int kFewRows = 4;
+
+template <int kRows, class Decoder>
+void dot_rows(const Operand& input, const Decoder& decoder, int64_t depth, const Block& block,
+              float (*sums)[kSpan]) {
+  // Enough separate sums to hide the latency of adding to one.
+  constexpr int kChains = !Decoder::kScalesRows ? 1 : least(kGroupVectors, kRows > 2 ? 2 : 4);
+  const float* inputs = input.floats(0);
+  const int64_t stride = input.stride();
+  for (int64_t row = block.column; row < block.column + block.columns; ++row) {
+    Floats totals[kRows][kChains] = {};
+    for (int64_t k = 0; k < depth; k += kGroup) {
+      __builtin_prefetch((const void*)(uintptr_t(decoder.address(row, k)) + 2048));
+      Floats weights[kGroupVectors];
+      decoder.decode(row, k, weights);
+      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+        const float* values = inputs + r * stride + k;
+        if constexpr (Decoder::kScalesRows) {
+          BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+            Floats& total = totals[r][v % kChains];
+            total = multiply_add(weights[v], load(values + v * kLanes), total);
+          }
+        } else {
+          Floats sum = weights[0] * load(values);
+          BITLEAN_UNROLL for (int v = 1; v < kGroupVectors; ++v) {
+            sum = multiply_add(weights[v], load(values + v * kLanes), sum);
+          }
+          totals[r][0] = multiply_add(sum, decoder.scale(row, k), totals[r][0]);
+        }
+      }
+    }
+    BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+      BITLEAN_UNROLL for (int c = 1; c < kChains; ++c) totals[r][0] = totals[r][0] + totals[r][c];
+      if constexpr (Decoder::kScalesRows) totals[r][0] = totals[r][0] * decoder.scale(row, 0);
+      sums[r][row - block.column] = first_lane(sum_of_lanes(totals[r][0]));
+    }
+  }
+}
+
+inline bool multiply_few_rows(const BitleanRuntime& runtime, const Operand& input, int64_t rows,
+                              const BitleanWeight& weight, const Epilogue& epilogue) {
+  const Blocks blocks(rows, weight.rows, runtime.threads, false);
+  return for_each_index(runtime, blocks.count(), [&](int64_t index, int64_t) {
+    const Block block = blocks[index];
+    alignas(64) float sums[kFewRows][kSpan] = {};
+    with_decoder(weight, [&](const auto& decoder) {
+      with_constant<kFewRows>(rows, [&](auto count) {
+        dot_rows<decltype(count)::value>(input, decoder, padded_columns(weight), block, sums);
+      });
+    });
+    finish_block(input, weight, block, epilogue, sums);
+  });
+}
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,65 @@
+// Rounding floats to int8 so that no sum of products overflows. formats/int8_codes.py is the
+// specification, and says why.
+#pragma once
+
+#include "matrix/spans.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+constexpr float kRoundingMargin = 2;  // the most that rounding adds to the norm of 16 codes
+
+// code = round(value * inverse_peak * levels), and value = code * scale.
+struct Grid {
+  float inverse_peak, levels, scale;
+};
+
+template <int kDistance>
+BITLEAN_INLINE void add_partners(Floats* group) {
+  Floats sums[kGroupVectors];
+  BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+    sums[i] = group[i] + partners<kDistance>(group, i);
+  }
+  BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) group[i] = sums[i];
+}
+
+// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
+template <bool kLimitPairs>
+BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float norm_limit) {
+  Ints peaks = splat(0u);
+  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, magnitude_bits(load(values + i)));
+  const float peak = first_lane(from_bits(splat(reduce_max(peaks))));
+  if (!(peak <= 0x1p126f)) return {0, 0, __builtin_nanf("")};
+  if (peak < 0x1p-118f) return {0, 0, 0};
+
+  const float inverse_peak = 1 / peak;
+  Floats squared_norms = splat(0.0f), pair_sums = splat(1.0f);
+  for (int64_t first = 0; first < count; first += kGroup) {
+    Floats group[kGroupVectors], squares[kGroupVectors];
+    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+      group[i] = load(values + first + i * kLanes) * splat(inverse_peak);
+      squares[i] = group[i] * group[i];
+    }
+    add_partners<16>(squares), add_partners<8>(squares), add_partners<4>(squares);
+    add_partners<1>(squares);
+    squared_norms = max(squared_norms, max(squares[0], squares[2 / kLanes]));
+    if constexpr (kLimitPairs) {
+      add_partners<1>(group);
+      BITLEAN_UNROLL for (Floats sums : group) {
+        pair_sums = max(pair_sums, from_bits(magnitude_bits(sums)));
+      }
+    }
+  }
+  const Floats most = min(splat(norm_limit - kRoundingMargin) / sqrt(max_of_lanes(squared_norms)),
+                          splat(127.0f) / max_of_lanes(pair_sums));
+  const float levels = float(int32_t(first_lane(most)));
+  return {inverse_peak, levels, peak / levels};
+}
+
+BITLEAN_INLINE void encode_group(const float* values, const Grid& grid, Ints* codes) {
+  BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+    const Floats scaled = load(values + i * kLanes) * splat(grid.inverse_peak) * splat(grid.levels);
+    codes[i] = grid.levels ? round_to_signed(scaled) : splat(0u);
+  }
+}
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,171 @@
+// The layers' entry points, as api.h describes them.
+#pragma once
+
+#include <stdlib.h>
+#include "matrix/few_rows.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// Rows are prepared this many at a time, so that the workspace does not grow with the batch.
+constexpr int64_t kRowsAtOnce = 4 * kBlockRows;
+
+// Calls lay_out(arena) twice, to measure and to allocate, and then run(), which tells its success.
+template <class LayOut, class Run>
+int32_t with_workspace(const LayOut& lay_out, const Run& run) {
+  Arena measure;
+  lay_out(measure);
+  void* buffer = malloc(measure.bytes_needed());
+  if (!buffer) return BITLEAN_OUT_OF_MEMORY;
+  Arena arena(buffer);
+  lay_out(arena);
+  const bool succeeded = run();
+  free(buffer);
+  return succeeded ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
+}
+
+// Calls body(row, worker) for each row. A thread takes whole tiles, whose rows share cache lines.
+template <class Body>
+bool for_each_row(const BitleanRuntime& runtime, int64_t rows, const Body& body) {
+  return for_each_index(runtime, pieces(rows, kTileRows), [&](int64_t tile, int64_t worker) {
+    const int64_t first = tile * kTileRows;
+    for (int64_t row = first; row < least(first + kTileRows, rows); ++row) body(row, worker);
+  });
+}
+
+inline void* address_of(void* data, int64_t dtype, int64_t index) {
+  return static_cast<char*>(data) + index * (dtype == BITLEAN_FLOAT32 ? 4 : 2);
+}
+
+inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                      const BitleanRows& input, const void* bias, void* output) {
+  const bool is_few = input.count <= (weight.run_norm ? 2 : kFewRows);
+  Operand operand;
+  Scratch* scratches;
+  auto lay_out = [&](Arena& arena) {
+    operand = Operand(weight, least(input.count, kRowsAtOnce), !is_few, arena);
+    scratches = arena.take<Scratch>(is_few ? 0 : runtime.threads);
+  };
+  return with_workspace(lay_out, [&] {
+    bool ok = true;
+    for (int64_t first = 0; ok && first < input.count; first += kRowsAtOnce) {
+      const int64_t rows = least(kRowsAtOnce, input.count - first);
+      const Epilogue epilogue{input.dtype, bias,
+                              address_of(output, input.dtype, first * weight.rows)};
+      ok = for_each_row(runtime, rows, [&](int64_t row, int64_t) {
+        operand.put_row(row, input.data, input.dtype, (first + row) * weight.columns);
+      });
+      ok = ok && (is_few ? multiply_few_rows(runtime, operand, rows, weight, epilogue)
+                         : multiply(runtime, operand, rows, weight, epilogue, scratches));
+    }
+    return ok;
+  });
+}
+
+// The sums of one block of input * weight, still rotated. Here a piece is rows of the weight.
+inline void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Block& block,
+                               Scratch& scratch) {
+  constexpr int kWidth = greatest(kPanel, kGroup), kDepth = kPieceBytes / 4 / kWidth;
+  Prefetcher none;
+  with_decoder(weight, [&](const auto& decoder) {
+    for (int64_t k = 0; k < weight.rows; k += kDepth) {
+      const int64_t depth = least(kDepth, weight.rows - k);
+      for (int64_t first = 0; first < block.columns; first += kWidth) {
+        const int64_t width = least(kWidth, round_up(block.columns, kGroup) - first);
+        for (int64_t row = 0; row < depth; ++row) {
+          const int64_t later = least(k + row + kDepth, weight.rows - 1);
+          __builtin_prefetch(decoder.address(later, block.column + first), 0, 2);
+          for (int i = 0; i < width; i += kGroup) {
+            Floats group[kGroupVectors];
+            decode_scaled(decoder, k + row, block.column + first + i, group);
+            BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+              store(scratch.piece + row * kWidth + i + v * kLanes, group[v]);
+            }
+          }
+        }
+        add_float_product({input.data + block.row * input.stride + k, input.stride}, block.rows,
+                          {scratch.piece, kWidth}, depth, width, scratch.sums[0] + first, kSpan,
+                          none);
+      }
+    }
+  });
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
+  Floats sums = splat(0.0f);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums = multiply_add(load(a + i), load(b + i), sums);
+  float sum = first_lane(sum_of_lanes(sums));
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+inline void finish_backward(FloatRows input, const BitleanWeight& weight, const Block& block,
+                            int64_t dtype, void* output, Scratch& scratch) {
+  for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+    float* span = scratch.sums[row - block.row];
+    rotate(span, round_up(block.columns, kGroup), weight.rotation);
+    for (int64_t i = 0; i < weight.float_count; ++i) {
+      const uint64_t place = weight.float_columns[i] - block.column;
+      if (place >= uint64_t(block.columns)) continue;
+      const float* values = weight.float_values + i * weight.stored_rows + weight.first_row;
+      span[place] = dot(input.data + row * input.stride, values, weight.rows);
+    }
+    write_floats(span, block.columns, output, dtype, row * weight.columns + block.column);
+  }
+}
+
+inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                               const BitleanRows& input, void* output) {
+  const int64_t stride = round_up(weight.rows, kGroup) + 16;
+  float* floats;
+  Scratch* scratches;
+  auto lay_out = [&](Arena& arena) {
+    floats = arena.take<float>(least(input.count, kRowsAtOnce) * stride);
+    scratches = arena.take<Scratch>(runtime.threads);
+  };
+  return with_workspace(lay_out, [&] {
+    bool ok = true;
+    for (int64_t first = 0; ok && first < input.count; first += kRowsAtOnce) {
+      const int64_t rows = least(kRowsAtOnce, input.count - first);
+      ok = for_each_row(runtime, rows, [&](int64_t row, int64_t) {
+        read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows,
+                    floats + row * stride);
+      });
+      const Blocks blocks(rows, weight.columns, runtime.threads, weight.rotation > 1);
+      void* to = address_of(output, input.dtype, first * weight.columns);
+      ok = ok && for_each_index(runtime, blocks.count(), [&](int64_t index, int64_t worker) {
+             clear_sums(blocks[index], scratches[worker]);
+             add_backward_tiles({floats, stride}, weight, blocks[index], scratches[worker]);
+             finish_backward({floats, stride}, weight, blocks[index], input.dtype, to,
+                             scratches[worker]);
+           });
+    }
+    return ok;
+  });
+}
+
+inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& source,
+                             const BitleanWeight& weight) {
+  const int64_t depth = padded_columns(weight);
+  const float norm_limit = weight.run_norm ? weight.run_norm : __builtin_inff();
+  auto* all_codes = static_cast<int8_t*>(const_cast<void*>(weight.codes));
+  float* buffers;
+  auto lay_out = [&](Arena& arena) { buffers = arena.take<float>(runtime.threads * depth); };
+  return with_workspace(lay_out, [&] {
+    return for_each_row(runtime, source.count, [&](int64_t row, int64_t worker) {
+      float* values = buffers + worker * depth;
+      read_floats(source.data, source.dtype, row * weight.columns, weight.columns, values);
+      for (int64_t i = 0; i < weight.float_count; ++i) values[weight.float_columns[i]] = 0;
+      rotate(values, depth, weight.rotation);
+      const Grid grid = choose_grid<false>(values, depth, norm_limit);
+      const_cast<float*>(weight.scales)[row] = grid.scale;
+      for (int64_t k = 0; k < depth; k += kGroup) {
+        Ints codes[kGroupVectors];
+        encode_group(values + k, grid, codes);
+        store_group(all_codes + row * depth + k, codes);
+      }
+    });
+  });
+}
+
+}  // namespace bitlean::BITLEAN_ISA

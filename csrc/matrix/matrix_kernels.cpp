@@ -1,0 +1,8 @@
+// Compiled once per instruction set, under the same rules as optimizer/optimizer_kernels.cpp.
+#include "matrix/linear.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+const MatrixKernels matrix_kernels = {linear, linear_backward, quantize_int8};
+
+}  // namespace bitlean::BITLEAN_ISA

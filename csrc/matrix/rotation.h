@@ -1,0 +1,45 @@
+// The block-diagonal Hadamard rotation. formats/rotation.py is the specification.
+#pragma once
+
+#include "matrix/spans.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+template <int kCount, int kDistance = 1>
+BITLEAN_INLINE void butterflies(Floats* x) {
+  if constexpr (kDistance < kCount * kLanes) {
+    Floats next[kCount];
+    BITLEAN_UNROLL for (int i = 0; i < kCount; ++i) {
+      const Floats other = partners<kDistance>(x, i);
+      if constexpr (kDistance < kLanes) {
+        const Mask is_first = (lane_numbers() & splat(uint32_t(kDistance))) == splat(0u);
+        next[i] = multiply_add(x[i], select(is_first, splat(1.0f), splat(-1.0f)), other);
+      } else {
+        next[i] = i & kDistance / kLanes ? other - x[i] : other + x[i];
+      }
+    }
+    BITLEAN_UNROLL for (int i = 0; i < kCount; ++i) x[i] = next[i];
+    butterflies<kCount, 2 * kDistance>(x);
+  }
+}
+
+template <int kSize>
+void rotate_blocks(float* values, int64_t count, float normalizer) {
+  for (float* block = values; block < values + count; block += kSize) {
+    Floats x[kSize / kLanes];
+    BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) x[i] = load(block + i * kLanes);
+    butterflies<kSize / kLanes>(x);
+    BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) {
+      store(block + i * kLanes, x[i] * splat(normalizer));
+    }
+  }
+}
+
+// It is its own inverse.
+inline void rotate(float* values, int64_t count, int64_t size) {
+  if (size == 128) rotate_blocks<128>(values, count, 0.08838834764831845f);
+  if (size == 64) rotate_blocks<64>(values, count, 0.125f);
+  if (size == 32) rotate_blocks<32>(values, count, 0.17677669529663687f);
+}
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,123 @@
+// Matrices are read, rotated, quantized and written in spans: up to 128 floats of one row.
+#pragma once
+
+#include "optimizer/rounding.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+constexpr int kSpan = 128;
+constexpr int kGroupVectors = kGroup / kLanes;
+
+constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Constant<count>()), for a count from 1 to kMost.
+template <int kMost, class Body>
+BITLEAN_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(Constant<kMost>());
+}
+
+// Element i of the result is element i ^ kDistance of the run of vectors; this is vector `index`.
+template <int kDistance>
+BITLEAN_INLINE Floats partners(const Floats* vectors, int index) {
+  if constexpr (kDistance < kLanes) {
+    return exchange<kDistance>(vectors[index]);
+  } else {
+    return vectors[index ^ kDistance / kLanes];
+  }
+}
+
+BITLEAN_INLINE float first_lane(Floats x) {
+  float lanes[kLanes];
+  store(lanes, x);
+  return lanes[0];
+}
+
+// Combines all lanes, and gives the result in each.
+template <int kDistance = kLanes / 2, class Combine>
+BITLEAN_INLINE Floats across_lanes(Floats x, const Combine& combine) {
+  if constexpr (kDistance == 0) {
+    return x;
+  } else {
+    return across_lanes<kDistance / 2>(combine(x, exchange<kDistance>(x)), combine);
+  }
+}
+BITLEAN_INLINE Floats sum_of_lanes(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+BITLEAN_INLINE Floats max_of_lanes(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// Each lane's own number.
+BITLEAN_INLINE Ints lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
+template <class Body>
+BITLEAN_INLINE void with_type(int64_t dtype, const Body& body) {
+  if (dtype == BITLEAN_FLOAT32) return body(float());
+  if (dtype == BITLEAN_BFLOAT16) return body(BFloat16());
+  body(Float16());
+}
+
+// Reads `count` elements from `first` on, and adds zeros up to the next multiple of kGroup.
+inline void read_floats(const void* data, int64_t dtype, int64_t first, int64_t count, float* to) {
+  with_type(dtype, [&](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(data) + first;
+    const int64_t whole = count / kGroup * kGroup;
+    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, load(from + i));
+    if (whole == count) return;
+    decltype(type) tail[kGroup] = {};
+    memcpy(tail, from + whole, (count - whole) * sizeof type);
+    for (int i = 0; i < kGroup; i += kLanes) store(to + whole + i, load(tail + i));
+  });
+}
+
+inline void write_floats(const float* from, int64_t count, void* data, int64_t dtype,
+                         int64_t first) {
+  with_type(dtype, [&](auto type) {
+    auto* to = static_cast<decltype(type)*>(data) + first;
+    auto round = [](auto* p, Floats x) {
+      store_rounded(p, sizeof *p == 4 ? x : with_plain_nan(x), splat(0u), false);
+    };
+    const int64_t whole = count / kLanes * kLanes;
+    for (int64_t i = 0; i < whole; i += kLanes) round(to + i, load(from + i));
+    if (whole == count) return;
+    decltype(type) tail[kLanes];
+    round(tail, load(from + whole));
+    memcpy(to + whole, tail, (count - whole) * sizeof type);
+  });
+}
+
+// Hands out pieces of one buffer, each on its own cache lines. Without a buffer it only counts.
+class Arena {
+ public:
+  explicit Arena(void* buffer = nullptr) : start_(round_up(intptr_t(buffer), kLine)) {}
+
+  template <class Item>
+  Item* take(int64_t count) {
+    const intptr_t address = start_ + used_;
+    used_ += round_up(count * sizeof(Item), kLine);
+    return reinterpret_cast<Item*>(address);
+  }
+  int64_t bytes_needed() const { return used_ + kLine; }
+
+ private:
+  static constexpr int kLine = 64;
+  intptr_t start_;
+  int64_t used_ = 0;
+};
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,122 @@
+// The inner loops. Each adds the product of a few rows and a panel to a tile of sums. An element's
+// terms are added in the same order whatever the tile's size, so a row's bits ignore its
+// neighbours.
+#pragma once
+
+#include "matrix/operand.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+constexpr int kPanel = kTileVectors * kLanes;
+
+// Walks through the weights that come next, so that memory is busy while the tiles compute.
+struct Prefetcher {
+  uintptr_t next = 0, end = 0;
+
+  BITLEAN_INLINE void fetch(int lines) {
+    if (next >= end) return;
+    for (int i = 0; i < lines; ++i, next += 64) __builtin_prefetch((const void*)next, 0, 2);
+  }
+};
+
+// `panel` is [depth / 4][kPanel][4] codes plus 128. Rows of `sums` are kSpan apart.
+template <int kRows>
+__attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* panel, int64_t depth,
+                                         float* sums, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  for (; depth > 0; depth -= kSpan, ++tile) {
+    const int64_t count = least(depth, kSpan);
+    _Pragma("GCC unroll 1") for (int64_t first = 0; first < count; first += kIntegerDepth) {
+      Ints totals[kRows][kTileVectors];
+      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Ints start = splat(tile->starts[r][uint64_t(first) / kIntegerDepth]);
+        BITLEAN_UNROLL for (Ints& total : totals[r]) total = start;
+      }
+      const int64_t end = kNarrowSums ? first + kGroup : count;
+      _Pragma("GCC unroll 1") for (int64_t group = first; group < end; group += kGroup) {
+        ahead.fetch(pieces(kPanel, 4));
+        BITLEAN_UNROLL for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
+          Ints weights[kTileVectors];
+          BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+            weights[v] = load_quads(panel + 4 * kLanes * v);
+          }
+          BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+            uint32_t quad;
+            memcpy(&quad, tile->codes[r] + group + k, 4);
+            BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+              totals[r][v] = add_products(totals[r][v], weights[v], splat(quad));
+            }
+          }
+        }
+      }
+      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+        BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          float* sum = sums + r * kSpan + v * kLanes;
+          const Floats total = signed_to_float(widen_sums(totals[r][v]));
+          store(sum, multiply_add(total, splat(tile->scales[r]), load(sum)));
+        }
+      }
+      asm volatile("" ::: "memory");  // no registers are left to keep the float sums in
+    }
+  }
+  prefetcher = ahead;
+}
+
+struct FloatRows {
+  const float* data;
+  int64_t stride;
+};
+
+template <int kRows, int kVectors>
+__attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int64_t depth,
+                                          float* sums, int64_t stride, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  Floats totals[kRows][kVectors];
+  BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+    BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
+      totals[r][v] = load(sums + r * stride + v * kLanes);
+    }
+  }
+  auto step = [&](int64_t k) __attribute__((always_inline)) {
+    Floats weights[kVectors];
+    BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
+      weights[v] = load(panel.data + k * panel.stride + v * kLanes);
+    }
+    BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats value = splat(input.data[r * input.stride + k]);
+      BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
+        totals[r][v] = multiply_add(value, weights[v], totals[r][v]);
+      }
+    }
+  };
+  int64_t k = 0;
+  for (; k + 4 <= depth; k += 4) {
+    ahead.fetch(1);
+    BITLEAN_UNROLL for (int i = 0; i < 4; ++i) step(k + i);
+  }
+  for (; k < depth; ++k) step(k);
+  BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+    BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(sums + r * stride + v * kLanes, totals[r][v]);
+    }
+  }
+  prefetcher = ahead;
+}
+
+// sums[rows][width] += input[rows][depth] * right[depth][width], the width in whole vectors.
+inline void add_float_product(FloatRows input, int64_t rows, FloatRows right, int64_t depth,
+                              int64_t width, float* sums, int64_t stride, Prefetcher& prefetcher) {
+  for (int64_t column = 0; column < width; column += kPanel) {
+    with_constant<kTileVectors>(pieces(width - column, kLanes), [&](auto vectors) {
+      for (int64_t row = 0; row < rows; row += kTileRows) {
+        with_constant<kTileRows>(rows - row, [&](auto count) {
+          float_tile<decltype(count)::value, decltype(vectors)::value>(
+              {input.data + row * input.stride, input.stride}, {right.data + column, right.stride},
+              depth, sums + row * stride + column, stride, prefetcher);
+        });
+      }
+    });
+  }
+}
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,31 @@
+"""A quantized matrix, as the backends take it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
+
+
+class Matrix(NamedTuple):
+    """Some consecutive rows of it. Whoever makes one has checked the sizes of its parts."""
+
+    format: WeightFormat
+    parts: Parts
+    first_row: int
+    rows: int
+
+    @classmethod
+    def whole(cls, format: WeightFormat, parts: Parts) -> "Matrix":
+        return cls(format, parts, 0, format.rows)
+
+    def row_numbers(self, rows: slice) -> Tensor:
+        device = self.parts["codes"].device
+        return torch.arange(rows.start, rows.stop, device=device) + self.first_row
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        values = self.parts["codes"].new_empty((self.rows, self.format.columns), dtype=dtype)
+        for tile in tiles_of(*values.shape):
+            values[tile] = self.format.decode(self.parts, self.row_numbers(tile))
+        return values

@@ -1,0 +1,42 @@
+"""Products with a quantized matrix, which is decoded a tile at a time."""
+
+import torch
+from torch import Tensor
+
+from bitlean.backends.matrix import Matrix
+from bitlean.formats.int8_codes import round_inputs
+from bitlean.formats.int8_weights import Int8Format
+from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
+
+
+def encode(format: WeightFormat, weight: Tensor) -> Parts:
+    return format.encode(weight)
+
+
+def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    """Return input * matrix^T + bias, summed in float32."""
+    format, parts = matrix.format, matrix.parts
+    rows = input.reshape(-1, format.columns).float()
+    output = rows.new_zeros(len(rows), matrix.rows)
+    with torch.autocast(input.device.type, enabled=False):
+        if format.float_count:
+            values = format.float_values(parts, matrix.row_numbers(slice(0, matrix.rows)))
+            output += rows[:, parts["float_columns"]] @ values.T
+        rows = format.as_stored(parts, rows)
+        if isinstance(format, Int8Format) and format.run_norm:
+            rows = round_inputs(rows, format.run_norm)
+        for tile in tiles_of(matrix.rows, format.columns):
+            output[:, tile] += rows @ format.decode_stored(parts, matrix.row_numbers(tile)).T
+    if bias is not None:
+        output += bias
+    return output.to(input.dtype).view(*input.shape[:-1], matrix.rows)
+
+
+def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
+    """Return input * matrix."""
+    format, rows = matrix.format, input.reshape(-1, matrix.rows).float()
+    output = rows.new_zeros(len(rows), format.columns)
+    with torch.autocast(input.device.type, enabled=False):
+        for tile in tiles_of(matrix.rows, format.columns):
+            output.addmm_(rows[:, tile], format.decode(matrix.parts, matrix.row_numbers(tile)))
+    return output.to(input.dtype).view(*input.shape[:-1], format.columns)

@@ -1,0 +1,102 @@
+"""The work of `bitlean convert --quant`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+import bitlean
+from bitlean.cli.messages import UserError, listed, note
+from bitlean.convert.files import CheckpointError, read_json, weight_files
+from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder, side_files
+from bitlean.convert.new_folder import copy_files, new_model_folder
+from bitlean.convert.report import readable_bytes
+from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
+from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
+
+
+def write_quantized_copy(arguments: Namespace) -> None:
+    source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES)
+    size_before = _size_of_weights(source)
+    with new_model_folder(arguments.output) as folder:
+        model = _load_quantized(source, arguments)
+        model.save_pretrained(folder)
+        copy_files(side_files(source), source, folder)
+
+    layers = bitlean.summary(model).layers
+    if in_float := [layer.name for layer in layers if layer.scheme is None]:
+        note(f"left in float: {listed(in_float, limit=4)}")
+    print(
+        f"{arguments.output}: {len(layers) - len(in_float)} layers in "
+        f"{model.config.quantization_config.scheme}, from {readable_bytes(size_before)} to "
+        f"{readable_bytes(_size_of_weights(arguments.output))}"
+    )
+    note("import bitlean.integrations.transformers, and from_pretrained loads it")
+
+
+def _size_of_weights(folder: Path) -> int:
+    return sum(path.stat().st_size for path in weight_files(folder))
+
+
+def _load_quantized(source: Path, arguments: Namespace) -> Any:
+    config = read_json(source / "config.json")
+    existing = config.get("quantization_config") or {}
+    options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    # transformers raises many kinds of error for a model that it cannot read.
+    try:
+        model_class = _model_class(config)
+        if existing:
+            _check_can_keep(existing, arguments)
+            model, loading = load_bitsandbytes(model_class, source, **options)
+        else:
+            wanted = BitleanConfig(
+                arguments.quant or "int8",
+                skip=arguments.skip,
+                embeddings=arguments.embeddings,
+                heads=arguments.heads,
+            )
+            model, loading = model_class.from_pretrained(
+                source, quantization_config=wanted, **options
+            )
+    except (UserError, CheckpointError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot convert {arguments.model}: {cause}") from error
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
+        raise UserError(
+            f"the weights of {arguments.model} do not fit its config.json: {listed(missing, 2)} "
+            "would start at random. Fetch or export the model again"
+        )
+    return model
+
+
+def _model_class(config: dict[str, Any]) -> Any:
+    """The class that saved it, so that its head is kept."""
+    name = (config.get("architectures") or ["AutoModel"])[0]
+    found = getattr(transformers, name, None)
+    if name == "AutoModel" or (
+        isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    ):
+        return found
+    raise UserError(
+        f"transformers has no architecture {name!r}, and bitlean runs no code from a model's "
+        "folder: upgrade transformers, or load it yourself and call bitlean.quantize"
+    )
+
+
+def _check_can_keep(existing: dict[str, Any], arguments: Namespace) -> None:
+    """Rounding twice would add to the error, so a quantized model keeps its values."""
+    if not is_bitsandbytes(existing):
+        raise UserError(
+            f"{arguments.model} is already quantized, by {existing.get('quant_method')}: convert "
+            "the float model that it came from"
+        )
+    scheme = "int8" if existing.get("load_in_8bit") else existing.get("bnb_4bit_quant_type", "fp4")
+    changes_layers = arguments.skip or arguments.embeddings or arguments.heads
+    if arguments.quant not in (None, scheme) or changes_layers:
+        raise UserError(
+            f"{arguments.model} is already {scheme}, and is converted as it is: leave out --quant, "
+            "--skip, --embeddings and --heads, or convert the float model that it came from"
+        )

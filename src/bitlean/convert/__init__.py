@@ -1,0 +1,7 @@
+"""Quantizing whole models, and their checkpoints."""
+
+from bitlean.convert.checkpoints import load, save
+from bitlean.convert.quantization import dequantize, quantize
+from bitlean.convert.report import summary
+
+__all__ = ["dequantize", "load", "quantize", "save", "summary"]

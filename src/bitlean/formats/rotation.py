@@ -1,0 +1,26 @@
+"""The block-diagonal Hadamard rotation, which spreads each outlier over its block."""
+
+import math
+
+import torch
+from torch import Tensor
+
+ROTATION_SIZES = (1, 32, 64, 128)  # 1 is no rotation
+
+
+def rotation_for(padded_columns: int) -> int:
+    return math.gcd(padded_columns, ROTATION_SIZES[-1])
+
+
+def rotate(values: Tensor, size: int) -> Tensor:
+    """Rotate each `size` elements of the last dimension. It is its own inverse.
+
+    Sums and differences in a fixed order, unlike a matrix product, have the same bits everywhere.
+    """
+    if size == 1:
+        return values
+    rotated = values
+    for stage in range(size.bit_length() - 1):
+        first, second = rotated.reshape(values.numel() >> stage + 1, 2, 1 << stage).unbind(1)
+        rotated = torch.stack([first + second, first - second], dim=1)
+    return rotated.view(values.shape).mul(size**-0.5)

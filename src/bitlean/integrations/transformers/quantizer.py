@@ -1,0 +1,146 @@
+"""What `from_pretrained` calls to quantize a model as it loads, or to load a quantized one."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from bitlean.convert.files import Checkpoint
+from bitlean.convert.quantization import dequantize, install, quantize_weight
+from bitlean.convert.selection import Plan
+from bitlean.convert.sites import Site, sites_of, tied_sites
+from bitlean.convert.transformers_config import METHOD, update_config
+from bitlean.integrations.transformers.config import BitleanConfig
+from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.nn.weight_state import companions, from_tensors, with_threshold
+
+
+@register_quantizer(METHOD)
+class BitleanQuantizer(HfQuantizer):
+    """The model is built in float, on the meta device, and its weights arrive quantized."""
+
+    quantization_config: BitleanConfig
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self._plan = Plan([], [])
+        self._sites: dict[str, Site] = {}
+        self._chosen: set[str] = set()
+        self._stored_names: set[str] = set()
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict) and len({str(d) for d in device_map.values()}) > 1:
+            raise ValueError(_ONE_DEVICE)
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._sites = {site.key: site for site in sites_of(model)}
+        # transformers reports damage without the file's name, or not at all.
+        files = [str(path) for path in kwargs.get("checkpoint_files") or ()]
+        checkpoint = Checkpoint(path for path in files if path.endswith(".safetensors"))
+        if self.pre_quantized:
+            self._stored_names = {"weight"} | {
+                key.rpartition(".")[2]
+                for key, tensor in checkpoint.tensors.items()
+                if isinstance(tensor, QuantizedWeight)
+            }
+        else:
+            self._plan = self.quantization_config.selection().plan(
+                model, model.all_tied_weights_keys
+            )
+            self._chosen = {site.key for sites in self._plan.chosen for site in sites}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self._chosen
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Step(self, self._quantize)
+
+    def _quantize(self, tensors: dict[str, Tensor], _: str) -> dict[str, Tensor]:
+        config, results = self.quantization_config, dict(tensors)
+        for key in self._chosen.intersection(tensors):
+            site = self._sites[key]
+            if tensors[key].shape != site.weight.shape:
+                raise ValueError(
+                    f"{key} is {tuple(tensors[key].shape)} in the checkpoint and "
+                    f"{tuple(site.weight.shape)} in the model: add its layer to skip"
+                )
+            weight = quantize_weight(site, tensors[key], config.scheme)
+            results[key] = with_threshold(weight, config.threshold).as_parameter()
+        return results
+
+    def get_weight_conversions(self) -> list[WeightConverter]:
+        return [
+            WeightConverter(
+                [_as_pattern(key) for key in (name, *companions(name))],
+                name,
+                [_Step(self, self._assemble)],
+            )
+            for name in sorted(self._stored_names)
+        ]
+
+    def _assemble(self, by_pattern: dict[str, Tensor], key: str) -> dict[str, Tensor]:
+        site = self._sites[key]
+        names = (site.name, *companions(site.name))
+        tensors = {n: by_pattern[_as_pattern(n)] for n in names if _as_pattern(n) in by_pattern}
+        if list(tensors) == [site.name]:
+            if site.weight.is_floating_point() and not tensors[site.name].is_floating_point():
+                raise ValueError(f"{key} has codes, and no scales: fetch the checkpoint again")
+            return {key: tensors[site.name].to(site.weight.dtype)}
+        weight = from_tensors(tensors, site.name, site.weight.dtype, site.transposed)
+        threshold = weight.threshold or self.quantization_config.threshold
+        return {key: with_threshold(weight, threshold).as_parameter()}
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            raise ValueError(_ONE_DEVICE)
+        for sites in tied_sites(model):
+            if isinstance(sites[0].weight, QuantizedWeight):
+                install(sites, sites[0].weight)
+            elif sites[0].key in self._chosen:
+                self._plan.skipped.extend((site, "the checkpoint lacks it") for site in sites)
+        Plan([], self._plan.skipped).note_reasons()
+        update_config(model)
+        self._plan, self._sites = Plan([], []), {}  # the model keeps this object
+        return model
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        return dequantize(model).to(dtype)
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        """Lets Trainer train what is in float, such as a new head, without an adapter."""
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+_ONE_DEVICE = "a model that bitlean quantizes lives on one device: give device_map a single one"
+
+
+def _as_pattern(name: str) -> str:
+    return rf"(?<!\w){re.escape(name)}$"
+
+
+class _Step(ConversionOps):
+    def __init__(self, quantizer: HfQuantizer, function: Any) -> None:
+        self.hf_quantizer = quantizer  # tells transformers not to cast the scales
+        self._function = function
+
+    def __deepcopy__(self, memo: Any) -> "_Step":
+        return self  # transformers copies a converter for each weight, and this refers to the model
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        tensors = {k: v[0] if isinstance(v, list) else v for k, v in input_dict.items()}
+        return self._function(tensors, kwargs["full_layer_name"])

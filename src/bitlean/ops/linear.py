@@ -1,0 +1,201 @@
+"""Quantizing a matrix, and multiplying by it.
+
+`linear` and `linear_backward` go through operators of torch.library, which autograd and
+torch.compile understand. `linear_now` saves that detour where neither is watching.
+"""
+
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bitlean.backends.cpu.library import DTYPES, Library, kernels_in_use
+from bitlean.backends.cpu.linear import NativeLinear
+from bitlean.backends.matrix import Matrix
+from bitlean.backends.reference import linear as reference
+from bitlean.formats.int8_weights import Int8Format
+from bitlean.formats.schemes import from_text, to_text
+from bitlean.formats.weight_format import Parts, WeightFormat
+
+FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
+
+
+class _Backend(Protocol):
+    def encode(self, format: WeightFormat, weight: Tensor) -> Parts: ...
+    def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
+    def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
+
+
+def _backend_for(tensor: Tensor) -> _Backend:
+    if tensor.is_cpu and tensor.dtype in DTYPES:
+        kernels = kernels_in_use()
+        if kernels.library:
+            return _native(kernels.library, kernels.name)
+    return reference
+
+
+@cache
+def _native(library: Library, instruction_set: str) -> NativeLinear:
+    return NativeLinear(library, instruction_set)
+
+
+def is_finite(weight: Tensor) -> bool:
+    """As float32, and without a temporary of the weight's size."""
+    return weight.is_meta or all(bound.float().isfinite() for bound in weight.detach().aminmax())
+
+
+def encode(format: WeightFormat, weight: Tensor) -> Matrix:
+    if weight.shape != (format.rows, format.columns) or weight.dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"a float matrix of {format.rows} by {format.columns} is needed, not "
+            f"{tuple(weight.shape)} of {weight.dtype}"
+        )
+    # Tensors made in inference mode could never be loaded into, or saved for a backward pass.
+    with torch.inference_mode(False), torch.no_grad():
+        if weight.is_meta:
+            return Matrix.whole(format, format.empty_parts(weight.device))
+        return Matrix.whole(format, _backend_for(weight).encode(format, weight))
+
+
+def _check_input(input: Tensor, width: int, matrix: Matrix) -> None:
+    if input.dtype not in FLOAT_DTYPES or input.layout is not torch.strided:
+        raise TypeError(
+            f"a quantized layer takes dense floats of 16 to 64 bits, not {input.dtype} with layout "
+            f"{input.layout}: convert its input"
+        )
+    if not input.ndim or input.shape[-1] != width:
+        raise RuntimeError(
+            f"an input of shape {tuple(input.shape)} cannot be multiplied by this quantized "
+            f"weight: its last dimension must be {width}"
+        )
+    if input.device != matrix.parts["codes"].device:
+        raise RuntimeError(
+            f"the input is on {input.device} and the quantized weight on "
+            f"{matrix.parts['codes'].device}: move them to one device"
+        )
+
+
+def _checked_bias(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor | None:
+    _check_input(input, matrix.format.columns, matrix)
+    if bias is None:
+        return None
+    if bias.shape != (matrix.rows,) or bias.device != input.device:
+        raise RuntimeError(
+            f"the bias must have shape ({matrix.rows},) and be on {input.device}, not "
+            f"{tuple(bias.shape)} on {bias.device}"
+        )
+    return bias if bias.dtype is input.dtype else bias.to(input.dtype)
+
+
+def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    bias = _checked_bias(input, matrix, bias)
+    if not input.numel():
+        return input.new_empty((*input.shape[:-1], matrix.rows))
+    format = matrix.format
+    if type(format) is Int8Format and format.threshold:
+        return _linear_with_outliers(input, matrix, format, bias)
+    return _backend_for(input).linear(input, matrix, bias)
+
+
+def _linear_with_outliers(
+    input: Tensor, matrix: Matrix, format: Int8Format, bias: Tensor | None
+) -> Tensor:
+    backend, unrounded = _backend_for(input), matrix._replace(format=format.with_float_inputs())
+    rows = input.reshape(-1, format.columns)
+    (columns,) = (rows.abs() >= format.threshold).any(0).nonzero(as_tuple=True)
+    if not len(columns):
+        return backend.linear(input, matrix, bias)
+    # Picking out a column of a rotated weight costs as much as a row of float input.
+    if 2 * len(columns) >= min(len(rows), format.columns):
+        return backend.linear(input, unrounded, bias)
+    picks = torch.nn.functional.one_hot(columns, format.columns).to(input.dtype)
+    output = backend.linear(input.index_fill(-1, columns, 0), matrix, bias)
+    output.view(len(rows), -1).addmm_(rows[:, columns], backend.linear(picks, unrounded, None))
+    return output
+
+
+def linear(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    """Return input * matrix^T + bias, in the input's dtype."""
+    output: Tensor = _linear(input, _checked_bias(input, matrix, bias), *_flatten(matrix))
+    return output
+
+
+def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
+    """Return input * matrix, without rounding the input."""
+    _check_input(input, matrix.rows, matrix)
+    output: Tensor = _linear_backward(input, *_flatten(matrix))
+    return output
+
+
+def _flatten(matrix: Matrix) -> tuple[list[Tensor], str, int, int]:
+    parts = [matrix.parts[name] for name in matrix.format.part_sizes()]
+    return parts, to_text(matrix.format), matrix.first_row, matrix.rows
+
+
+def _unflatten(tensors: list[Tensor], text: str, first_row: int, rows: int) -> Matrix:
+    format = from_text(text)
+    parts = dict(zip(format.part_sizes(), tensors, strict=True))
+    format.check_sizes(parts)
+    if not 0 <= first_row < first_row + rows <= format.rows:
+        raise ValueError(f"{rows} rows from {first_row} on lie outside the {format.rows} there are")
+    return Matrix(format, parts, first_row, rows)
+
+
+@torch.library.custom_op("bitlean::linear", mutates_args=())
+def _linear(
+    input: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, first_row: int, rows: int
+) -> Tensor:
+    return linear_now(input, _unflatten(parts, format, first_row, rows), bias)
+
+
+@torch.library.custom_op("bitlean::linear_backward", mutates_args=())
+def _linear_backward(
+    input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int
+) -> Tensor:
+    matrix = _unflatten(parts, format, first_row, rows)
+    _check_input(input, rows, matrix)
+    if not input.numel():
+        return input.new_empty((*input.shape[:-1], matrix.format.columns))
+    return _backend_for(input).linear_backward(input, matrix)
+
+
+@_linear.register_fake
+def _(
+    input: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, first_row: int, rows: int
+) -> Tensor:
+    return input.new_empty((*input.shape[:-1], rows))
+
+
+@_linear_backward.register_fake
+def _(input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int) -> Tensor:
+    return input.new_empty((*input.shape[:-1], from_text(format).columns))
+
+
+def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[-4])
+    ctx.view = inputs[-3:]
+
+
+def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    parts = list(ctx.saved_tensors)
+    of_input = _linear_backward(grad, parts, *ctx.view) if ctx.needs_input_grad[0] else None
+    of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+    return of_input, of_bias, [None] * len(parts), None, None, None
+
+
+def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    parts = list(ctx.saved_tensors)
+    return _linear(grad, None, parts, *ctx.view), [None] * len(parts), None, None, None
+
+
+_linear.register_autograd(_linear_gradients, setup_context=_keep_matrix)
+_linear_backward.register_autograd(_linear_backward_gradients, setup_context=_keep_matrix)
+
+
+def in_autocast_dtype(input: Tensor) -> Tensor:
+    """What autocast would make of the input of a product."""
+    device = "cpu" if input.is_cpu else input.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and input.dtype in DTYPES:
+        return input.to(torch.get_autocast_dtype(device))
+    return input

@@ -1,0 +1,154 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import linear
+
+from bitlean.formats import int8_codes
+from bitlean.formats.fp8_weights import FP8_DTYPES, saturate
+from bitlean.nn.weight_state import from_tensors
+from tests.helpers import (
+    DTYPES,
+    INSTRUCTION_SETS,
+    SCHEMES,
+    assert_same,
+    quantized,
+    relative_error,
+    use_kernels,
+    use_threads,
+)
+
+
+def forward_and_backward(weight, input, bias, grad):
+    input = input.detach().requires_grad_()
+    output = linear(input, weight, bias)
+    return output, torch.autograd.grad(output, input, grad)[0]
+
+
+def assert_like_reference(weight, rows, dtype=torch.float32):
+    outputs, inputs = weight.shape
+    input, grad = torch.randn(rows, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
+    bias = torch.randn(outputs).to(dtype)
+    with use_kernels("reference"):
+        expected = forward_and_backward(weight, input, bias, grad)
+    for name in INSTRUCTION_SETS:
+        with use_kernels(name):
+            actual = forward_and_backward(weight, input, bias, grad)
+        # Only the order of the sums differs, and the last rounding with it.
+        limits = {"rtol": torch.finfo(dtype).eps, "atol": 1e-5 * max(inputs, outputs) ** 0.5}
+        torch.testing.assert_close(
+            actual, expected, **limits, msg=lambda text, name=name: name + text
+        )
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@settings(max_examples=15)
+@given(
+    outputs=st.integers(1, 150),
+    inputs=st.sampled_from([1, 31, 32, 64, 96, 127, 128, 160, 258, 576]),
+    rows=st.integers(1, 14),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_kernels_match_the_reference(scheme, outputs, inputs, rows, dtype):
+    assert_like_reference(quantized(torch.randn(outputs, inputs), scheme), rows, dtype)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "rows"), [(40, 2208, 7), (5, 32, 1600), (700, 64, 5)]
+)
+def test_sizes_that_take_several_pieces(scheme, outputs, inputs, rows):
+    assert_like_reference(quantized(torch.randn(outputs, inputs), scheme), rows)
+
+
+@pytest.mark.parametrize("changes", [{"nested": False}, {"block": 32}, {"block": 256}])
+def test_other_blocks(changes):
+    for rows in (2, 9):
+        assert_like_reference(quantized(torch.randn(21, 96), "nf4", **changes), rows)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_some_rows_of_a_weight(scheme):
+    weight = quantized(torch.randn(90, 288), scheme)
+    assert_same(weight[7:40].dequantize(), weight.dequantize()[7:40])
+    for rows in (1, 9):
+        assert_like_reference(weight[7:40], rows)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-weight"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("inputs", [1, 96, 127, 576, 1024])
+def test_every_backend_writes_the_same_codes(scheme, dtype, inputs):
+    floats = (torch.randn(40, inputs) * torch.randn(40, 1).mul(2).exp()).to(dtype)
+    floats[3] = 0
+    with use_kernels("reference"):
+        expected = quantized(floats, scheme).matrix.parts
+    for name in INSTRUCTION_SETS:
+        with use_kernels(name):
+            assert_same(quantized(floats, scheme).matrix.parts, expected)
+
+
+def unrotated(codes):
+    state = {"weight": codes.to(torch.int8), "SCB": torch.full((len(codes),), 127.0)}
+    return from_tensors(state, "weight", torch.float32, transposed=False)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize(("code", "value"), [(127, 127), (127, -127), (-128, 127), (-127, -127)])
+def test_the_greatest_codes_give_the_exact_sum(matrix_kernels, rows, code, value):
+    output = linear(torch.full((rows, 768), float(value)), unrotated(torch.full((20, 768), code)))
+    # Saturation would lose half. What remains is the rounding of the input's float scale.
+    torch.testing.assert_close(
+        output, torch.full((rows, 20), 768.0 * code * value), rtol=2e-6, atol=0
+    )
+
+
+def test_inputs_that_line_up_with_the_weights_do_not_overflow(matrix_kernels):
+    """The bound on a run's sum is tight when both factors point the same way."""
+    floats = torch.randn(64, 128) * torch.rand(64, 128).gt(torch.rand(64, 1))
+    floats[:8] = torch.randn(8, 128).sign()
+    weight = quantized(floats, "int8", rotation=1)
+    codes = weight.codes.view(64, -1).float()
+    assert int8_codes.greatest_run_norms(codes).max() <= int8_codes.WEIGHT_RUN_NORM
+    for input in (codes, -codes):
+        expected = int8_codes.round_inputs(input, 181).double() @ weight.dequantize().double().T
+        assert relative_error(linear(input, weight), expected) < 1e-6
+
+
+def test_a_large_pair_beside_large_weights_does_not_saturate(matrix_kernels):
+    codes, input = torch.zeros(4, 32), torch.zeros(6, 32)
+    codes[:, :2], input[:, :2] = 127, 1
+    torch.testing.assert_close(linear(input, unrotated(codes)), torch.full((6, 4), 254.0))
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-e5m2"])
+def test_every_finite_fp8_code_is_decoded(matrix_kernels, scheme):
+    values = torch.arange(256, dtype=torch.uint8).view(FP8_DTYPES[scheme]).float()
+    values = values[values.isfinite()]
+    weight = quantized(values[None], scheme)
+    assert_same(linear(torch.eye(len(values)), weight).flatten(), values)
+
+
+def test_fp8_saturates():
+    values = torch.tensor([1000.0, -1e9, 1.0])
+    assert saturate(values, torch.float8_e4m3fn).tolist() == [448, -448, 1]
+    assert saturate(values, torch.float8_e5m2).tolist() == [1024, -57344, 1]
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_the_thread_count_changes_no_bit(scheme, name):
+    weight, input = quantized(torch.randn(300, 256), scheme), torch.randn(20, 256)
+    grad, results = torch.randn(20, 300), []
+    for threads in (1, 3):
+        with use_kernels(name), use_threads(threads):
+            results.append(forward_and_backward(weight, input, None, grad))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_inputs_of_any_size_keep_their_precision(matrix_kernels, size, rows):
+    floats, input = torch.randn(30, 128), torch.randn(rows, 128)
+    output = linear(input * size, quantized(floats, "int8"))
+    assert relative_error(output.double() / size, input @ floats.T) < 0.03
