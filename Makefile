@@ -20,6 +20,7 @@ lint: install
 demo: install
 	$(BIN)/bitlean finetune sentence-transformers/all-MiniLM-L6-v2 examples/tickets_train.csv \
 		--eval examples/tickets_eval.csv --epochs 20 --lr 1e-4 -o demo-model --overwrite
+	$(BIN)/bitlean predict demo-model examples/tickets_new.txt --format csv
 
 # The peers get an environment of their own: transformers imports torchao wherever it finds it.
 bench:

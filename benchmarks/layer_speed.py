@@ -135,7 +135,7 @@ def run(_):
                 for _ in layers:
                     calls[name]()
             calls["read"] = lambda: next(memory).sum()
-        times = time_in_turns(calls, rounds=120 if rows == 1 else 40)
+        times = time_in_turns(calls, rounds=120 if rows == 1 else 31)
         table = [
             [name, milliseconds(times[name])]
             + [

@@ -1,6 +1,7 @@
 """Timing and printing, for all benchmarks."""
 
 import platform
+import random
 import re
 import statistics
 import time
@@ -23,7 +24,16 @@ def print_machine() -> None:
     print(
         f"kernels: bitlean {select_kernels().name}, torch {torch.backends.cpu.get_cpu_capability()}"
     )
-    print(", ".join(f"{name} {version(name)}" for name in ("torch", "bitsandbytes", "torchao")))
+    peers = (
+        "torch",
+        "transformers",
+        "bitsandbytes",
+        "torchao",
+        "onnxruntime",
+        "openvino",
+        "ctranslate2",
+    )
+    print(", ".join(f"{name} {version(name)}" for name in peers))
 
 
 def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
@@ -33,18 +43,23 @@ def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> Non
 
 
 def time_in_turns(
-    calls: dict[str, Callable], rounds: int = 120, slow: float = 0.4, warm_ups: int = 2
+    calls: dict[str, Callable],
+    rounds: int = 120,
+    slow: float = 0.4,
+    warm_ups: int = 2,
+    pause: float = 0.0,
 ) -> dict[str, dict[int, float]]:
     """Return each call's seconds by round. One that takes over `slow` joins every 30th round."""
     times: dict[str, dict[int, float]] = {name: {} for name in calls}
     for call in [*calls.values()] * warm_ups:  # the first calls make state, and may compile
         call()
     for round_number in range(rounds):
-        # Rotated, so that no call always follows the same other.
-        first = round_number % len(calls)
-        for name in [*calls][first:] + [*calls][:first]:
+        # Shuffled, so that no call always follows the same other.
+        for name in random.Random(round_number).sample([*calls], len(calls)):
             if round_number % 30 and min(times[name].values()) > slow:
                 continue
+            if pause:  # for the threads of another runtime to stop spinning
+                time.sleep(pause)
             started = time.perf_counter()
             calls[name]()
             times[name][round_number] = time.perf_counter() - started

@@ -11,7 +11,12 @@ enum { BITLEAN_ABI_VERSION = 2 };
 enum BitleanIsa { BITLEAN_SCALAR, BITLEAN_AVX2, BITLEAN_AVXVNNI, BITLEAN_AVX512BW, BITLEAN_AVX512 };
 enum BitleanDtype { BITLEAN_FLOAT32, BITLEAN_BFLOAT16, BITLEAN_FLOAT16 };
 enum BitleanStorage { BITLEAN_FLOAT, BITLEAN_BLOCKWISE, BITLEAN_TENSORWISE };
-enum BitleanStatus { BITLEAN_OK, BITLEAN_OUT_OF_MEMORY, BITLEAN_THREADS_FAILED };
+enum BitleanStatus {
+  BITLEAN_OK,
+  BITLEAN_OUT_OF_MEMORY,
+  BITLEAN_THREADS_FAILED,
+  BITLEAN_SUM_FAILED
+};
 
 enum { BITLEAN_MAX_SLOTS = 3, BITLEAN_MAX_COEFFICIENTS = 8, BITLEAN_MAX_DIMS = 64 };
 
@@ -105,6 +110,55 @@ struct BitleanRows {
   int64_t dtype, count;
 };
 
+struct BitleanLinear {
+  BitleanWeight weight;
+  const float* bias;  // optional
+};
+
+struct BitleanNorm {
+  const float *gain, *bias;
+};
+
+// Under tensor parallelism, qkv and expand have a share of the rows, dense and project of the
+// columns.
+struct BitleanEncoderLayer {
+  BitleanLinear qkv, dense, expand, project;
+  BitleanNorm attention_norm, output_norm;
+};
+
+struct BitleanEncoder {
+  int64_t hidden, heads, head_size, activation;  // heads of this rank
+  double epsilon;
+  BitleanRows words, positions, types;
+  BitleanNorm embedding_norm;
+  const BitleanEncoderLayer* layers;
+  int64_t layer_count;
+  int64_t rank;
+  // Optional: replaces the values by their sum over all ranks. Returns 0 if it has.
+  int32_t (*sum_over_ranks)(float* values, int64_t count);
+};
+
+enum BitleanPooling {
+  BITLEAN_FIRST,
+  BITLEAN_MAX,
+  BITLEAN_MEAN,
+  BITLEAN_MEAN_SQRT,
+  BITLEAN_WEIGHTED_MEAN,
+  BITLEAN_LAST
+};
+
+// Sequences end to end, none of them empty.
+struct BitleanBatch {
+  const int32_t *words, *positions, *types;
+  const int64_t* starts;  // count + 1 of them
+  int64_t count;
+  // Without poolings the output has a row per token; with them, a row per sequence and pooling.
+  const int32_t* poolings;
+  int64_t pooling_count;
+  int64_t unpooled;  // the tokens at the start of each sequence that pooling leaves out
+  float* output;
+};
+
 BITLEAN_API int32_t bitlean_abi_version();
 BITLEAN_API int32_t bitlean_supports_isa(int32_t isa);
 
@@ -127,3 +181,9 @@ BITLEAN_API int32_t bitlean_linear_backward(const BitleanRuntime* runtime,
 // Fills in the codes and scales of an int8 weight, all else of which is given.
 BITLEAN_API int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
                                           const BitleanWeight* weight);
+
+BITLEAN_API int32_t bitlean_panel_width(const BitleanRuntime* runtime);
+// Runs the encoder if *bytes of workspace are enough. If not, it sets *bytes to what is, and
+// returns BITLEAN_OUT_OF_MEMORY.
+BITLEAN_API int32_t bitlean_encode(const BitleanRuntime* runtime, const BitleanEncoder* encoder,
+                                   const BitleanBatch* batch, void* workspace, int64_t* bytes);

@@ -71,3 +71,13 @@ int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* 
                               const BitleanWeight* weight) {
   return bitlean::matrix_kernels_for(runtime->isa).quantize_int8(*runtime, *source, *weight);
 }
+
+int32_t bitlean_panel_width(const BitleanRuntime* runtime) {
+  return bitlean::matrix_kernels_for(runtime->isa).panel_width;
+}
+
+int32_t bitlean_encode(const BitleanRuntime* runtime, const BitleanEncoder* encoder,
+                       const BitleanBatch* batch, void* workspace, int64_t* bytes) {
+  return bitlean::matrix_kernels_for(runtime->isa)
+      .encode(*runtime, *encoder, *batch, workspace, *bytes);
+}

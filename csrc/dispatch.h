@@ -41,6 +41,9 @@ struct MatrixKernels {
   int32_t (*linear_backward)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
                              void*);
   int32_t (*quantize_int8)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
+  int32_t (*encode)(const BitleanRuntime&, const BitleanEncoder&, const BitleanBatch&, void*,
+                    int64_t&);
+  int32_t panel_width;
 };
 
 // VNNI adds nothing to the optimizers, so they are built without it.

@@ -1,5 +1,7 @@
 """Real architectures at toy sizes, with random weights."""
 
+import random
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -17,7 +19,7 @@ def tiny_config(model_type="bert"):
     )
 
 
-def save_tiny_model(folder, model_type="bert"):
+def save_tiny_model(folder, model_type="bert", model=None):
     vocabulary = {word: i for i, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", *WORDS])}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -29,7 +31,7 @@ def save_tiny_model(folder, model_type="bert"):
         folder
     )
     transformers.set_seed(0)
-    transformers.AutoModel.from_config(tiny_config(model_type)).save_pretrained(folder)
+    (model or transformers.AutoModel.from_config(tiny_config(model_type))).save_pretrained(folder)
     return folder
 
 
@@ -44,3 +46,23 @@ class TiedModel(torch.nn.Module):
 
     def forward(self, ids):
         return self.head(self.body(self.table(ids)) * self.gain)
+
+
+def save_encoder(folder, head="", model_type="bert", **settings):
+    """Return the model too. All its parameters are random, and large enough to matter."""
+    config = tiny_config(model_type)
+    config.update({"num_hidden_layers": 2, "max_position_embeddings": 42, "intermediate_size": 160})
+    config.update(settings)
+    torch.manual_seed(0)
+    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+    for name, param in model.named_parameters():
+        param.data.normal_(float(name.endswith("LayerNorm.weight")), 0.12)
+    save_tiny_model(folder, model_type, model.requires_grad_(False))
+    return model
+
+
+def sentences(count, longest=30):
+    generator = random.Random(0)
+    return [
+        " ".join(generator.choices(WORDS, k=generator.randint(0, longest))) for _ in range(count)
+    ]

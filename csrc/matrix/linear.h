@@ -23,22 +23,14 @@ int32_t with_workspace(const LayOut& lay_out, const Run& run) {
   return succeeded ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
 }
 
-// Calls body(row, worker) for each row. A thread takes whole tiles, whose rows share cache lines.
-template <class Body>
-bool for_each_row(const BitleanRuntime& runtime, int64_t rows, const Body& body) {
-  return for_each_index(runtime, pieces(rows, kTileRows), [&](int64_t tile, int64_t worker) {
-    const int64_t first = tile * kTileRows;
-    for (int64_t row = first; row < least(first + kTileRows, rows); ++row) body(row, worker);
-  });
-}
-
 inline void* address_of(void* data, int64_t dtype, int64_t index) {
   return static_cast<char*>(data) + index * (dtype == BITLEAN_FLOAT32 ? 4 : 2);
 }
 
 inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
                       const BitleanRows& input, const void* bias, void* output) {
-  const bool is_few = input.count <= (weight.run_norm ? 2 : kFewRows);
+  const bool is_few =
+      weight.kind < BITLEAN_INT8_PANELS && input.count <= (weight.run_norm ? 2 : kFewRows);
   Operand operand;
   Scratch* scratches;
   auto lay_out = [&](Arena& arena) {

@@ -210,6 +210,15 @@ class Blocks {
   int64_t rows_, columns_, height_, width_ = kSpan;
 };
 
+// Calls body(row, worker) for each row. A thread takes whole tiles, whose rows share cache lines.
+template <class Body>
+bool for_each_row(const BitleanRuntime& runtime, int64_t rows, const Body& body) {
+  return for_each_index(runtime, pieces(rows, kTileRows), [&](int64_t tile, int64_t worker) {
+    const int64_t first = tile * kTileRows;
+    for (int64_t row = first; row < least(first + kTileRows, rows); ++row) body(row, worker);
+  });
+}
+
 // `scratches` has one for each thread. Returns false if the threads fail.
 inline bool multiply(const BitleanRuntime& runtime, const Operand& input, int64_t rows,
                      const BitleanWeight& weight, const Epilogue& epilogue, Scratch* scratches) {

@@ -57,6 +57,20 @@ class Columns(NamedTuple):
 
 
 def find_columns(table: Table, named: ColumnNames) -> Columns:
+    texts, label = _find(table, named, _PAIRS, needs_label=True)
+    assert label is not None
+    return Columns(texts, label)
+
+
+def find_text_columns(table: Table, named: ColumnNames, pairs: bool) -> tuple[int, ...]:
+    """For a table that need not have labels."""
+    known = [("question", "context"), *_PAIRS] if pairs else []
+    return _find(table, named, known, needs_label=False)[0]
+
+
+def _find(
+    table: Table, named: ColumnNames, pairs: list[tuple[str, str]], needs_label: bool
+) -> tuple[tuple[int, ...], int | None]:
     keys = [column_key(name) for name in table.columns]
 
     def fail(problem: str, remedy: str) -> Exception:
@@ -82,7 +96,7 @@ def find_columns(table: Table, named: ColumnNames) -> Columns:
     if label is None:
         label = next((position(key) for key in _LABELS if key in free), None)
     if text is None and text_pair is None:
-        pair = next((pair for pair in _PAIRS if set(pair) <= set(free)), None)
+        pair = next((pair for pair in pairs if set(pair) <= set(free)), None)
         text, text_pair = map(position, pair) if pair else (None, None)
     if text is None:
         text = next((position(key) for key in _TEXTS if key in free), None)
@@ -92,13 +106,14 @@ def find_columns(table: Table, named: ColumnNames) -> Columns:
     rest = [
         index for index, key in enumerate(keys) if index not in taken and key not in _ROW_NUMBERS
     ]
-    if len(rest) == 1 and (text is None) != (label is None):
+    lacks_label = needs_label and label is None
+    if len(rest) == 1 and len(keys) > 1 and (text is None) != lacks_label:
         text, label = (rest[0], label) if text is None else (text, rest[0])
-    if text is None or label is None:
-        missing = [name for name, index in (("text", text), ("label", label)) if index is None]
+    if text is None or (needs_label and label is None):
+        missing = ["text"] * (text is None) + ["label"] * lacks_label
         flags = " and ".join(f"--{name}-column" for name in missing)
         raise fail(
             f"cannot tell which column holds the {' or the '.join(missing)}",
             f"Choose with {flags}, or add a header if this line is none",
         )
-    return Columns((text,) if text_pair is None else (text, text_pair), label)
+    return (text,) if text_pair is None else (text, text_pair), label

@@ -73,8 +73,7 @@ def _examples_of(table: Table, named: ColumnNames) -> list[Example]:
     gaps = []
     for line, cells in table.rows:
         *texts, label = values = [
-            _cell_text(table, line, index, cells[index])
-            for index in (*columns.texts, columns.label)
+            cell_text(table, line, index, cells[index]) for index in (*columns.texts, columns.label)
         ]
         if not all(values):
             gaps.append((line, (*columns.texts, columns.label)[values.index("")]))
@@ -98,7 +97,7 @@ def _examples_of(table: Table, named: ColumnNames) -> list[Example]:
     return examples
 
 
-def _cell_text(table: Table, line: int, column: int, value: Any) -> str:
+def cell_text(table: Table, line: int, column: int, value: Any) -> str:
     name = table.columns[column]
     if isinstance(value, list | dict):
         raise table.error(line, f"{name!r} holds several values. Give one text or number")

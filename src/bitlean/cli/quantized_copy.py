@@ -9,16 +9,15 @@ import transformers
 import bitlean
 from bitlean.cli.messages import UserError, listed, note
 from bitlean.convert.files import CheckpointError, read_json, weight_files
-from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder, side_files
+from bitlean.convert.hub import side_files
 from bitlean.convert.new_folder import copy_files, new_model_folder
-from bitlean.convert.report import readable_bytes
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 
 
-def write_quantized_copy(arguments: Namespace) -> None:
-    source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES)
-    size_before = _size_of_weights(source)
+def write_quantized_copy(source: Path, arguments: Namespace) -> str:
+    """Return what was made, in words."""
+    weight_files(source)  # refuses pickles
     with new_model_folder(arguments.output) as folder:
         model = _load_quantized(source, arguments)
         model.save_pretrained(folder)
@@ -27,16 +26,8 @@ def write_quantized_copy(arguments: Namespace) -> None:
     layers = bitlean.summary(model).layers
     if in_float := [layer.name for layer in layers if layer.scheme is None]:
         note(f"left in float: {listed(in_float, limit=4)}")
-    print(
-        f"{arguments.output}: {len(layers) - len(in_float)} layers in "
-        f"{model.config.quantization_config.scheme}, from {readable_bytes(size_before)} to "
-        f"{readable_bytes(_size_of_weights(arguments.output))}"
-    )
     note("import bitlean.integrations.transformers, and from_pretrained loads it")
-
-
-def _size_of_weights(folder: Path) -> int:
-    return sum(path.stat().st_size for path in weight_files(folder))
+    return f"{len(layers) - len(in_float)} layers in {model.config.quantization_config.scheme}"
 
 
 def _load_quantized(source: Path, arguments: Namespace) -> Any:

@@ -3,16 +3,21 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitlean.cli.messages import UserError
 from bitlean.cli.text_files import MAX_BYTES, read_text
 
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
 _DELIMITERS = "\t,;|"
+_NO_DELIMITER = "\x1f"  # for a table of one column
+_MAX_QUOTED_FIELD = 2**21  # characters on several lines, in a stream
 _HEADER_WITHIN = 50  # lines
 _QUOTED_FIELD = re.compile(r' *"((?:[^"]|"")*+)" *')
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
@@ -43,17 +48,86 @@ def column_key(name: str) -> str:
 
 def read_table(path: Path, header_score: HeaderScore, encoding: str | None = None) -> Table:
     """Read a table. `header_score` counts the roles, up to 2, that a line's column keys fill."""
-    lines = read_text(path, encoding).split("\n")
+    return _parse_table(path, read_text(path, encoding).split("\n"), header_score)
+
+
+def stream_tables(
+    path: Path, chunks: Iterator[list[str]], header_score: HeaderScore
+) -> Iterator[Table]:
+    """Read a table as `read_table` does, some rows at a time. In JSON, the columns may vary."""
+    lines: list[str] = []
+    while len(lines) < 4 * _HEADER_WITHIN and (chunk := next(chunks, None)):
+        lines += chunk
+        if _is_json_line(lines[0]):
+            break
+    first = next((line.strip() for line in lines if line.strip()), "")
+    if _is_json_line(first):
+        count = 0
+        for chunk in chain([lines], chunks):
+            yield _read_json(path, "\n".join(chunk), count + 1)
+            count += len(chunk)
+    elif not first or first.startswith("```") or _is_json(path, lines):
+        yield _parse_table(path, _all_lines(path, chain([lines], chunks)), header_score)
+    else:
+        header = _find_header(lines, header_score)
+        if header_score([column_key(first)]):
+            header = (
+                next(i for i, line in enumerate(lines) if line.strip()),
+                _NO_DELIMITER,
+                [first.strip('"')],
+            )
+        count = header[0] + 1
+        for chunk in _whole_records(chain([lines[count:]], chunks)):
+            yield _read_rows(path, chunk, count + 1, *header)
+            count += len(chunk)
+
+
+def _is_json_line(line: str) -> bool:
+    return bool(re.fullmatch(r'\s*\{\s*".*\}[\s,]*', line))
+
+
+def _all_lines(path: Path, chunks: Iterable[list[str]]) -> list[str]:
+    lines, size = [], 0
+    for chunk in chunks:
+        lines += chunk
+        if (size := size + sum(map(len, chunk))) > MAX_BYTES:
+            raise UserError(f"{path} is too large to read whole: save it as JSON Lines or CSV")
+    return lines
+
+
+def _whole_records(chunks: Iterable[list[str]]) -> Iterator[list[str]]:
+    """Regroup lines so that no group ends in a quoted field, unless its quote is a stray one."""
+    held: list[str] = []
+    quotes = 0
+    for chunk in chunks:
+        end = 0
+        for line in chunk:
+            held.append(line)
+            quotes += line.count('"')
+            end = end if quotes % 2 else len(held)
+        if not end and sum(map(len, held)) > _MAX_QUOTED_FIELD:
+            end, quotes = len(held), 0
+        yield held[:end]
+        held = held[end:]
+    yield held
+
+
+def _is_json(path: Path, lines: list[str]) -> bool:
+    return path.suffix.lower() in JSON_SUFFIXES or starts_like_json(lines)
+
+
+def _parse_table(path: Path, lines: list[str], header_score: HeaderScore) -> Table:
     filled = [index for index, line in enumerate(lines) if line.strip()]
     if not filled:
         raise UserError(f"{path} is empty: it needs a header and at least one row")
     if lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
         lines[filled[0]] = lines[filled[-1]] = ""  # copied with its Markdown fence
 
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _starts_like_json(lines):
+    if _is_json(path, lines):
         table = _read_json(path, "\n".join(lines))
     else:
-        table = _read_delimited(path, lines, header_score)
+        header = _find_header(lines, header_score)
+        table = _read_rows(path, lines[header[0] + 1 :], header[0] + 2, *header)
     if not table.rows:
         raise UserError(f"{path} has no rows of data: add some")
     return table
@@ -63,12 +137,12 @@ def _error(path: Path, line: int, message: str) -> UserError:
     return UserError(f"{path}, line {line}: {message}")
 
 
-def _starts_like_json(lines: list[str]) -> bool:
+def starts_like_json(lines: list[str]) -> bool:
     return bool(re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:_HEADER_WITHIN])))
 
 
-def _read_json(path: Path, text: str) -> Table:
-    records = list(_json_records(path, text))
+def _read_json(path: Path, text: str, first_line: int = 1) -> Table:
+    records = list(_json_records(path, text, first_line))
     names: dict[str, str] = {}
     for _, record in records:
         for name in record:
@@ -80,14 +154,14 @@ def _read_json(path: Path, text: str) -> Table:
     return Table(path, records[0][0] if records else 1, list(names.values()), rows)
 
 
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_records(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the objects of JSON Lines, or of one JSON array, each after its line number."""
     text = text.rstrip()
     position = len(text) - len(text.lstrip())
     if re.match(r"\s*\[\s*\{", text) and text.endswith("]"):
         position, text = position + 1, text[:-1]
     decoder = json.JSONDecoder()
-    line, counted_to = 1, 0
+    counted_to = 0
     while (gap := _BETWEEN_RECORDS.match(text, position)) and gap.end() < len(text):
         line += text.count("\n", counted_to, gap.end())
         counted_to = gap.end()
@@ -105,11 +179,17 @@ def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]
         yield line, record
 
 
-def _read_delimited(path: Path, lines: list[str], header_score: HeaderScore) -> Table:
-    header_index, delimiter, columns = _find_header(lines, header_score)
+def _read_rows(
+    path: Path,
+    lines: list[str],
+    first_line: int,
+    header_index: int,
+    delimiter: str,
+    columns: list[str],
+) -> Table:
     while columns and not columns[-1]:
         columns.pop()
-    body = [Row(index + 1, [line]) for index, line in enumerate(lines) if index > header_index]
+    body = [Row(number, [line]) for number, line in enumerate(lines, first_line)]
 
     if delimiter == "\t":
         rows = _parse_tabs(path, body, len(columns))

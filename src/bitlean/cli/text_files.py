@@ -2,11 +2,20 @@
 
 import codecs
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
 from bitlean.cli.messages import UserError, note
 
 MAX_BYTES = 2**30
+STANDARD_INPUT = Path("-")
+
+_CHUNK_BYTES = 2**18
+_MAX_LINE = 10_000_000  # characters, of a stream
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = {
@@ -28,19 +37,84 @@ _NOT_TEXT = {
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Return the file's text, with every kind of line end as "\\n"."""
     data = _read_bytes(path)
-    for signature, kind in _NOT_TEXT.items():
-        if data.startswith(signature):
-            raise UserError(f"{path} is {kind}: save its table as CSV, TSV or JSON Lines")
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or encoding or _guess_encoding(path, data)
+    encoding = _choose_encoding(path, data, encoding)
     try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise UserError(f"{encoding!r} is no text encoding: try utf-8, cp1252 or gbk") from None
+        return _cleaned(data.decode(encoding))
     except UnicodeDecodeError as error:
         raise _encoding_error(
             path, data[: error.start].decode(encoding), f"valid {encoding}"
         ) from None
+
+
+def stream_lines(path: Path, encoding: str | None = None) -> Iterator[list[str]]:
+    """Yield the file's lines, or standard input's for "-", some at a time, as they arrive."""
+    try:
+        file = sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path") from None
+    with nullcontext(file) if path == STANDARD_INPUT else file:
+        yield from _lines_of(name_of(path), cast(BufferedReader, file), encoding)
+
+
+def name_of(path: Path) -> Path:
+    return Path("standard input") if path == STANDARD_INPUT else path
+
+
+def _lines_of(path: Path, file: BufferedReader, encoding: str | None) -> Iterator[list[str]]:
+    sample = _telling_sample(file) if file.seekable() else None
+    data = file.read1(_CHUNK_BYTES)
+    while b"\n" not in data and len(data) < _CHUNK_BYTES and (more := file.read1(_CHUNK_BYTES)):
+        data += more
+    # A read may end within a character, which must not count against UTF-8.
+    encoding = _choose_encoding(path, sample or data[: data.rfind(b"\n") + 1] or data, encoding)
+    decoder, rest, count = codecs.getincrementaldecoder(encoding)(), "", 0
+    while True:
+        try:
+            rest += decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            before = "\n" * count + rest + error.object[: error.start].decode(encoding, "replace")
+            raise _encoding_error(path, before, f"valid {encoding}") from None
+        # A carriage return at the very end may yet be followed by its line feed.
+        end = len(rest.rstrip("\r")) if data else len(rest)
+        *lines, unfinished = _cleaned(rest[:end]).split("\n")
+        rest = unfinished + rest[end:]
+        if len(rest) > _MAX_LINE:
+            raise UserError(f"{path}, line {count + 1}: over {_MAX_LINE:,} characters. Split it")
+        if lines := lines + [rest] * bool(rest and not data):
+            yield lines
+        if not data:
+            return
+        count += len(lines)
+        data = file.read1(_CHUNK_BYTES)
+
+
+def _telling_sample(file: BufferedReader) -> bytes:
+    """The file's start and its first stretch that is not ASCII, which keeps its line numbers."""
+    position = file.tell()
+    sample, skipped = file.read(_CHUNK_BYTES) + file.readline(4 * _MAX_LINE), 0
+    while sample.isascii() and (data := file.read(_CHUNK_BYTES) + file.readline(4 * _MAX_LINE)):
+        if data.isascii():
+            skipped += data.count(b"\n")
+        else:
+            sample += b"\n" * skipped + data
+    file.seek(position)
+    return sample
+
+
+def _choose_encoding(path: Path, data: bytes, named: str | None) -> str:
+    for signature, kind in _NOT_TEXT.items():
+        if data.startswith(signature):
+            raise UserError(f"{path} is {kind}: save its table as CSV, TSV or JSON Lines")
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    encoding = marked or named or _guess_encoding(path, data)
+    try:
+        b"a".decode(encoding, "ignore")
+    except LookupError:
+        raise UserError(f"{encoding!r} is no text encoding: try utf-8, cp1252 or gbk") from None
+    return encoding
+
+
+def _cleaned(text: str) -> str:
     # Joined files have marks in their middle, and fixed-width exports pad with NUL.
     return _with_plain_line_ends(text).replace("\ufeff", "").replace("\0", "")
 

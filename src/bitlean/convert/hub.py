@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 # What goes with a model's weights: its configs, its tokenizer, sentence-transformers' modules.
-SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*_Dense/model.safetensors")
+SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*_Dense*/model.safetensors")
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 _EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
 

@@ -22,7 +22,7 @@ TABLES = {
     "fp4": [sign * value / 12 for sign in (1, -1) for value in _FP4],
 }
 NEST = 256  # the scales that share a scale
-_BLOCKS = tuple(2**power for power in range(5, 13))
+BLOCKS = tuple(2**power for power in range(5, 13))
 _CELLS = 4096
 
 
@@ -33,8 +33,8 @@ class NibbleFormat(WeightFormat):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.block not in _BLOCKS:
-            raise ValueError(f"a block has one of {_BLOCKS} weights, not {self.block}")
+        if self.block not in BLOCKS:
+            raise ValueError(f"a block has one of {BLOCKS} weights, not {self.block}")
 
     @property
     def padding(self) -> int:

@@ -17,7 +17,7 @@ _ABI_VERSION = 2
 # Numbered as in api.h. "avx512" has VNNI, and "avx512bw" has not.
 _INSTRUCTION_SETS = ("scalar", "avx2", "avxvnni", "avx512bw", "avx512")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_OUT_OF_MEMORY = 1
+OUT_OF_MEMORY = 1
 # There are no NEON kernels, so that cap leaves the scalar ones.
 _CAPS = {name: number for number, name in enumerate(_INSTRUCTION_SETS)} | {"neon": 0}
 _TORCH_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
@@ -38,6 +38,8 @@ class Library:
         self.functions.bitlean_linear.argtypes = [pointer] * 5
         self.functions.bitlean_linear_backward.argtypes = [pointer] * 4
         self.functions.bitlean_quantize_int8.argtypes = [pointer] * 3
+        self.functions.bitlean_panel_width.argtypes = [pointer]
+        self.functions.bitlean_encode.argtypes = [pointer] * 5
         self.instruction_sets = [
             name
             for number, name in enumerate(_INSTRUCTION_SETS)
@@ -51,7 +53,7 @@ class Library:
 
 
 def check_status(status: int) -> None:
-    if status == _OUT_OF_MEMORY:
+    if status == OUT_OF_MEMORY:
         raise MemoryError("a kernel could not allocate its workspace: free some memory")
     if status:
         raise RuntimeError("torch's thread pool failed in a kernel: try torch.set_num_threads(1)")

@@ -17,20 +17,20 @@ _PARTS = (
     *("codes", "scales", "float_columns", "float_values"),
     *("table", "scale_codes", "scale_table", "scale_offset"),
 )
-_WEIGHT = struct.Struct(f"9q{len(_PARTS)}P")
-_ROWS = struct.Struct("Pqq")
+WEIGHT = struct.Struct(f"9q{len(_PARTS)}P")
+ROWS = struct.Struct("Pqq")
 
 # Smaller products take a few microseconds, too little to share out.
 _PARALLEL_FROM = 65536
 
 
-def describe(matrix: Matrix) -> bytes:
+def describe(matrix: Matrix, kind: int | None = None) -> bytes:
     """Return a BitleanWeight. Make it anew for each call: torch may move a tensor's memory."""
     format, parts, first_row, rows = matrix
     run_norm = format.run_norm if type(format) is Int8Format else 0
     block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
-    return _WEIGHT.pack(
-        *(_KINDS[format.scheme], first_row, rows, format.rows, format.columns),
+    return WEIGHT.pack(
+        *(kind or _KINDS[format.scheme], first_row, rows, format.rows, format.columns),
         *(format.rotation, run_norm, block_shift, format.float_count),
         *[parts[name].data_ptr() if name in parts else 0 for name in _PARTS],
     )
@@ -46,7 +46,7 @@ class NativeLinear:
         if not isinstance(format, Int8Format):
             return format.encode(weight)
         parts, weight = format.parts_without_codes(weight), _dense(weight)
-        rows = _ROWS.pack(weight.data_ptr(), DTYPES[weight.dtype], format.rows)
+        rows = ROWS.pack(weight.data_ptr(), DTYPES[weight.dtype], format.rows)
         status = self._library.functions.bitlean_quantize_int8(
             self._runtime(weight.numel()), rows, describe(Matrix.whole(format, parts))
         )
@@ -60,7 +60,7 @@ class NativeLinear:
         status = self._library.functions.bitlean_linear(
             self._runtime(count * matrix.rows),
             describe(matrix),
-            _ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // matrix.format.columns),
+            ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // matrix.format.columns),
             None if bias is None else bias.data_ptr(),
             output.data_ptr(),
         )
@@ -73,7 +73,7 @@ class NativeLinear:
         status = self._library.functions.bitlean_linear_backward(
             self._runtime(count * matrix.format.columns),
             describe(matrix),
-            _ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // matrix.rows),
+            ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // matrix.rows),
             output.data_ptr(),
         )
         check_status(status)

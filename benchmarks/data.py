@@ -1,0 +1,43 @@
+"""The data sets that docs/benchmarks.md names."""
+
+import csv
+
+
+def sst2(folder, split):
+    """Return its sentences and their labels."""
+    with (folder / f"sst2_{split}.tsv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    return [row["sentence"].strip() for row in rows], [int(row["label"]) for row in rows]
+
+
+def paragraphs(folder):
+    lines = (folder / "wikitext2_test.txt").read_text(encoding="utf-8").splitlines()
+    return [line.strip() for line in lines if len(line) > 200]
+
+
+def passages(folder, tokenizer, count, tokens):
+    """Texts of that many tokens, special ones included, or a few less to end with a word."""
+    text, found = " ".join(paragraphs(folder)[: 4 * count]), []
+    for _ in range(count):
+        offsets = tokenizer(text[: 10 * tokens], return_offsets_mapping=True, verbose=False)[
+            "offset_mapping"
+        ]
+        end = text.rindex(" ", 0, offsets[tokens - 2][1] + 1)
+        found.append(text[:end])
+        text = text[end + 1 :]
+    return found
+
+
+def wnut17(folder):
+    """Each sentence's words, joined by spaces."""
+    blocks = (
+        (folder / "wnut17_dev.conll")
+        .read_text(encoding="utf-8")
+        .replace("\t\n", "\n")
+        .split("\n\n")
+    )
+    return [
+        " ".join(line.split()[0] for line in b.splitlines() if line.strip())
+        for b in blocks
+        if b.strip()
+    ]

@@ -1,0 +1,114 @@
+"""The encoder against transformers and sentence-transformers, on real models."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+
+from benchmarks import data
+from benchmarks.report import print_table
+from bitlean.encoder import Encoder
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TAGGER, RERANKER = "dslim/bert-base-NER", "cross-encoder/ms-marco-MiniLM-L6-v2"
+CANDIDATES = 10
+
+
+def both(name):
+    return Encoder.from_pretrained(name), Encoder.from_pretrained(name, None)
+
+
+@torch.no_grad()
+def greatest_difference(name, head, exact, *texts):
+    """Of quant=None from transformers."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(
+        *(some[:32] for some in texts), padding=True, truncation=True, return_tensors="pt"
+    )
+    theirs = getattr(transformers, f"AutoModel{head}").from_pretrained(name)(**inputs)[0]
+    ours = exact(**inputs)
+    difference = theirs - (ours.logits if head else ours.last_hidden_state)
+    return f"{(difference[inputs.attention_mask == 1] if difference.ndim == 3 else difference).abs().max():.1e}"
+
+
+def vector_rows(sentences):
+    for name in (MINILM, "google-bert/bert-base-uncased", "FacebookAI/roberta-base"):
+        int8, exact = both(name)
+        a, b = int8.embed(sentences), exact.embed(sentences)
+        cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+        theirs = SentenceTransformer(name, device="cpu").encode(sentences[:32])
+        differences = [
+            greatest_difference(name, "", exact, sentences),
+            f"{abs(theirs - b[:32]).max():.1e}",
+        ]
+        yield [name, f"{cosines.mean():.5f}", f"{cosines.min():.5f}", *differences]
+
+
+def agreement(first, second):
+    same = sum(a == b for a, b in zip(first, second, strict=True))
+    return f"{same / len(first):.2%} of {len(first):,}"
+
+
+def fine_tuned(folder):
+    output = Path("build/minilm-sst2")
+    if not (output / "config.json").exists():
+        command = ["finetune", MINILM, folder / "sst2_train.tsv", "--epochs", "1", "-o", output]
+        subprocess.run(
+            [sys.executable, "-m", "bitlean", *command, "--overwrite"],
+            check=True,
+            capture_output=True,
+        )
+    return output
+
+
+def decision_rows(folder, sentences):
+    encoders, texts = both(TAGGER), data.wnut17(folder)
+    inputs = transformers.AutoTokenizer.from_pretrained(TAGGER)(
+        texts, padding=True, return_tensors="pt"
+    )
+    tags = [e(**inputs).logits.argmax(-1)[inputs.attention_mask == 1].tolist() for e in encoders]
+    difference = greatest_difference(TAGGER, "ForTokenClassification", encoders[1], texts)
+    yield [TAGGER, "tags of tokens", agreement(*tags), difference]
+
+    encoders = both(name := fine_tuned(folder))
+    labels = [[row["label"] for row in e.classify(sentences)] for e in encoders]
+    difference = greatest_difference(name, "ForSequenceClassification", encoders[1], sentences)
+    yield ["MiniLM, an epoch of SST-2", "labels", agreement(*labels), difference]
+
+    # A query is some words from within a paragraph; its rivals are the paragraphs that follow.
+    encoders, texts = both(RERANKER), [p.split() for p in data.paragraphs(folder)]
+    documents = [" ".join(words[:60]) for words in texts]
+    queries = {i: " ".join(texts[i][20:26]) for i in range(0, len(texts) - CANDIDATES, 5)}
+    tops = [
+        [e.rerank(q, documents[i : i + CANDIDATES])[0]["index"] for i, q in queries.items()]
+        for e in encoders
+    ]
+    difference = greatest_difference(
+        RERANKER, "ForSequenceClassification", encoders[1], [*queries.values()], documents
+    )
+    yield [RERANKER, f"top of {CANDIDATES} documents", agreement(*tops), difference]
+
+
+def run(arguments):
+    if not arguments.data:
+        print("\nThe encoder's benchmarks need --data.")
+        return
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "texts of over")
+    sentences = data.sst2(arguments.data, "dev")[0]
+    header = [
+        "Model",
+        "Mean cosine",
+        "Worst",
+        "Float from transformers",
+        "From sentence-transformers",
+    ]
+    print_table("int8 vectors against float", header, vector_rows(sentences))
+    header = ["Model", "Decision", "int8 agrees with float", "Float from transformers"]
+    print_table("int8 decisions against float", header, decision_rows(arguments.data, sentences))

@@ -1,0 +1,94 @@
+"""From texts to vectors, in bulk and one sentence at a time."""
+
+import statistics
+from functools import partial
+
+import numpy as np
+import transformers
+
+from benchmarks import data
+from benchmarks.encoder_peers import PEERS, embed
+from benchmarks.report import print_table, ratio, time_in_turns
+from bitlean.encoder import Encoder
+
+# And how many of the sentences and passages make a turn.
+MODELS = {
+    "sentence-transformers/all-MiniLM-L6-v2": (872, 64),
+    "google-bert/bert-base-uncased": (200, 16),
+}
+TOKEN_BUDGETS = (256, 1024, 4096)
+ALONE = 50  # sentences
+
+
+def cosines(a, b):
+    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+def one_by_one(function, texts):
+    return np.concatenate([function([text]) for text in texts])
+
+
+def fastest(calls):
+    times = time_in_turns(dict(enumerate(calls)), rounds=1 + (len(calls) > 3), warm_ups=1, slow=1.5)
+    return min(times, key=lambda index: min(times[index].values()))
+
+
+def at_its_best(runs, splitter, texts, alone):
+    if alone:
+        functions = [partial(one_by_one, partial(embed, run, splitter, 1)) for run in runs]
+    else:
+        functions = [partial(embed, run, splitter, size) for run in runs for size in TOKEN_BUDGETS]
+    return functions[
+        fastest([partial(function, texts[: len(texts) // 2]) for function in functions])
+    ]
+
+
+def run(arguments):
+    if not arguments.data:
+        print("\nThe encoder's benchmarks need --data.")
+        return
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name, (sentence_count, passage_count) in MODELS.items():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        sentences = data.sst2(arguments.data, "dev")[0]
+        workloads = {
+            "sentences": sentences[:sentence_count],
+            "256-token passages": data.passages(arguments.data, tokenizer, passage_count, 256),
+            "one sentence": sentences[:ALONE],
+        }
+        calibration = tokenizer(data.sst2(arguments.data, "train")[0][:300]).input_ids
+        splitter = tokenizer.backend_tokenizer
+        splitter.no_padding()
+        splitter.no_truncation()
+        ours = {
+            "bitlean": Encoder.from_pretrained(name),
+            "bitlean float": Encoder.from_pretrained(name, None),
+        }
+        peers = {peer: make(name, calibration) for peer, make in PEERS.items()}
+
+        table = {contender: [contender] for contender in [*ours, *peers]}
+        for workload, texts in workloads.items():
+            alone = workload == "one sentence"
+            functions = {
+                n: partial(one_by_one, e.embed) if alone else e.embed for n, e in ours.items()
+            }
+            functions |= {n: at_its_best(runs, splitter, texts, alone) for n, runs in peers.items()}
+            vectors = {n: function(texts) for n, function in functions.items()}
+            calls = {n: partial(function, texts) for n, function in functions.items()}
+            times = time_in_turns(calls, rounds=7, slow=4.0, warm_ups=0, pause=0.1)
+            tokens = sum(map(len, tokenizer(texts).input_ids))
+            for contender, row in table.items():
+                seconds = statistics.median(times[contender].values())
+                figure = f"{seconds / ALONE * 1e3:.2f} ms" if alone else f"{tokens / seconds:,.0f}"
+                row.append(
+                    figure
+                    if contender == "bitlean"
+                    else f"{figure} ({ratio(times, contender, 'bitlean')})"
+                )
+                if workload == "sentences":
+                    row.insert(
+                        1, f"{cosines(vectors[contender], vectors['transformers fp32']).mean():.4f}"
+                    )
+        header = ["Runtime", "Cosine", "Sentences, tokens/s", "Passages, tokens/s", "One sentence"]
+        print_table(name, header, table.values())

@@ -1,0 +1,73 @@
+// What the encoder does to whole rows: embedding, normalizing and pooling them.
+#pragma once
+
+#include "matrix/spans.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+inline void embed(const BitleanEncoder& encoder, const BitleanBatch& batch, int64_t token,
+                  float* row) {
+  auto add = [&](const BitleanRows& table, int64_t index) {
+    alignas(64) float span[kSpan];
+    for (int64_t first = 0; first < encoder.hidden; first += kSpan) {
+      const int64_t count = least(kSpan, encoder.hidden - first);
+      read_floats(table.data, table.dtype, index * encoder.hidden + first, count, span);
+      for (int64_t i = 0; i < count; ++i) row[first + i] += span[i];
+    }
+  };
+  memset(row, 0, encoder.hidden * sizeof(float));
+  add(encoder.words, batch.words[token]);
+  add(encoder.types, batch.types[token]);
+  add(encoder.positions, batch.positions[token]);
+}
+
+// The mean of term(value - offset).
+template <class Term>
+BITLEAN_INLINE float mean_of(const float* values, int64_t count, float offset, const Term& term) {
+  Floats sums[kGroupVectors] = {};
+  int64_t i = 0;
+  for (; i + kGroup <= count; i += kGroup) {
+    BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+      sums[v] = sums[v] + term(load(values + i + v * kLanes) - splat(offset));
+    }
+  }
+  for (int v = 1; v < kGroupVectors; ++v) sums[0] = sums[0] + sums[v];
+  float sum = first_lane(sum_of_lanes(sums[0]));
+  for (; i < count; ++i) sum += term(values[i] - offset);
+  return sum / count;
+}
+
+inline void normalize(float* __restrict row, int64_t count, const BitleanNorm& norm,
+                      float epsilon) {
+  const float mean = mean_of(row, count, 0, [](auto x) { return x; });
+  const float variance = mean_of(row, count, mean, [](auto x) { return x * x; });
+  const float scale = 1 / __builtin_sqrtf(variance + epsilon);
+  for (int64_t i = 0; i < count; ++i)
+    row[i] = (row[i] - mean) * scale * norm.gain[i] + norm.bias[i];
+}
+
+// Pools rows `first` to `end` of a sequence.
+inline void pool(int32_t pooling, const float* rows, int64_t first, int64_t end, int64_t width,
+                 float* __restrict result) {
+  const int64_t chosen = pooling == BITLEAN_LAST ? end - 1 : first;
+  memcpy(result, rows + chosen * width, width * sizeof(float));
+  if (pooling == BITLEAN_FIRST || pooling == BITLEAN_LAST) return;
+  if (pooling != BITLEAN_MAX) memset(result, 0, width * sizeof(float));
+
+  float total = 0;
+  for (int64_t token = first; token < end; ++token) {
+    const float* row = rows + token * width;
+    const float weight = pooling == BITLEAN_WEIGHTED_MEAN ? token + 1 : 1;
+    total += weight;
+    if (pooling == BITLEAN_MAX) {
+      for (int64_t i = 0; i < width; ++i) result[i] = row[i] > result[i] ? row[i] : result[i];
+    } else {
+      for (int64_t i = 0; i < width; ++i) result[i] += weight * row[i];
+    }
+  }
+  if (pooling == BITLEAN_MAX) return;
+  if (pooling == BITLEAN_MEAN_SQRT) total = __builtin_sqrtf(total);
+  for (int64_t i = 0; i < width; ++i) result[i] /= total;
+}
+
+}  // namespace bitlean::BITLEAN_ISA

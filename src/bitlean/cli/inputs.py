@@ -1,0 +1,157 @@
+"""The texts that `embed` and `predict` read, as a stream, and the arguments that both take."""
+
+import csv
+import re
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tqdm import tqdm
+
+from bitlean.cli.columns import ColumnNames, find_text_columns
+from bitlean.cli.examples import cell_text
+from bitlean.cli.messages import UserError, note
+from bitlean.cli.tables import JSON_SUFFIXES, column_key, starts_like_json, stream_tables
+from bitlean.cli.text_files import name_of, stream_lines
+from bitlean.formats.schemes import SCHEMES
+
+if TYPE_CHECKING:
+    from bitlean.encoder import Encoder
+
+_TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
+_CHARACTERS_AT_ONCE = 2**15  # about a batch of tokens
+_ROWS_AT_ONCE = 2048
+
+
+class Input(NamedTuple):
+    line: int
+    texts: tuple[str, ...]  # one, or a pair
+
+
+def add_input_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a BERT or RoBERTa model's folder or hub name")
+    add(
+        "file",
+        metavar="FILE",
+        type=Path,
+        help="a text per line, CSV, TSV or JSON Lines; - is standard input",
+    )
+    add("--quant", choices=[*SCHEMES, "none"], help="the scheme (int8, or as the model was saved)")
+    add("--max-length", metavar="N", type=int, help="the tokens read of a text (the model's limit)")
+    add(
+        "--lines",
+        action="store_true",
+        help="take each line for a text, even if FILE looks like a table",
+    )
+    add("--text-column", metavar="NAME", help="the column of a table that holds the text")
+    add("--encoding", help="FILE's, if it is not Unicode or Windows-1252")
+    add("--overwrite", action="store_true", help="replace the output file")
+
+
+@contextmanager
+def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
+    """Its refusals become the command's, and its warnings of long texts one note."""
+    from bitlean.encoder import Encoder
+    from bitlean.encoder.texts import TruncationWarning
+
+    quant: dict[str, Any] = (
+        {}
+        if arguments.quant is None
+        else {"quant": None if arguments.quant == "none" else arguments.quant}
+    )
+    show, noted = warnings.showwarning, list[Warning | str]()
+
+    def show_once(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if category is not TruncationWarning:
+            show(message, category, *place)
+        elif not noted:
+            noted.append(message)
+            tqdm.write(str(message), sys.stderr)
+
+    try:
+        with warnings.catch_warnings(action="always", category=TruncationWarning):
+            warnings.showwarning = show_once  # type: ignore[assignment]
+            yield Encoder.from_pretrained(arguments.model, max_length=arguments.max_length, **quant)
+    except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
+        raise UserError(str(error)) from error
+
+
+def open_inputs(arguments: Namespace) -> Iterator[list[str]]:
+    """Fails before a model is loaded, if the file cannot be read."""
+    if arguments.lines and (arguments.text_column or getattr(arguments, "text_pair_column", None)):
+        raise UserError("--lines reads no columns: leave out one of the two")
+    chunks = stream_lines(arguments.file, arguments.encoding)
+    if (first := next(chunks, None)) is None:
+        return iter(())
+    return chain([first], chunks)
+
+
+def read_inputs(
+    arguments: Namespace, chunks: Iterator[list[str]], pairs: bool
+) -> Iterator[list[Input]]:
+    """Yield batches, and show the progress."""
+    with tqdm(unit=" texts", disable=None, leave=False) as progress:
+        for inputs in _inputs(arguments, chunks, pairs):
+            batch: list[Input] = []
+            size = 0
+            for input in inputs:
+                batch.append(input)
+                size += sum(map(len, input.texts))
+                if (
+                    size >= _CHARACTERS_AT_ONCE
+                    or len(batch) == _ROWS_AT_ONCE
+                    or input is inputs[-1]
+                ):
+                    yield batch
+                    progress.update(len(batch))
+                    batch, size = [], 0
+
+
+def _inputs(
+    arguments: Namespace, chunks: Iterator[list[str]], pairs: bool
+) -> Iterator[list[Input]]:
+    if (first := next(chunks, None)) is None:
+        return
+    path, chunks = name_of(arguments.file), chain([first], chunks)
+    named = ColumnNames(arguments.text_column, getattr(arguments, "text_pair_column", None))
+    if arguments.lines or not (any(named) or _looks_like_a_table(path, first)):
+        count = 0
+        for chunk in chunks:
+            yield [Input(line, (text,)) for line, text in enumerate(chunk, count + 1)]
+            count += len(chunk)
+        return
+
+    names: list[str] = []
+    for table in stream_tables(path, chunks, named.header_score):
+        if not table.rows:
+            continue
+        if not names:
+            try:
+                names = [table.columns[i] for i in find_text_columns(table, named, pairs)]
+            except UserError as error:
+                raise UserError(f"{error}. --lines takes each line for a text") from None
+            note(f"{path}: text in {' and '.join(map(repr, names))}")
+        columns = find_text_columns(table, ColumnNames(*names), pairs)
+        yield [
+            Input(line, tuple(cell_text(table, line, column, cells[column]) for column in columns))
+            for line, cells in table.rows
+        ]
+
+
+def _looks_like_a_table(path: Path, lines: list[str]) -> bool:
+    """Without a telling extension, its first line must be JSON, or a header with a text column."""
+    if path.suffix.lower() in _TABLE_SUFFIXES or starts_like_json(lines):
+        return True
+    for delimiter in "\t,;|":
+        names = next(csv.reader([lines[0][:4096]], delimiter=delimiter), [])
+        # Prose has spaces after its commas.
+        is_header = len(names) > 1 and all(re.fullmatch(r"|\S+( \S+){0,2}", name) for name in names)
+        if is_header and ColumnNames().header_score(list(map(column_key, names))):
+            return True
+    return False

@@ -1,0 +1,81 @@
+"""`bitlean predict`: a label, entities or an answer for each text, by the model's head."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bitlean.cli.inputs import Input, add_input_arguments, encoder_for, open_inputs, read_inputs
+from bitlean.cli.messages import UserError, note
+from bitlean.cli.output_file import check_output, new_file
+from bitlean.cli.records import CsvWriter, write_json_lines
+
+if TYPE_CHECKING:
+    from bitlean.encoder import Encoder
+
+
+def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
+    summary = "classify, tag or answer from each text of a file, as the model's head does"
+    parser = add_parser("predict", help=summary, description=summary)
+    parser.set_defaults(run=_run)
+    add_input_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--text-pair-column",
+        metavar="NAME",
+        help="the second text of a pair, or a question's context",
+    )
+    add("-o", "--output", metavar="PATH", type=Path, help="the file to write (standard output)")
+    add("--format", choices=["jsonl", "csv"], help="(csv if PATH ends so, else jsonl)")
+
+
+def _run(arguments: Namespace) -> None:
+    from bitlean.encoder.layout import head_of
+
+    path = None if arguments.output == Path("-") else arguments.output
+    if path:
+        check_output(path, arguments.file, arguments.overwrite)
+    is_csv = (
+        arguments.format == "csv" if arguments.format else path and path.suffix.lower() == ".csv"
+    )
+    chunks, count = open_inputs(arguments), 0
+    with (
+        encoder_for(arguments) as encoder,
+        new_file(path) if path else nullcontext(sys.stdout.buffer) as file,
+    ):
+        if (head := head_of(encoder.config)) is None:
+            raise UserError(
+                f"{arguments.model} is a {encoder.config.architecture}, with no head to predict by: "
+                "train one with bitlean finetune, or use bitlean embed"
+            )
+        if head == "token" and arguments.text_pair_column:
+            raise UserError("this model tags single texts: leave out --text-pair-column")
+        write = CsvWriter(marked=bool(path)).write if is_csv else write_json_lines
+        for batch in read_inputs(arguments, chunks, pairs=head != "token"):
+            write(file, _predict(encoder, head, batch))
+            file.flush()
+            count += len(batch)
+    if path:
+        note(f"{path}: predictions for {count:,} texts")
+
+
+def _predict(encoder: "Encoder", head: str, batch: list[Input]) -> list[dict[str, Any]]:
+    names: tuple[str, ...] = ("text", "text_pair")
+    if head == "sequence":
+        results = encoder.classify([texts if len(texts) > 1 else texts[0] for _, texts in batch])
+    elif head == "token":
+        results = [{"entities": found} for found in encoder.tag([texts[0] for _, texts in batch])]
+    elif len(batch[0].texts) == 2:
+        names = ("question", "context")
+        results = encoder.answer(*zip(*(texts for _, texts in batch), strict=True))
+    else:
+        raise UserError(
+            "this model answers questions: give it a table with the columns question and context, "
+            "or name them with --text-column and --text-pair-column"
+        )
+    return [
+        {"line": line, **dict(zip(names, texts, strict=False)), **result}
+        for (line, texts), result in zip(batch, results, strict=True)
+    ]

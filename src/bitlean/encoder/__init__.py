@@ -1,0 +1,8 @@
+"""A BERT and RoBERTa engine."""
+
+from bitlean.encoder.config import BERTConfig
+from bitlean.encoder.encoder import Encoder
+from bitlean.encoder.mapping import Mapping
+from bitlean.encoder.quant_config import QuantConfig
+
+__all__ = ["BERTConfig", "Encoder", "Mapping", "QuantConfig"]

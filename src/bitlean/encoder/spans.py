@@ -1,0 +1,104 @@
+"""From the logits of tokens to spans of text: entities, and answers."""
+
+from itertools import pairwise
+from typing import Any, TypedDict
+
+import numpy as np
+
+from bitlean.backends.encoder import Floats
+from bitlean.encoder.scores import softmax
+
+_BEGINNINGS, _ENDINGS = "BSU", "ELSU"
+
+
+class Entity(TypedDict):
+    label: str
+    text: str
+    start: int
+    end: int
+    score: float
+
+
+class Answer(TypedDict):
+    answer: str
+    start: int
+    end: int
+    score: float
+
+
+def merge_windows(windows: list[range], logits: list[Floats]) -> Floats:
+    """Each token takes its logits from the window in which it is further from an edge."""
+    cuts = [(a.stop + b.start) // 2 for a, b in pairwise(windows)]
+    bounds = zip(windows, logits, [0, *cuts], [*cuts, windows[-1].stop], strict=True)
+    return np.concatenate([rows[first - w.start : end - w.start] for w, rows, first, end in bounds])
+
+
+def _words(encoding: Any) -> list[tuple[int, int, int]]:
+    """Each word's first token, and the offsets of its start and end."""
+    words: list[tuple[int, int, int]] = []
+    previous = None
+    for token, (word, (start, end)) in enumerate(
+        zip(encoding.word_ids, encoding.offsets, strict=True)
+    ):
+        if word is None or word != previous:
+            words.append((token, start, end))
+        else:
+            words[-1] = (*words[-1][:2], end)
+        previous = word
+    return words
+
+
+def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Some tokenizers count the space before a word as part of it."""
+    piece = text[start:end]
+    start += len(piece) - len(piece.lstrip())
+    return start, start + len(piece.strip())
+
+
+def find_entities(text: str, encoding: Any, logits: Floats, labels: list[str]) -> list[Entity]:
+    """A word has the tag of its first token. Tags may be IO, BIO, BIOES or BILOU."""
+    probabilities = softmax(logits)
+    best = probabilities.argmax(axis=1).tolist()
+    found: list[tuple[str, list[tuple[int, int, float]]]] = []
+    is_open = False
+    for token, *offsets in _words(encoding):
+        start, end = _trimmed(text, *offsets)
+        if start == end:
+            continue
+        tag = labels[best[token]]
+        place, label = (tag[0], tag[2:]) if tag[:1] in "BIELSU" and tag[1:2] == "-" else ("I", tag)
+        if tag != "O":
+            if not is_open or place in _BEGINNINGS or found[-1][0] != label:
+                found.append((label, []))
+            found[-1][1].append((start, end, float(probabilities[token, best[token]])))
+        is_open = tag != "O" and place not in _ENDINGS
+    return [
+        Entity(
+            label=label,
+            text=text[words[0][0] : words[-1][1]],
+            start=words[0][0],
+            end=words[-1][1],
+            score=sum(word[2] for word in words) / len(words),
+        )
+        for label, words in found
+    ]
+
+
+def find_answer(
+    context: str, encoding: Any, windows: list[range], logits: list[Floats], max_tokens: int
+) -> Answer:
+    """Each window's `logits` are those of [CLS], by which it can abstain, then of its tokens."""
+    score, first, last = 0.0, 0, -1
+    for window, rows in zip(windows, logits, strict=True):
+        starts, ends = softmax(np.ascontiguousarray(rows.T))[:, 1:].astype(np.float64)
+        for extra in range(min(max_tokens, len(window))):
+            products = starts[: len(window) - extra] * ends[extra:]
+            if products[index := int(products.argmax())] > score:
+                score, first, last = float(products[index]), window[index], window[index + extra]
+    if last < 0:
+        return Answer(answer="", start=0, end=0, score=0.0)
+    words = _words(encoding)
+    start = next(start for token, start, _ in reversed(words) if token <= first)
+    end = next(end for token, _, end in reversed(words) if token <= last)
+    start, end = _trimmed(context, start, end)
+    return Answer(answer=context[start:end], start=start, end=end, score=score)

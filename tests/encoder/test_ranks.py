@@ -1,0 +1,75 @@
+"""Two real processes run this file as a program."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from bitlean.cli.main import main
+from bitlean.encoder import Encoder, Mapping
+
+TEXTS = ["the film was great", "", "so awful a book " * 8]
+
+
+def run_rank(folder):
+    mapping, rank = Mapping(world_size=2, tp_size=2), int(os.environ["RANK"])
+    for backend in ("reference", ""):
+        os.environ["BITLEAN_BACKEND"] = backend
+        for source in ("hf", "trt"):
+            for quant, limit in ((None, 1e-4), ("int8", 0.1)):
+                encoder = Encoder.from_pretrained(f"{folder}/{source}", quant, mapping)
+                vectors = encoder.embed(TEXTS)
+                np.testing.assert_allclose(vectors, np.load(f"{folder}/whole.npy"), atol=limit)
+    np.testing.assert_array_equal(encoder.embed(TEXTS[0]), vectors[0])
+    np.save(f"{folder}/rank{rank}.npy", vectors)
+    weights = encoder._network.weights()
+    assert weights["layers.0.attention.qkv.weight"].rows == 96
+    assert weights["layers.0.mlp.proj.weight"].format.columns == 128
+    with pytest.raises(RuntimeError, match="different inputs"):
+        encoder.embed(TEXTS[rank])
+
+    if rank == 1:  # dies in the middle of a forward pass
+        engine = encoder._network.engine
+        engine._architecture = engine._architecture._replace(sum_over_ranks=lambda _: os._exit(7))
+    encoder.embed(TEXTS)
+
+
+def test_two_ranks_agree_with_one_and_a_dead_rank_ends_the_other(tmp_path):
+    from tests.tiny_models import save_encoder
+
+    save_encoder(tmp_path / "hf", intermediate_size=256)
+    options = ["--layout", "tensorrt-llm", "--tp", "2", "--dtype", "float32"]
+    assert main(["convert", str(tmp_path / "hf"), "-o", str(tmp_path / "trt"), *options]) == 0
+    np.save(tmp_path / "whole.npy", Encoder.from_pretrained(tmp_path / "hf", None).embed(TEXTS))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "OMP_NUM_THREADS": "1",
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, __file__, tmp_path],
+            env=os.environ | shared | {"RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        errors = [process.communicate(timeout=120)[1] for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert ranks[1].returncode == 7, errors[1]
+    assert "rank 0 lost contact with another" in errors[0], errors[0]
+    np.testing.assert_array_equal(*(np.load(tmp_path / f"rank{rank}.npy") for rank in "01"))
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[1])
