@@ -33,7 +33,9 @@ def greatest_difference(name, head, exact, *texts):
     theirs = getattr(transformers, f"AutoModel{head}").from_pretrained(name)(**inputs)[0]
     ours = exact(**inputs)
     difference = theirs - (ours.logits if head else ours.last_hidden_state)
-    return f"{(difference[inputs.attention_mask == 1] if difference.ndim == 3 else difference).abs().max():.1e}"
+    if difference.ndim == 3:
+        difference = difference[inputs.attention_mask == 1]
+    return f"{difference.abs().max():.1e}"
 
 
 def vector_rows(sentences):

@@ -66,7 +66,7 @@ def with_transformers(dtype):
 
 
 def fused_graph(model):
-    """The graph that ONNX Runtime's BERT optimizer aims at, written out so that no fusion is missed."""
+    """The graph that ONNX Runtime's BERT optimizer aims at, with every fusion in place."""
     nodes, constants, config = [], [], model.config
 
     def add(operator, *inputs, outputs=1, **attributes):

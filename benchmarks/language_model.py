@@ -32,6 +32,7 @@ CONTENDERS = {
     "bitlean nf4": lambda: load(BitleanConfig("nf4")),
     "bitlean int8-weight": lambda: load(BitleanConfig("int8-weight")),
     "bitlean fp8": lambda: load(BitleanConfig("fp8")),
+    "bitlean int8, with head and table": lambda: load(BitleanConfig(heads=True, embeddings=True)),
     "torch fp32": load,
     "torch bf16": lambda: load(dtype=torch.bfloat16),
     "bitsandbytes int8": lambda: load(BitsAndBytesConfig(load_in_8bit=True)),

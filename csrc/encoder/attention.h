@@ -72,21 +72,28 @@ class Attention {
     }
   }
 
-  // Returns the sum. The scores past the end repeat the last, so only the sum must leave them out.
+  // Returns the sum. The padding gets the least weight there is, which no sum notices.
   BITLEAN_INLINE static float exponentiate(float* scores, int64_t length) {
-    Floats peaks = load(scores), sums = splat(0.0f);
-    for (int64_t i = kLanes; i < length; i += kLanes) peaks = max(peaks, load(scores + i));
-    peaks = max_of_lanes(peaks);
-    int64_t i = 0;
-    for (; i + kLanes < length; i += kLanes) {
-      const Floats weights = power_of_two(load(scores + i) - peaks);
-      store(scores + i, weights);
-      sums = sums + weights;
+    const int64_t padded = round_up(length, kBundle);
+    for (int64_t i = length / kLanes * kLanes; i < padded; i += kLanes) {
+      const Mask is_token = signed_less(lane_numbers(), splat(uint32_t(length - i)));
+      store(scores + i, select(is_token, load(scores + i), splat(-__builtin_inff())));
     }
-    const Floats weights = power_of_two(load(scores + i) - peaks);
-    store(scores + i, weights);
-    const Mask is_token = signed_less(lane_numbers(), splat(uint32_t(length - i)));
-    return first_lane(sum_of_lanes(sums + select(is_token, weights, splat(0.0f))));
+    Bundle x;
+    assign(x, [&](int i) { return load(scores + i * kLanes); });
+    for (float* some = scores + kBundle; some < scores + padded; some += kBundle) {
+      assign(x, [&](int i) { return max(x[i], load(some + i * kLanes)); });
+    }
+    Floats peak = x[0], sums = splat(0.0f);
+    BITLEAN_UNROLL for (int i = 1; i < kBundleVectors; ++i) peak = max(peak, x[i]);
+    peak = max_of_lanes(peak);
+    for (float* some = scores; some < scores + padded; some += kBundle) {
+      assign(x, [&](int i) { return load(some + i * kLanes) - peak; });
+      apply_power_of_two(x);
+      store(some, x);
+      BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += 2) sums = sums + (x[i] + x[i + 1]);
+    }
+    return first_lane(sum_of_lanes(sums));
   }
 
   int64_t size_, width_;

@@ -5,54 +5,83 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-template <int kCount>
-BITLEAN_INLINE Floats polynomial(Floats x, const float (&ascending)[kCount]) {
-  Floats result = splat(ascending[kCount - 1]);
-  BITLEAN_UNROLL for (int i = kCount - 2; i >= 0; --i) {
-    result = multiply_add(result, x, splat(ascending[i]));
+// Several vectors that take each step together, since one alone would wait on its own results.
+constexpr int kBundleVectors = kLanes > 8 ? 2 : 4, kBundle = kBundleVectors * kLanes;
+using Bundle = Floats[kBundleVectors];
+
+template <class Make>
+BITLEAN_INLINE void assign(Bundle& bundle, const Make& make) {
+  BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; ++i) {
+    auto vector = make(i).v;
+    BITLEAN_KEEP_IN_REGISTER(vector);
+    bundle[i].v = vector;
   }
-  return result;
+}
+
+BITLEAN_INLINE void store(float* values, const Bundle& bundle) {
+  BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; ++i) store(values + i * kLanes, bundle[i]);
+}
+
+template <int kCount>
+BITLEAN_INLINE void apply_polynomial(Bundle& x, const float (&ascending)[kCount]) {
+  Bundle sum;
+  assign(sum, [&](int) { return splat(ascending[kCount - 1]); });
+  BITLEAN_UNROLL for (int power = kCount - 2; power >= 0; --power) {
+    assign(sum, [&](int i) { return multiply_add(sum[i], x[i], splat(ascending[power])); });
+  }
+  assign(x, [&](int i) { return sum[i]; });
 }
 
 constexpr float kLog2E = 1.44269504f;
 
 // 2^x, for x up to 126. It stops at 2^-60, since subnormal products are slow.
-BITLEAN_INLINE Floats power_of_two(Floats x) {
+BITLEAN_INLINE void apply_power_of_two(Bundle& x) {
   constexpr float kMinimax[] = {1.00000007f,   0.693146967f,   0.240221196f,
                                 0.0555071329f, 0.00967554914f, 0.0013276492f};
-  x = max(splat(-60.0f), x);
-  const Floats rounded = x + splat(0x1.8p23f + 127);  // its low bits are the biased exponent
-  const Floats fraction = x - (rounded - splat(0x1.8p23f + 127));
-  return polynomial(fraction, kMinimax) * from_bits(bits_of(rounded) << 23);
+  const Floats rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
+  Bundle whole;
+  assign(x, [&](int i) { return max(splat(-60.0f), x[i]); });
+  assign(whole, [&](int i) { return x[i] + rounder; });
+  assign(x, [&](int i) { return x[i] - (whole[i] - rounder); });
+  apply_polynomial(x, kMinimax);
+  assign(x, [&](int i) { return x[i] * from_bits(bits_of(whole[i]) << 23); });
 }
 
 // max(x, 0) - |x| * P(normal > |x|), by a minimax fit to the logarithm of that tail: within 6e-7.
-BITLEAN_INLINE Floats gelu(Floats x) {
+BITLEAN_INLINE void apply_gelu(float* values) {
   constexpr float kLogTail[] = {-1.0000051f,    -1.15098223f,   -0.459620196f,
                                 -0.0521315121f, 0.00719430539f, -0.000487615268f};
-  const Floats size = from_bits(magnitude_bits(x));
-  return max(splat(0.0f), x) - size * power_of_two(polynomial(size, kLogTail));
+  auto x = [&](int i) { return load(values + i * kLanes); };
+  auto size = [&](int i) { return from_bits(magnitude_bits(x(i))); };
+  Bundle y;
+  assign(y, size);
+  apply_polynomial(y, kLogTail);
+  apply_power_of_two(y);
+  assign(y, [&](int i) { return max(splat(0.0f), x(i)) - size(i) * y[i]; });
+  store(values, y);
 }
 
-BITLEAN_INLINE Floats times_sigmoid(Floats x, Floats of) {
-  return x / (splat(1.0f) + power_of_two(min(splat(60.0f), of * splat(-kLog2E))));
+// x * sigmoid(x * (linear + cubic * x * x))
+BITLEAN_INLINE void apply_gate(float* values, float linear, float cubic) {
+  auto x = [&](int i) { return load(values + i * kLanes); };
+  Bundle y;
+  assign(y, [&](int i) {
+    const Floats slope = multiply_add(x(i) * splat(-kLog2E * cubic), x(i), splat(-kLog2E * linear));
+    return min(splat(60.0f), x(i) * slope);
+  });
+  apply_power_of_two(y);
+  assign(y, [&](int i) { return x(i) / (splat(1.0f) + y[i]); });
+  store(values, y);
 }
 
 inline void activate(float* values, int64_t count, int64_t activation) {
-  auto apply = [&](const auto& function) {
-    for (float* group = values; group < values + count; group += kGroup) {
-      BITLEAN_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-        store(group + i, function(load(group + i)));
-      }
-    }
-  };
-  if (activation == BITLEAN_GELU) apply([](Floats x) { return gelu(x); });
-  if (activation == BITLEAN_RELU) apply([](Floats x) { return max(splat(0.0f), x); });
-  if (activation == BITLEAN_SILU) apply([](Floats x) { return times_sigmoid(x, x); });
-  if (activation == BITLEAN_GELU_TANH) {
-    apply([](Floats x) {
-      return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
-    });
+  if (activation == BITLEAN_IDENTITY) return;
+  for (float* some = values; some < values + count; some += kBundle) {
+    if (activation == BITLEAN_GELU) apply_gelu(some);
+    if (activation == BITLEAN_GELU_TANH) apply_gate(some, 1.59576912f, 0.0713548163f);
+    if (activation == BITLEAN_SILU) apply_gate(some, 1, 0);
+    if (activation != BITLEAN_RELU) continue;
+    for (int i = 0; i < kBundle; i += kLanes) store(some + i, max(splat(0.0f), load(some + i)));
   }
 }
 

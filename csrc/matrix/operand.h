@@ -8,7 +8,7 @@ namespace bitlean::BITLEAN_ISA {
 
 constexpr int kTileRows = 6;
 
-// Products are summed as integers over this many columns, and then added up as floats.
+// The columns whose products share an accumulator. A span's sum is always an exact integer.
 constexpr int kIntegerDepth = kNarrowSums ? kGroup : kSpan;
 
 // One span of a tile's rows.

@@ -157,6 +157,13 @@ inline void finish_block(const Operand& input, const BitleanWeight& weight, cons
   for (int64_t row = block.row; row < block.row + block.rows; ++row) {
     float* span = sums[row - block.row];
     const float* kept = input.kept(row);
+    if (epilogue.output && row + 4 < block.row + block.rows) {
+      // Its rows are too far apart for the processor to guess the next.
+      const int size = epilogue.dtype == BITLEAN_FLOAT32 ? 4 : 2;
+      char* later =
+          static_cast<char*>(epilogue.output) + ((row + 4) * weight.rows + block.column) * size;
+      for (int i = 0; i < count * size; i += 64) __builtin_prefetch(later + i, 1);
+    }
     for (int first = 0; first < padded; first += kGroup) {
       Floats group[kGroupVectors];
       BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {

@@ -19,45 +19,63 @@ struct Prefetcher {
   }
 };
 
+// Adds the products of one group of columns, and moves `panel` past them.
+template <int kRows>
+BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t* codes,
+                              const uint8_t*& panel, Prefetcher& ahead) {
+  ahead.fetch(pieces(kPanel, 4));
+  BITLEAN_UNROLL for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
+    Ints weights[kTileVectors];
+    BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] =
+        load_quads(panel + 4 * kLanes * v);
+    BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+      uint32_t quad;
+      memcpy(&quad, codes + r * kSpan + k, 4);
+      BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        totals[r][v] = add_products(totals[r][v], weights[v], splat(quad));
+      }
+    }
+  }
+}
+
+template <int kRows, class Body>
+BITLEAN_INLINE void for_each_vector(const Body& body) {
+  BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+    BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) body(r, v);
+  }
+}
+
 // `panel` is [depth / 4][kPanel][4] codes plus 128. Rows of `sums` are kSpan apart.
 template <int kRows>
 __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* panel, int64_t depth,
                                          float* sums, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (; depth > 0; depth -= kSpan, ++tile) {
-    const int64_t count = least(depth, kSpan);
-    _Pragma("GCC unroll 1") for (int64_t first = 0; first < count; first += kIntegerDepth) {
-      Ints totals[kRows][kTileVectors];
-      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Ints start = splat(tile->starts[r][uint64_t(first) / kIntegerDepth]);
-        BITLEAN_UNROLL for (Ints& total : totals[r]) total = start;
+    const int64_t groups = least(depth, kSpan) / kGroup;
+    Ints totals[kRows][kTileVectors];
+    auto start = [&](int64_t group) __attribute__((always_inline)) {
+      for_each_vector<kRows>([&](int r, int v) { totals[r][v] = splat(tile->starts[r][group]); });
+    };
+    Ints wide[kRows][kTileVectors];
+    start(0);
+    add_group(totals, tile->codes[0], panel, ahead);
+    for_each_vector<kRows>([&](int r, int v) { wide[r][v] = widen_sums(totals[r][v]); });
+    _Pragma("GCC unroll 1") for (int64_t group = 1; group < groups; ++group) {
+      if constexpr (kNarrowSums) {
+        asm volatile("" : "+m"(wide));  // no registers are left for them
+        start(group);
+        add_group(totals, tile->codes[0] + group * kGroup, panel, ahead);
+        for_each_vector<kRows>(
+            [&](int r, int v) { wide[r][v] = wide[r][v] + widen_sums(totals[r][v]); });
+      } else {
+        add_group(wide, tile->codes[0] + group * kGroup, panel, ahead);
       }
-      const int64_t end = kNarrowSums ? first + kGroup : count;
-      _Pragma("GCC unroll 1") for (int64_t group = first; group < end; group += kGroup) {
-        ahead.fetch(pieces(kPanel, 4));
-        BITLEAN_UNROLL for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
-          Ints weights[kTileVectors];
-          BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            weights[v] = load_quads(panel + 4 * kLanes * v);
-          }
-          BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
-            uint32_t quad;
-            memcpy(&quad, tile->codes[r] + group + k, 4);
-            BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-              totals[r][v] = add_products(totals[r][v], weights[v], splat(quad));
-            }
-          }
-        }
-      }
-      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
-        BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          float* sum = sums + r * kSpan + v * kLanes;
-          const Floats total = signed_to_float(widen_sums(totals[r][v]));
-          store(sum, multiply_add(total, splat(tile->scales[r]), load(sum)));
-        }
-      }
-      asm volatile("" ::: "memory");  // no registers are left to keep the float sums in
     }
+    for_each_vector<kRows>([&](int r, int v) {
+      float* sum = sums + r * kSpan + v * kLanes;
+      store(sum, multiply_add(signed_to_float(wide[r][v]), splat(tile->scales[r]), load(sum)));
+    });
+    asm volatile("" ::: "memory");  // nor for the float sums
   }
   prefetcher = ahead;
 }

@@ -7,9 +7,12 @@
 #define BITLEAN_INLINE inline __attribute__((always_inline))
 #define BITLEAN_UNROLL _Pragma("GCC unroll 16")
 
-// Stops the compiler from regrouping a chain of integer sums, which would spill a tile's registers.
-#ifndef BITLEAN_KEEP_IN_REGISTER
+// Has a vector computed here. Left alone, the compiler regroups chains of sums until they spill,
+// and puts interleaved chains one after another.
+#if defined(__AVX2__) && !defined(BITLEAN_EMULATED)
 #define BITLEAN_KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
+#else
+#define BITLEAN_KEEP_IN_REGISTER(vector)
 #endif
 
 namespace bitlean {

@@ -2,7 +2,7 @@
 // few that its 0.7 releases lack are written out here, lane by lane.
 #pragma once
 
-#define BITLEAN_KEEP_IN_REGISTER(vector)
+#define BITLEAN_EMULATED
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <string.h>

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 # What goes with a model's weights: its configs, its tokenizer, sentence-transformers' modules.
 SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*_Dense*/model.safetensors")
@@ -16,10 +17,22 @@ def model_folder(name: str | os.PathLike[str], patterns: tuple[str, ...]) -> Pat
     if not isinstance(name, str) or folder.exists() or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"{name} is no folder: give a model's folder, or its hub name")
     from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Stays hidden while the files turn out to be in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     try:
         return Path(
-            snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=list(_EXPORTS))
+            snapshot_download(
+                name,
+                allow_patterns=list(patterns),
+                ignore_patterns=list(_EXPORTS),
+                tqdm_class=LateBar,
+            )
         )
     except Exception as error:  # its errors have no common class
         cause = str(error).strip().partition("\n")[0]

@@ -236,7 +236,8 @@ class Encoder:
             contexts *= len(questions)
         if len(questions) != len(contexts):
             raise ValueError(
-                f"there are {len(questions)} questions and {len(contexts)} contexts: give as many of each"
+                f"there are {len(questions)} questions and {len(contexts)} contexts: give as many "
+                "of each"
             )
         check_readable(questions)
         check_readable(contexts)

@@ -119,7 +119,8 @@ def _check_supported(config: BERTConfig) -> None:
     for name, is_unsupported in unsupported.items():
         if is_unsupported:
             raise NotImplementedError(
-                f"Encoder does not support {name}={getattr(config, name)!r}: run this model with transformers"
+                f"Encoder does not support {name}={getattr(config, name)!r}: run this model with "
+                "transformers"
             )
     if (
         config.is_roberta

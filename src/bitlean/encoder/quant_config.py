@@ -26,7 +26,8 @@ _OTHER_ALGORITHMS = (
 @dataclass
 class QuantConfig:
     """`group_size` is the block of W4A16, and `exclude_modules` are globs of layers to leave in
-    float. The other fields belong to algorithms that bitlean lacks, and must keep their defaults."""
+    float. The other fields belong to algorithms that bitlean lacks, and must keep their
+    defaults."""
 
     quant_algo: str | None = None
     kv_cache_quant_algo: str | None = None
@@ -52,7 +53,8 @@ class QuantConfig:
         for field in fields(self):
             if field.name not in used and getattr(self, field.name) != field.default:
                 raise NotImplementedError(
-                    f"{field.name} has no effect on {self.quant_algo or 'a float model'} here: leave it out"
+                    f"{field.name} has no effect on {self.quant_algo or 'a float model'} here: "
+                    "leave it out"
                 )
         if self.group_size not in BLOCKS:
             raise ValueError(f"group_size must be one of {BLOCKS}, not {self.group_size!r}")

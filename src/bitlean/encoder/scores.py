@@ -1,5 +1,6 @@
 """From logits to scores. Each is worked out in float64, so that rounding it to float32 hides any
-difference between the body and the tail of NumPy's loops, and with it a row's place in its batch."""
+difference between the body and the tail of NumPy's loops, and with it a row's place in its
+batch."""
 
 import math
 from collections.abc import Callable

@@ -125,7 +125,8 @@ class SentenceRecipe:
         if name is not None and name not in self.prompts:
             known = ", ".join(map(repr, self.prompts)) or "none"
             raise ValueError(
-                f"this model has no prompt called {name!r} (it has {known}): give its text as prompt"
+                f"this model has no prompt called {name!r} (it has {known}): give its text as "
+                "prompt"
             )
         return (
             text

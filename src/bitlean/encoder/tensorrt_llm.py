@@ -53,7 +53,8 @@ def _exported_config(source: ModelFolder, ranks: int, dtype: str | None) -> BERT
     check_divides(config, ranks)
     if config.intermediate_size != 4 * config.hidden_size:
         warnings.warn(
-            "TensorRT-LLM builds an MLP of 4 times the hidden size, which this model's is not: only "
+            "TensorRT-LLM builds an MLP of 4 times the hidden size, which this model's is not: "
+            "only "
             "bitlean will load it",
             stacklevel=3,
         )
