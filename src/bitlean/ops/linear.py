@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.library import DTYPES, Library, kernels_in_use
-from bitlean.backends.cpu.linear import NativeLinear
+from bitlean.backends.cpu.linear import NativeLinear, has_kernel
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference import linear as reference
 from bitlean.formats.int8_weights import Int8Format
@@ -27,8 +27,8 @@ class _Backend(Protocol):
     def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
 
 
-def _backend_for(tensor: Tensor) -> _Backend:
-    if tensor.is_cpu and tensor.dtype in DTYPES:
+def _backend_for(tensor: Tensor, format: WeightFormat) -> _Backend:
+    if tensor.is_cpu and tensor.dtype in DTYPES and has_kernel(format):
         kernels = kernels_in_use()
         if kernels.library:
             return _native(kernels.library, kernels.name)
@@ -55,7 +55,7 @@ def encode(format: WeightFormat, weight: Tensor) -> Matrix:
     with torch.inference_mode(False), torch.no_grad():
         if weight.is_meta:
             return Matrix.whole(format, format.empty_parts(weight.device))
-        return Matrix.whole(format, _backend_for(weight).encode(format, weight))
+        return Matrix.whole(format, _backend_for(weight, format).encode(format, weight))
 
 
 def _check_input(input: Tensor, width: int, matrix: Matrix) -> None:
@@ -95,13 +95,13 @@ def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Ten
     format = matrix.format
     if type(format) is Int8Format and format.threshold:
         return _linear_with_outliers(input, matrix, format, bias)
-    return _backend_for(input).linear(input, matrix, bias)
+    return _backend_for(input, format).linear(input, matrix, bias)
 
 
 def _linear_with_outliers(
     input: Tensor, matrix: Matrix, format: Int8Format, bias: Tensor | None
 ) -> Tensor:
-    backend, unrounded = _backend_for(input), matrix._replace(format=format.with_float_inputs())
+    backend, unrounded = _backend_for(input, format), matrix._replace(format=format.with_float_inputs())
     rows = input.reshape(-1, format.columns)
     (columns,) = (rows.abs() >= format.threshold).any(0).nonzero(as_tuple=True)
     if not len(columns):
@@ -157,7 +157,7 @@ def _linear_backward(
     _check_input(input, rows, matrix)
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.format.columns))
-    return _backend_for(input).linear_backward(input, matrix)
+    return _backend_for(input, matrix.format).linear_backward(input, matrix)
 
 
 @_linear.register_fake

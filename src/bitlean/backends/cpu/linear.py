@@ -36,6 +36,10 @@ def describe(matrix: Matrix, kind: int | None = None) -> bytes:
     )
 
 
+def has_kernel(format: WeightFormat) -> bool:
+    return format.scheme in _KINDS
+
+
 class NativeLinear:
     """Takes CPU tensors that are not empty, of the dtypes that the library knows."""
 
