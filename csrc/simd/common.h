@@ -5,7 +5,11 @@
 #include <string.h>
 
 #define BITLEAN_INLINE inline __attribute__((always_inline))
+#ifdef BITLEAN_EMULATED
+#define BITLEAN_UNROLL  // it would only lengthen the build
+#else
 #define BITLEAN_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 // Has a vector computed here. Left alone, the compiler regroups chains of sums until they spill,
 // and puts interleaved chains one after another.

@@ -78,3 +78,6 @@ inline __m256i add_quad_products(__m256i sums, __m256i a, __m256i b) {
 #define _mm512_reduce_add_epi32(a) emulated::reduce(a, [](auto x, auto y) { return x + y; })
 #define _mm512_reduce_max_epu32(a) emulated::reduce(a, [](auto x, auto y) { return x > y ? x : y; })
 #define _mm512_reduce_min_epu32(a) emulated::reduce(a, [](auto x, auto y) { return x < y ? x : y; })
+// SIMDe 0.7 gives this alias the arguments of the masked form.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -182,3 +182,22 @@ def test_convert_writes_a_folder_for_the_encoder(model, tmp_path, capsys):
     assert Encoder.from_pretrained(tmp_path).classify("so") == Encoder.from_pretrained(
         model, "nf4"
     ).classify("so")
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("text,type\ngreat,praise\nwhy so,question\nso,rant\n", ["great", "why so", "so"]),
+        ("id,text,shop\n1,great,Aldi\n2,so,Target\n3,a,Lidl\n", ["great", "so", "a"]),
+        ("id,feedback\n1,great\n2,question\n", ["great", "question"]),
+        ('text\ngreat\n""\n\nText\nso, so\n', ["great", "", "Text", "so, so"]),
+        ("text,label\ngreat,a\n,\nawful,b\n", ["great", "", "awful"]),
+        ("id,text\n" + '1,a 5" film\n2,"great\nfilm"\n' * 150, ['a 5" film', "great\nfilm"] * 150),
+        ('{"text": "great"}\n' * 9 + '{"txt": "so"}\n' * 9, ["great"] * 9 + [""] * 9),
+    ],
+    ids=range(7),
+)
+@pytest.mark.usefixtures("chunk_size")
+def test_no_row_is_lost(model, tmp_path, capsys, content, texts):
+    (tmp_path / "in.csv").write_text(content)
+    assert [row["text"] for row in predictions(capsys, model, tmp_path / "in.csv")] == texts

@@ -91,7 +91,8 @@ def test_what_cannot_be_converted_is_listed_with_its_reason():
         nn.Embedding(4, 4, max_norm=1),
         nn.LazyLinear(3),
     )
-    text = str(bitlean.summary(bitlean.quantize(model, embeddings=True)))
+    with pytest.warns(UserWarning, match="most weights stay in float"):
+        text = str(bitlean.summary(bitlean.quantize(model, embeddings=True)))
     for reason in ("Conv2d is no linear", "computed from other", "max_norm", "1 of 5 layers"):
         assert reason in text
 

@@ -141,7 +141,7 @@ def test_a_saved_encoder_gives_the_same_bits(matrix_kernels, tmp_path, scheme):
     shutil.rmtree(tmp_path / "float")
     for _ in range(2):
         encoder.save_pretrained(tmp_path / "saved")
-        again = Encoder.from_pretrained(tmp_path / "saved", **{} if scheme else {"quant": None})
+        again = Encoder.from_pretrained(tmp_path / "saved")
         assert (again.quant, again.labels) == (scheme, ["no", "yes"])
         assert again.classify(texts) == encoder.classify(texts)
         encoder = again
@@ -257,3 +257,14 @@ def test_sizes_that_do_not_divide_are_refused(tmp_path, capsys):
     ]:
         with pytest.raises(error, match=message):
             Encoder.from_pretrained(tmp_path / "hf", mapping=mapping)
+
+
+def test_a_saved_folder_remembers_its_options(tmp_path):
+    save_encoder(tmp_path / "float")
+    quant = QuantConfig("W4A16", exclude_modules=["mlp.fc"])
+    Encoder.from_pretrained(tmp_path / "float", quant, max_length=10).save_pretrained(
+        tmp_path / "saved"
+    )
+    for given in ([], [quant], ["nf4"]):
+        again = Encoder.from_pretrained(tmp_path / "saved", *given)
+        assert (again.quant, again.config.quantization, again.max_length) == ("nf4", quant, 10)

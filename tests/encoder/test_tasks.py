@@ -262,3 +262,18 @@ def test_refusals(tmp_path, call, error, message):
     save_encoder(tmp_path)
     with pytest.raises(error, match=message):
         call(Encoder.from_pretrained(tmp_path))
+
+
+def test_settings_that_are_saved_with_a_model_hold(tmp_path):
+    save_encoder(tmp_path, "ForSequenceClassification", num_labels=1)
+    plain = Encoder.from_pretrained(tmp_path)
+    settings = {"truncate_dim": 8, "prompts": {"q": "so "}, "default_prompt_name": "q"}
+    write_json(tmp_path / "config_sentence_transformers.json", settings)
+    write_json(
+        tmp_path / "tokenizer_config.json", {"truncation_side": "left", "model_max_length": 8}
+    )
+    encoder = Encoder.from_pretrained(tmp_path)
+    assert encoder.rerank("a", ["book"]) == plain.rerank("so a", ["book"])
+    with pytest.warns(UserWarning, match="over 8 tokens"):
+        vector = encoder.embed("great " * 9 + "a a a a a film")
+    np.testing.assert_array_equal(vector, plain.embed("a a a a a film")[:8])

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import accelerate
 import bitsandbytes
 import peft
 import pytest
@@ -222,3 +223,36 @@ def test_ours_fail_without_bitlean_and_theirs_load_without_bitsandbytes(tmp_path
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.stdout.startswith("refused"), result.stderr
     assert "7 of 9 layers are quantized" in result.stdout, result.stderr
+
+
+def test_offloading_is_refused(language_model, tmp_path):
+    options = {"quantization_config": BitleanConfig("nf4"), "offload_folder": tmp_path}
+    for placement in (
+        {"device_map": {"": "disk"}},
+        {"device_map": "auto", "max_memory": {"cpu": "10KB"}},
+    ):
+        with pytest.raises(ValueError, match="memory of one device"):
+            AutoModelForCausalLM.from_pretrained(language_model, **options, **placement)
+
+
+def test_layers_that_a_model_keeps_in_float32_reload_so(tmp_path):
+    config = transformers.T5Config(
+        vocab_size=12, d_model=32, d_ff=32, d_kv=16, num_layers=1, num_heads=2
+    )
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path / "float")
+    options = {"dtype": torch.half, "quantization_config": BitleanConfig()}
+    model = transformers.T5EncoderModel.from_pretrained(tmp_path / "float", **options)
+    model.save_pretrained(tmp_path / "int8")
+    again = transformers.T5EncoderModel.from_pretrained(tmp_path / "int8")
+    assert again.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype is torch.float32
+    assert_same(again(IDS)[0], model(IDS)[0])
+
+
+def test_load_ties_a_model_that_was_built_empty(language_model):
+    with accelerate.init_empty_weights():
+        model = AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(language_model)
+        )
+    assert_same(
+        bitlean.load(model, language_model).eval()(IDS).logits, load(language_model)(IDS).logits
+    )

@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -350,3 +351,14 @@ def test_bad_inputs(build):
     module.bias = nn.Parameter(torch.zeros(3))
     with pytest.raises(RuntimeError, match="bias must have shape"):
         module(torch.randn(2, 8))
+
+
+def test_accelerates_empty_weights():
+    with accelerate.init_empty_weights():
+        module = Linear4bit(64, 8)
+    module.load_state_dict(nn.Linear(64, 8).state_dict(), assign=True)
+    assert module(torch.randn(2, 64)).isfinite().all()
+
+
+def test_freezing_keeps_the_threshold():
+    assert bitlean.quantize(Linear8bitLt(64, 8, threshold=6)).threshold == 6

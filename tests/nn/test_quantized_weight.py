@@ -78,6 +78,9 @@ def test_embedding_decodes_only_its_rows(request, scheme, width):
         lambda w: w.mul_(2),
         lambda w: w.__setitem__(0, 1.0),
         lambda w: w[:2].zero_(),
+        lambda w: w.data[0].zero_(),
+        lambda w: w[:, :4][1].__iadd__(1),
+        lambda w: nn.init.normal_(w.view(-1)),
         lambda w: w.requires_grad_(),
         lambda w: setattr(w, "requires_grad", True),
         lambda w: setattr(w, "data", torch.zeros(4, 8)),
@@ -102,3 +105,9 @@ def test_overwriting_quantizes():
     assert not weight.any()
     with pytest.raises(ValueError, match="NaN or infinity"):
         weight.copy_(floats / 0)
+
+
+def test_a_copy_that_is_mostly_rounded_away_warns():
+    weight = layer("nf4", 64, 64).weight
+    with pytest.warns(UserWarning, match="rounding loses"):
+        weight.data.copy_(weight.data * (1 + 0.01 * torch.randn(64)))

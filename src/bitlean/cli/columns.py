@@ -31,6 +31,7 @@ _PAIRS = [
         for second in ("sentence", "passage", "document")
     ),
 ]
+_ASKING_PAIRS = [("question", "context"), ("question", "text"), ("query", "text")]
 _LABELS = [
     *("label", "labels", "goldlabel", "class", "target", "category", "sentiment", "intent"),
     *("topic", "emotion", "isduplicate", "y"),
@@ -45,10 +46,13 @@ class ColumnNames(NamedTuple):
     text_pair: str | None = None
     label: str | None = None
 
-    def header_score(self, keys: list[str]) -> int:
+    def has_text(self, keys: list[str]) -> bool:
         texts = [column_key(self.text)] if self.text else _TEXTS + [pair[0] for pair in _PAIRS]
+        return any(key in texts for key in keys)
+
+    def header_score(self, keys: list[str]) -> int:
         labels = [column_key(self.label)] if self.label else _LABELS
-        return any(key in texts for key in keys) + any(key in labels for key in keys)
+        return self.has_text(keys) + any(key in labels for key in keys)
 
 
 class Columns(NamedTuple):
@@ -64,7 +68,7 @@ def find_columns(table: Table, named: ColumnNames) -> Columns:
 
 def find_text_columns(table: Table, named: ColumnNames, pairs: bool) -> tuple[int, ...]:
     """For a table that need not have labels."""
-    known = [("question", "context"), *_PAIRS] if pairs else []
+    known = [*_PAIRS, *_ASKING_PAIRS] if pairs else []
     return _find(table, named, known, needs_label=False)[0]
 
 

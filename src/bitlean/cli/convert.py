@@ -84,7 +84,9 @@ def _write_encoder(source: Path, arguments: Namespace) -> str:
             raise UserError("--tp must be 1 or more")
         tensorrt_llm.export(ModelFolder(source), arguments.output, ranks, arguments.dtype)
         return f"{ranks} rank{'s' * (ranks > 1)} in TensorRT-LLM's layout"
-    quant: Any = Quantization(arguments.quant or "int8", tuple(arguments.skip or ()))
+    quant: Any = arguments.quant or "int8"
+    if arguments.skip:
+        quant = Quantization(quant, tuple(arguments.skip))
     encoder = Encoder.from_pretrained(source, quant)
     with new_model_folder(arguments.output) as folder:
         encoder.save_pretrained(folder)

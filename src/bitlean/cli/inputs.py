@@ -16,7 +16,8 @@ from tqdm import tqdm
 from bitlean.cli.columns import ColumnNames, find_text_columns
 from bitlean.cli.examples import cell_text
 from bitlean.cli.messages import UserError, note
-from bitlean.cli.tables import JSON_SUFFIXES, column_key, starts_like_json, stream_tables
+from bitlean.cli.table_streams import stream_tables
+from bitlean.cli.tables import HEADER_WITHIN, JSON_SUFFIXES, column_key, starts_like_json
 from bitlean.cli.text_files import name_of, stream_lines
 from bitlean.formats.schemes import SCHEMES
 
@@ -116,42 +117,68 @@ def read_inputs(
 def _inputs(
     arguments: Namespace, chunks: Iterator[list[str]], pairs: bool
 ) -> Iterator[list[Input]]:
-    if (first := next(chunks, None)) is None:
-        return
-    path, chunks = name_of(arguments.file), chain([first], chunks)
+    path = name_of(arguments.file)
     named = ColumnNames(arguments.text_column, getattr(arguments, "text_pair_column", None))
-    if arguments.lines or not (any(named) or _looks_like_a_table(path, first)):
-        count = 0
-        for chunk in chunks:
-            yield [Input(line, (text,)) for line, text in enumerate(chunk, count + 1)]
-            count += len(chunk)
+    start: list[str] = []
+    while (
+        not "".join(start).strip("[ \t{")
+        and len(start) < HEADER_WITHIN
+        and (chunk := next(chunks, None))
+    ):
+        start += chunk
+    if not start:
         return
+    chunks = chain([start], chunks)
+    if not arguments.lines and (any(named) or _looks_like_a_table(path, start)):
+        yield from _table_inputs(path, chunks, named, pairs)
+        return
+    if not arguments.lines:
+        note(f"{path}: each line is a text")
+    count = 0
+    for chunk in chunks:
+        yield [Input(line, (text,)) for line, text in enumerate(chunk, count + 1)]
+        count += len(chunk)
 
+
+def _table_inputs(
+    path: Path, chunks: Iterator[list[str]], named: ColumnNames, pairs: bool
+) -> Iterator[list[Input]]:
     names: list[str] = []
-    for table in stream_tables(path, chunks, named.header_score):
-        if not table.rows:
-            continue
-        if not names:
+    gaps, first_gap = 0, 0
+    for table in stream_tables(path, chunks, named.has_text):
+        if table.columns and not names:
             try:
                 names = [table.columns[i] for i in find_text_columns(table, named, pairs)]
             except UserError as error:
                 raise UserError(f"{error}. --lines takes each line for a text") from None
             note(f"{path}: text in {' and '.join(map(repr, names))}")
-        columns = find_text_columns(table, ColumnNames(*names), pairs)
-        yield [
-            Input(line, tuple(cell_text(table, line, column, cells[column]) for column in columns))
+        # Some JSON records lack a key that others have.
+        places = {name.casefold(): index for index, name in enumerate(table.columns)}
+        places |= {name: index for index, name in enumerate(table.columns) if name in names}
+        columns = [places.get(name, places.get(name.casefold())) for name in names]
+        inputs = [
+            Input(
+                line,
+                tuple("" if i is None else cell_text(table, line, i, cells[i]) for i in columns),
+            )
             for line, cells in table.rows
         ]
+        empty = [input.line for input in inputs if not all(input.texts)]
+        gaps, first_gap = gaps + len(empty), first_gap or min(empty, default=0)
+        yield inputs
+    if gaps:
+        note(f"{path}: {gaps:,} rows lack a text, from line {first_gap} on; it was read as empty")
 
 
 def _looks_like_a_table(path: Path, lines: list[str]) -> bool:
     """Without a telling extension, its first line must be JSON, or a header with a text column."""
     if path.suffix.lower() in _TABLE_SUFFIXES or starts_like_json(lines):
         return True
+    first = next((line for line in lines if line.strip()), "")
     for delimiter in "\t,;|":
-        names = next(csv.reader([lines[0][:4096]], delimiter=delimiter), [])
+        names = next(csv.reader([first[:4096]], delimiter=delimiter), [])
         # Prose has spaces after its commas.
         is_header = len(names) > 1 and all(re.fullmatch(r"|\S+( \S+){0,2}", name) for name in names)
-        if is_header and ColumnNames().header_score(list(map(column_key, names))):
+        if is_header and ColumnNames().has_text(list(map(column_key, names))):
             return True
     return False

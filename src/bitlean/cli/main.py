@@ -2,8 +2,11 @@
 
 import argparse
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import bitlean
 from bitlean.backends.cpu.library import select_kernels
@@ -26,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         _check_environment()
-        arguments.run(arguments)
+        with _tidy_on_termination():
+            arguments.run(arguments)
     except BrokenPipeError:
         # The reader, such as head, has had enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -38,6 +42,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"bitlean: interrupted. {interruption}".rstrip())
         return _INTERRUPTED
     return 0
+
+
+@contextmanager
+def _tidy_on_termination() -> Iterator[None]:
+    """Unwinding removes unfinished files, which being killed would leave."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _check_environment() -> None:

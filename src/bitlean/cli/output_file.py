@@ -11,6 +11,8 @@ from bitlean.cli.messages import UserError
 
 
 def check_output(path: Path, input: Path, overwrite: bool) -> None:
+    if path == Path("-"):
+        raise UserError("this cannot go to standard output: give -o a file")
     if path.is_dir():
         raise UserError(f"{path} is a folder: give -o a file")
     if not path.parent.is_dir():

@@ -28,7 +28,7 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
         help="the second text of a pair, or a question's context",
     )
     add("-o", "--output", metavar="PATH", type=Path, help="the file to write (standard output)")
-    add("--format", choices=["jsonl", "csv"], help="(csv if PATH ends so, else jsonl)")
+    add("--format", choices=["jsonl", "csv"], help="(csv if PATH ends in .csv or .tsv, else jsonl)")
 
 
 def _run(arguments: Namespace) -> None:
@@ -37,9 +37,8 @@ def _run(arguments: Namespace) -> None:
     path = None if arguments.output == Path("-") else arguments.output
     if path:
         check_output(path, arguments.file, arguments.overwrite)
-    is_csv = (
-        arguments.format == "csv" if arguments.format else path and path.suffix.lower() == ".csv"
-    )
+    suffix = path.suffix.lower() if path else ""
+    is_csv = arguments.format == "csv" if arguments.format else suffix in (".csv", ".tsv")
     chunks, count = open_inputs(arguments), 0
     with (
         encoder_for(arguments) as encoder,
@@ -53,7 +52,7 @@ def _run(arguments: Namespace) -> None:
             )
         if head == "token" and arguments.text_pair_column:
             raise UserError("this model tags single texts: leave out --text-pair-column")
-        write = CsvWriter(marked=bool(path)).write if is_csv else write_json_lines
+        write = CsvWriter(bool(path), tabs=suffix == ".tsv").write if is_csv else write_json_lines
         for batch in read_inputs(arguments, chunks, pairs=head != "token"):
             write(file, _predict(encoder, head, batch))
             file.flush()

@@ -60,6 +60,12 @@ def _load_quantized(source: Path, arguments: Namespace) -> Any:
             f"the weights of {arguments.model} do not fit its config.json: {listed(missing, 2)} "
             "would start at random. Fetch or export the model again"
         )
+    if loading["unexpected_keys"] and not config.get("architectures"):
+        raise UserError(
+            f"{listed(sorted(loading['unexpected_keys']), 2)} would be lost, since config.json "
+            "does "
+            'not say what the model is: add "architectures" to it'
+        )
     return model
 
 

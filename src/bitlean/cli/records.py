@@ -36,12 +36,13 @@ def write_json_lines(file: BinaryIO, records: list[Record]) -> None:
 class CsvWriter:
     """A row for each record, or for each of its entities. Excel needs the byte order mark."""
 
-    def __init__(self, marked: bool) -> None:
+    def __init__(self, marked: bool, tabs: bool) -> None:
+        self._delimiter = "\t" if tabs else ","
         self._start: str | None = "\ufeff" if marked else ""
 
     def write(self, file: BinaryIO, records: list[Record]) -> None:
         rows = [row for record in records for row in _flat(_rounded(record))]
-        writer = csv.writer(text := io.StringIO())
+        writer = csv.writer(text := io.StringIO(), delimiter=self._delimiter)
         if self._start is not None:
             text.write(self._start)
             writer.writerow(rows[0])

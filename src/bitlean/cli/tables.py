@@ -3,10 +3,9 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +15,7 @@ from bitlean.cli.text_files import MAX_BYTES, read_text
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _DELIMITERS = "\t,;|"
-_NO_DELIMITER = "\x1f"  # for a table of one column
-_MAX_QUOTED_FIELD = 2**21  # characters on several lines, in a stream
-_HEADER_WITHIN = 50  # lines
+HEADER_WITHIN = 50  # lines
 _QUOTED_FIELD = re.compile(r' *"((?:[^"]|"")*+)" *')
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
@@ -48,86 +45,26 @@ def column_key(name: str) -> str:
 
 def read_table(path: Path, header_score: HeaderScore, encoding: str | None = None) -> Table:
     """Read a table. `header_score` counts the roles, up to 2, that a line's column keys fill."""
-    return _parse_table(path, read_text(path, encoding).split("\n"), header_score)
+    return parse_table(path, read_text(path, encoding).split("\n"), header_score)
 
 
-def stream_tables(
-    path: Path, chunks: Iterator[list[str]], header_score: HeaderScore
-) -> Iterator[Table]:
-    """Read a table as `read_table` does, some rows at a time. In JSON, the columns may vary."""
-    lines: list[str] = []
-    while len(lines) < 4 * _HEADER_WITHIN and (chunk := next(chunks, None)):
-        lines += chunk
-        if _is_json_line(lines[0]):
-            break
-    first = next((line.strip() for line in lines if line.strip()), "")
-    if _is_json_line(first):
-        count = 0
-        for chunk in chain([lines], chunks):
-            yield _read_json(path, "\n".join(chunk), count + 1)
-            count += len(chunk)
-    elif not first or first.startswith("```") or _is_json(path, lines):
-        yield _parse_table(path, _all_lines(path, chain([lines], chunks)), header_score)
-    else:
-        header = _find_header(lines, header_score)
-        if header_score([column_key(first)]):
-            header = (
-                next(i for i, line in enumerate(lines) if line.strip()),
-                _NO_DELIMITER,
-                [first.strip('"')],
-            )
-        count = header[0] + 1
-        for chunk in _whole_records(chain([lines[count:]], chunks)):
-            yield _read_rows(path, chunk, count + 1, *header)
-            count += len(chunk)
-
-
-def _is_json_line(line: str) -> bool:
-    return bool(re.fullmatch(r'\s*\{\s*".*\}[\s,]*', line))
-
-
-def _all_lines(path: Path, chunks: Iterable[list[str]]) -> list[str]:
-    lines, size = [], 0
-    for chunk in chunks:
-        lines += chunk
-        if (size := size + sum(map(len, chunk))) > MAX_BYTES:
-            raise UserError(f"{path} is too large to read whole: save it as JSON Lines or CSV")
-    return lines
-
-
-def _whole_records(chunks: Iterable[list[str]]) -> Iterator[list[str]]:
-    """Regroup lines so that no group ends in a quoted field, unless its quote is a stray one."""
-    held: list[str] = []
-    quotes = 0
-    for chunk in chunks:
-        end = 0
-        for line in chunk:
-            held.append(line)
-            quotes += line.count('"')
-            end = end if quotes % 2 else len(held)
-        if not end and sum(map(len, held)) > _MAX_QUOTED_FIELD:
-            end, quotes = len(held), 0
-        yield held[:end]
-        held = held[end:]
-    yield held
-
-
-def _is_json(path: Path, lines: list[str]) -> bool:
+def is_json(path: Path, lines: list[str]) -> bool:
     return path.suffix.lower() in JSON_SUFFIXES or starts_like_json(lines)
 
 
-def _parse_table(path: Path, lines: list[str], header_score: HeaderScore) -> Table:
+def parse_table(path: Path, lines: list[str], header_score: HeaderScore) -> Table:
     filled = [index for index, line in enumerate(lines) if line.strip()]
     if not filled:
         raise UserError(f"{path} is empty: it needs a header and at least one row")
     if lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
         lines[filled[0]] = lines[filled[-1]] = ""  # copied with its Markdown fence
 
-    if _is_json(path, lines):
-        table = _read_json(path, "\n".join(lines))
+    if is_json(path, lines):
+        table = read_json(path, "\n".join(lines))
     else:
-        header = _find_header(lines, header_score)
-        table = _read_rows(path, lines[header[0] + 1 :], header[0] + 2, *header)
+        header = find_header(lines, header_score)
+        table = read_rows(path, lines[header[0] + 1 :], header[0] + 2, *header)
+        table.rows[:] = filter(_width, table.rows)
     if not table.rows:
         raise UserError(f"{path} has no rows of data: add some")
     return table
@@ -138,10 +75,10 @@ def _error(path: Path, line: int, message: str) -> UserError:
 
 
 def starts_like_json(lines: list[str]) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:_HEADER_WITHIN])))
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', "".join(lines[:HEADER_WITHIN])))
 
 
-def _read_json(path: Path, text: str, first_line: int = 1) -> Table:
+def read_json(path: Path, text: str, first_line: int = 1) -> Table:
     records = list(_json_records(path, text, first_line))
     names: dict[str, str] = {}
     for _, record in records:
@@ -179,7 +116,7 @@ def _json_records(path: Path, text: str, line: int) -> Iterator[tuple[int, dict[
         yield line, record
 
 
-def _read_rows(
+def read_rows(
     path: Path,
     lines: list[str],
     first_line: int,
@@ -187,6 +124,7 @@ def _read_rows(
     delimiter: str,
     columns: list[str],
 ) -> Table:
+    """Blank lines are left out, and rows of empty cells kept."""
     while columns and not columns[-1]:
         columns.pop()
     body = [Row(number, [line]) for number, line in enumerate(lines, first_line)]
@@ -208,11 +146,11 @@ def _read_rows(
         row.cells[:] = cells + [""] * (len(columns) - len(cells))
     # Files that were joined end to end repeat their header.
     keys = [column.casefold() for column in columns]
-    rows = [row for row in rows if list(map(str.casefold, row.cells)) != keys]
+    rows = [row for row in rows if not keys[1:] or list(map(str.casefold, row.cells)) != keys]
     return Table(path, header_index + 1, columns, rows)
 
 
-def _find_header(lines: list[str], header_score: HeaderScore) -> tuple[int, str, list[str]]:
+def find_header(lines: list[str], header_score: HeaderScore) -> tuple[int, str, list[str]]:
     csv.field_size_limit(MAX_BYTES)
     candidates = []
     for delimiter in _DELIMITERS:
@@ -221,9 +159,9 @@ def _find_header(lines: list[str], header_score: HeaderScore) -> tuple[int, str,
                 cell.strip()
                 for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             ]
-            for line in lines[: 4 * _HEADER_WITHIN]
+            for line in lines[: 4 * HEADER_WITHIN]
         ]
-        for index, names in enumerate(split[:_HEADER_WITHIN]):
+        for index, names in enumerate(split[:HEADER_WITHIN]):
             count = sum(map(bool, names))
             score = header_score(list(map(column_key, names))) if count > 1 else 0
             # One known word may also be a title's or a row's. Titles come first, so take the last.
@@ -249,8 +187,8 @@ def _width(row: Row) -> int:
 
 def _parse_tabs(path: Path, body: list[Row], width: int) -> list[Row]:
     """Many a TSV has no quoting, and one stray quote must not swallow the lines that follow."""
-    plain = [Row(line, text.split("\t")) for line, (text,) in body if text.strip()]
-    if not all(len(row.cells) >= width >= _width(row) for row in plain):
+    plain = [Row(line, text.split("\t")) for line, (text,) in body if text.strip(" ")]
+    if not all(len(row.cells) >= width >= _width(row) for row in plain if _width(row)):
         with suppress(UserError):
             quoted = _parse_quoted(path, body, "\t")
             if not any("\t" in cell and "\n" in cell for row in quoted for cell in row.cells):
@@ -264,7 +202,7 @@ def _without_field_quotes(rows: list[Row]) -> list[Row]:
         return rows
     for row in rows:
         row.cells[:] = [c.strip()[1:-1].replace('""', '"') if '"' in c else c for c in row.cells]
-    return [row for row in rows if _width(row)]
+    return rows
 
 
 def _parse_quoted(path: Path, body: list[Row], delimiter: str) -> list[Row]:
@@ -282,4 +220,4 @@ def _parse_quoted(path: Path, body: list[Row], delimiter: str) -> list[Row]:
                 "a field opens with a double quote and does not end with one. Put double quotes "
                 'round the whole field, and write those inside it as ""',
             ) from None
-    return [row for row in rows if _width(row)]
+    return [row for row in rows if body[row.line - body[0].line].cells[0].strip(" ")]

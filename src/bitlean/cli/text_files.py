@@ -74,6 +74,8 @@ def _lines_of(path: Path, file: BufferedReader, encoding: str | None) -> Iterato
         except UnicodeDecodeError as error:
             before = "\n" * count + rest + error.object[: error.start].decode(encoding, "replace")
             raise _encoding_error(path, before, f"valid {encoding}") from None
+        except UnicodeError as error:
+            raise UserError(f"{path}: {error}. Name the byte order, as in utf-16-le") from None
         # A carriage return at the very end may yet be followed by its line feed.
         end = len(rest.rstrip("\r")) if data else len(rest)
         *lines, unfinished = _cleaned(rest[:end]).split("\n")

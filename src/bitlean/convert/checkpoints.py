@@ -40,7 +40,10 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     The model may be in float, quantized, or on the meta device. It takes the schemes of a quantized
     checkpoint, and keeps its own dtypes and devices. One that does not fit changes nothing.
     """
-    groups = tied_sites(model)
+    # A transformers model that is built on the meta device may not have tied its weights yet.
+    groups = tied_sites(
+        model, getattr(model, "all_tied_weights_keys", None) if _is_meta(model) else None
+    )
     checkpoint = Checkpoint(weight_files(Path(folder), FILE_NAME))
     state = checkpoint.tensors
     for sites in groups:
@@ -54,7 +57,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
             continue
         old, new = sites[0].weight, state[key]
         if isinstance(new, QuantizedWeight):
-            new = with_threshold(new, getattr(sites[0].module, "threshold", 0) or new.threshold)
+            new = with_threshold(new, sites[0].threshold or new.threshold)
             install(sites, _copy_like(old, new.with_tensors(Tensor.clone)).as_parameter())
         elif isinstance(old, QuantizedWeight) and takes_schemes:
             install(sites, nn.Parameter(_copy_like(old, new.clone())))
@@ -74,6 +77,10 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     model.load_state_dict(rest, strict=False)
     update_config(model)
     return model
+
+
+def _is_meta(model: nn.Module) -> bool:
+    return isinstance(model, nn.Module) and all(param.is_meta for param in model.parameters())
 
 
 def _copy_like(old: Tensor, new: Floats) -> Floats:
@@ -111,5 +118,6 @@ def _check_fit(
         more = f"; and {len(problems) - 3} more" if problems[3:] else ""
         raise CheckpointError(
             f"{files} does not fit this model: {'; '.join(problems[:3])}{more}. Build the model as "
-            "it was when it was saved"
+            "it was when it was saved. transformers renames some models' weights, and then only "
+            "from_pretrained or load_bitsandbytes reads its files"
         )

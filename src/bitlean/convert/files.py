@@ -51,6 +51,10 @@ def read_json(path: Path, kind: type = dict) -> Any:
         return content
 
 
+def optional_json(path: Path) -> dict[str, Any]:
+    return dict(read_json(path)) if path.is_file() else {}
+
+
 def weight_files(folder: Path, own_name: str | None = None) -> list[Path]:
     """The file of that name if there is one, else those of a transformers checkpoint."""
     for name in filter(None, (own_name, "model.safetensors")):

@@ -5,7 +5,20 @@ from pathlib import Path
 from typing import Any
 
 # What goes with a model's weights: its configs, its tokenizer, sentence-transformers' modules.
-SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*_Dense*/model.safetensors")
+SIDE_FILES = (
+    *(
+        "*.json",
+        "*.txt",
+        "*.model",
+        "*.spm",
+        "*.codes",
+        "*.tiktoken",
+        "*.jinja",
+        "LICENSE*",
+        "NOTICE*",
+    ),
+    *("additional_chat_templates/*.jinja", "*_Dense*/model.safetensors"),
+)
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 _EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
 

@@ -24,6 +24,10 @@ _MODEL_FILES = (
     "encoder.safetensors",
     "rank[0-9]*.safetensors",
 )
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "preprocessor_config.json"),
+)
 
 
 def check_replaceable(folder: Path, overwrite: bool, how_to_overwrite: str) -> None:
@@ -55,8 +59,9 @@ def publish_model(written: Path, folder: Path) -> None:
     for path in files:
         flush(path)
     # The config leaves first and comes back last: a mix of two models must not load.
+    held_model = (folder / "config.json").exists()
     (folder / "config.json").unlink(missing_ok=True)
-    for pattern in _MODEL_FILES:
+    for pattern in _MODEL_FILES + _TOKENIZER_FILES * held_model:
         for stale in folder.glob(pattern):
             if not (written / stale.name).exists():
                 stale.unlink()

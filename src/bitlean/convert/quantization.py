@@ -11,6 +11,7 @@ from bitlean.convert.transformers_config import update_config
 from bitlean.formats.schemes import check_scheme, format_for
 from bitlean.nn.linear import Linear8bitLt
 from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.nn.weight_state import with_threshold
 from bitlean.ops.linear import is_finite
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -58,7 +59,8 @@ def quantize(
 
 def quantize_weight(site: Site, floats: Tensor, scheme: str) -> QuantizedWeight:
     rows, columns = floats.shape[::-1] if site.transposed else floats.shape
-    return QuantizedWeight.from_floats(floats, format_for(scheme, rows, columns), site.transposed)
+    weight = QuantizedWeight.from_floats(floats, format_for(scheme, rows, columns), site.transposed)
+    return with_threshold(weight, site.threshold)
 
 
 def install(sites: list[Site], weight: nn.Parameter) -> None:

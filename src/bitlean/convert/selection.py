@@ -1,5 +1,6 @@
 """Which of a model's weights to quantize, and why not the others."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -84,6 +85,13 @@ class Selection:
                 + ". A quantized model changes its scheme by way of bitlean.dequantize"
                 * any(isinstance(param, QuantizedWeight) for param in model.parameters())
             )
+        others = [site for site, _ in plan.skipped if not (site.is_linear or site.is_embedding)]
+        if _size(others) > _size([sites[0] for sites in plan.chosen]):
+            warnings.warn(
+                f"most weights stay in float, such as {others[0].label}: bitlean quantizes only "
+                "linear layers and embedding tables. bitlean.summary(model) lists them",
+                stacklevel=3,
+            )
         return plan
 
     def _reason(self, site: Site, heads: set[nn.Module]) -> str | None:
@@ -109,6 +117,10 @@ class Selection:
         if self.trainable and not site.can_change_class:
             return f"only nn.Linear trains in int8, not {type(site.module).__name__}"
         return None
+
+
+def _size(sites: list[Site]) -> int:
+    return sum(site.weight.numel() for site in sites if not nn.parameter.is_lazy(site.weight))
 
 
 def is_matrix(site: Site) -> bool:

@@ -47,6 +47,10 @@ class Site(NamedTuple):
         return isinstance(self.module, Linear8bitLt) and self.module.has_fp16_weights
 
     @property
+    def threshold(self) -> float:
+        return self.module.threshold if isinstance(self.module, Linear8bitLt) else 0.0
+
+    @property
     def can_change_class(self) -> bool:
         """A user's subclass keeps its own, and with it its forward."""
         return type(self.module) in _OWN_CLASSES

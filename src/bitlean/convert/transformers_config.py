@@ -12,9 +12,14 @@ METHOD = "bitlean"
 
 def update_config(model: nn.Module) -> None:
     """After this, `save_pretrained` writes what `from_pretrained` can read."""
-    top: Any = next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
-    if top is None:
-        return
+    if hasattr(type(model), "base_model_prefix"):
+        _update(model)
+    else:
+        for child in model.children():
+            update_config(child)
+
+
+def _update(top: Any) -> None:
     schemes = [p.scheme for p in top.parameters() if isinstance(p, QuantizedWeight)]
     config = getattr(top.config, "quantization_config", None)
     if schemes:
@@ -26,7 +31,7 @@ def update_config(model: nn.Module) -> None:
             top.config.quantization_config = record
     elif config is not None and dict(config).get("quant_method") == METHOD:
         del top.config.quantization_config
-        for name in ("hf_quantizer", "quantization_method", "is_quantized"):
+        for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
             top.__dict__.pop(name, None)
         for module in top.modules():
             getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)

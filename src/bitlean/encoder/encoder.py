@@ -85,29 +85,30 @@ class Encoder:
         """Load a hub model, or a folder of transformers, TensorRT-LLM or `save_pretrained`.
 
         Args:
-            quant: a scheme of `bitlean.quantize`, a QuantConfig, or None for float. A quantized
-                folder keeps the scheme that it was saved in.
+            quant: a scheme of `bitlean.quantize`, a QuantConfig, or None for float. A
+                folder of `save_pretrained` keeps the scheme that it was saved in.
             mapping: for tensor parallelism, on every process that torchrun starts.
             max_length: the tokens that are read of a text, if not as many as the model says.
             token_budget: the tokens of one batch. It bounds memory, and changes no result.
         """
-        quantization, mapping, device = (
-            Quantization.of(quant),
-            mapping or Mapping(),
-            torch.device(device),
-        )
+        quantization = Quantization.of(quant)
+        mapping, device = mapping or Mapping(), torch.device(device)
         check_mapping(mapping)
         for name, value in (("token_budget", token_budget), ("max_length", max_length or 1)):
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name} must be a whole number from 1 on, not {value!r}")
         folder = ModelFolder(name_or_folder)
-        if saved := folder.own_scheme:
-            if (quant is not _INT8 and quantization != Quantization(saved)) or mapping.tp_size > 1:
+        if folder.is_own:
+            saved, saved_length = folder.saved_options()
+            max_length, scheme = max_length or saved_length, folder.own_scheme
+            agrees = quant is _INT8 or quant in (saved, scheme)
+            if scheme and (not agrees or mapping.tp_size > 1):
                 raise ValueError(
-                    f"{folder.path} was saved in {saved}, for one process: leave out quant and "
+                    f"{folder.path} was saved in {scheme}, for one process: leave out quant and "
                     "mapping, or load the float model that it came from"
                 )
-            quantization = Quantization(saved)
+            if agrees:
+                quant, quantization = saved, Quantization(scheme)
         check_divides(folder.config, mapping.tp_size)
 
         config = folder.config
@@ -134,7 +135,12 @@ class Encoder:
             )
         with new_model_folder(target) as written:
             write_weights(written / OWN_FILE, self._network.weights())
-            self._metadata.write(written)
+            quant = self.config.quantization
+            options = {
+                "quant": quant.quant_algo and quant.to_dict(),
+                "max_length": self._max_length,
+            }
+            self._metadata.write(written, options)
 
     @property
     def max_length(self) -> int:
@@ -275,7 +281,12 @@ class Encoder:
         return Truncator(self._metadata.tokenizer, self._max_length)
 
     def _sequence_logits(self, items: list[Any]) -> list[Floats]:
-        truncator = self._truncator()
+        truncator, prompt = self._truncator(), self._metadata.recipe.default_prompt
+        if prompt:  # a cross-encoder's goes before the query
+            items = [
+                prompt + item if isinstance(item, str) else (prompt + item[0], item[1])
+                for item in items
+            ]
         logits = list(self._network.sequence_logits(truncator.sequences(items)))
         truncator.warn(stacklevel=4)
         return logits

@@ -13,10 +13,12 @@ from bitlean.convert.files import Checkpoint, CheckpointError, read_json, weight
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 from bitlean.encoder.config import BERTConfig
 from bitlean.encoder.layout import Entry, check_divides, head_of
+from bitlean.encoder.quant_config import QuantConfig
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.ops.linear import FLOAT_DTYPES
 
 OWN_FILE = "encoder.safetensors"
+OPTIONS_KEY = "bitlean_encoder"  # in its config.json
 ACTIVATION_NAMES = {
     **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
@@ -68,6 +70,14 @@ class ModelFolder:
                 check_divides(self.config, self.config.mapping.tp_size)
             paths = [self.path / rank_file(rank) for rank in range(self.config.mapping.tp_size)]
             self._checkpoints = [Checkpoint([path]) for path in paths]
+
+    def saved_options(self) -> tuple[str | QuantConfig | None, int | None]:
+        """The `quant` and `max_length` with which a folder of ours was saved."""
+        with naming(self.path / "config.json"):
+            options = self.values.get(OPTIONS_KEY, {})
+            quant, max_length = options.get("quant"), options.get("max_length")
+            saved = QuantConfig.from_dict(quant) if quant else self.own_scheme
+            return saved, None if max_length is None else int(max_length)
 
     @property
     def own_scheme(self) -> str | None:

@@ -1,14 +1,17 @@
 """What a model's folder holds beside its weights. It is kept in memory, to be saved again."""
 
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from bitlean.backends.encoder import Engine, Floats
+from bitlean.convert.files import optional_json
 from bitlean.convert.hub import side_files
 from bitlean.encoder import scores
-from bitlean.encoder.folders import ModelFolder, naming
-from bitlean.encoder.sentence_transformers import SentenceRecipe, optional_json
+from bitlean.encoder.folders import OPTIONS_KEY, ModelFolder, naming
+from bitlean.encoder.sentence_transformers import SentenceRecipe
 from bitlean.encoder.tokenizer import Tokenizer
 
 # tokenizer.json is written anew, and makes vocabularies needless.
@@ -62,10 +65,14 @@ class Metadata:
             return scores.softmax
         return scores.named_function(self._rerank_function or "torch.nn.Sigmoid")
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, options: dict[str, Any]) -> None:
+        """`options` are those of `from_pretrained` that the folder is to remember."""
+        if self.recipe.unsupported:
+            warnings.warn(f"the saved model cannot embed: {self.recipe.unsupported}", stacklevel=3)
         values = {
             name: value for name, value in self._values.items() if name != "quantization_config"
         }
+        values[OPTIONS_KEY] = options
         files = self._files | {Path("config.json"): json.dumps(values, indent=2).encode()}
         if self._tokenizer:
             files[Path("tokenizer.json")] = self._tokenizer.to_json().encode()

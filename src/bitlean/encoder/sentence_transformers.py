@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from bitlean.backends.encoder import POOLINGS, Engine, Floats
-from bitlean.convert.files import Checkpoint, read_json, weight_files
+from bitlean.convert.files import Checkpoint, optional_json, read_json, weight_files
 from bitlean.encoder.folders import naming
 from bitlean.encoder.scores import named_function
 
@@ -28,10 +28,6 @@ _OLD_POOLING_FLAGS = dict(
         strict=True,
     )
 )
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return dict(read_json(path)) if path.is_file() else {}
 
 
 class SentenceRecipe:
@@ -56,10 +52,14 @@ class SentenceRecipe:
             default = settings.get("default_prompt_name")
             self.default_prompt = "" + self.prompts[default] if default else ""
             self.score_function: str | None = settings.get("activation_fn")
+            kept_width = max(int(settings.get("truncate_dim") or 0), 0)
         if (path := folder / "modules.json").is_file():
             with naming(path):
                 for module in read_json(path, list):
                     self._add(module["type"].rpartition(".")[2], folder, module["path"], engine)
+        if 0 < kept_width < self.width:
+            self.width = kept_width
+            self.steps.append(lambda rows: rows[:, :kept_width])
 
     def _add(self, kind: str, folder: Path, name: str, engine: Engine) -> None:
         if Path(name).name != name or name == "..":

@@ -65,7 +65,7 @@ class Truncator:
             groups = [(item,) if isinstance(item, str) else item for item in chunk]
             texts = [text for group in groups for text in group]
             self.has_cut |= any(len(text) > limit for text in texts)
-            ids = iter(self._tokenizer.split([text[:limit] for text in texts]))
+            ids = iter(self._tokenizer.split([self._tokenizer.cut(text, limit) for text in texts]))
             for group in groups:
                 sequence, was_cut = self._tokenizer.fit(islice(ids, len(group)), self._max_length)
                 self.has_cut |= was_cut

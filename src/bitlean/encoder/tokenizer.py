@@ -6,12 +6,20 @@ settings for those are state that threads would share.
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import tokenizers
 
-from bitlean.convert.files import CheckpointError, read_json
+from bitlean.convert.files import CheckpointError, optional_json
 
+Text = TypeVar("Text", str, list[int])
+
+_OVERRULED = {
+    "do_lower_case": ("normalizer", "lowercase"),
+    "strip_accents": ("normalizer", "strip_accents"),
+    "tokenize_chinese_chars": ("normalizer", "handle_chinese_chars"),
+    "add_prefix_space": ("pre_tokenizer", "add_prefix_space"),
+}
 _VOCABULARIES = ("vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 
 
@@ -28,7 +36,8 @@ class _Piece(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, splitter: Any) -> None:
+    def __init__(self, splitter: Any, keeps_end: bool = False) -> None:
+        self.keeps_end = keeps_end  # of a text that is cut
         splitter.no_truncation()
         splitter.no_padding()
         self._splitter = splitter
@@ -43,20 +52,22 @@ class Tokenizer:
         )
         if source is None:
             return None
+        saved = optional_json(folder / "tokenizer_config.json")
         try:
             if source == path:
-                return cls(_with_saved_casing(tokenizers.Tokenizer.from_file(str(path)), folder))
-            from transformers import AutoTokenizer
+                splitter = tokenizers.Tokenizer.from_file(str(path))
+                _apply_saved_settings(splitter, saved)
+            else:
+                from transformers import AutoTokenizer
 
-            return cls(
-                AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-            )
+                splitter = AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False
+                ).backend_tokenizer
+            return cls(splitter, saved.get("truncation_side") == "left")
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 f"{folder} has no tokenizer.json, and building one needs {error.name}: install it"
             ) from error
-        except CheckpointError:
-            raise
         except Exception as error:  # tokenizers raises nothing more precise
             raise CheckpointError(f"cannot load {source}: {error}. Fetch it again") from None
 
@@ -118,24 +129,19 @@ class Tokenizer:
             return self.join(*texts), False
         shorter = min(*map(len, texts), room // 2) if len(texts) == 2 else 0
         longer = int(len(texts) == 2 and len(texts[1]) >= len(texts[0]))
-        cut = [text[: room - shorter if i == longer else shorter] for i, text in enumerate(texts)]
-        return self.join(*cut), True
+        sizes = [room - shorter if index == longer else shorter for index in range(len(texts))]
+        return self.join(*map(self.cut, texts, sizes)), True
+
+    def cut(self, text: Text, size: int) -> Text:
+        return text[max(len(text) - size, 0) :] if self.keeps_end else text[:size]
 
 
-def _with_saved_casing(splitter: Any, folder: Path) -> Any:
+def _apply_saved_settings(splitter: Any, saved: dict[str, Any]) -> None:
     """transformers lets tokenizer_config.json overrule these, and some models rely on that."""
-    path, normalizer = folder / "tokenizer_config.json", splitter.normalizer
-    if path.is_file() and isinstance(normalizer, tokenizers.normalizers.BertNormalizer):
-        saved = read_json(path)
-        names = {
-            "do_lower_case": "lowercase",
-            "strip_accents": "strip_accents",
-            "tokenize_chinese_chars": "handle_chinese_chars",
-        }
-        for theirs, ours in names.items():
-            if isinstance(saved.get(theirs), bool):
-                setattr(normalizer, ours, saved[theirs])
-    return splitter
+    for name, (part, attribute) in _OVERRULED.items():
+        target = getattr(splitter, part)
+        if isinstance(saved.get(name), bool) and hasattr(target, attribute):
+            setattr(target, attribute, saved[name])
 
 
 def windows(length: int, size: int) -> list[range]:

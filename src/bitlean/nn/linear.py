@@ -24,7 +24,8 @@ class QuantizedLinear(nn.Linear):
     the subclasses, so those have a default for each attribute."""
 
     def _freeze(self, format: WeightFormat) -> None:
-        self.weight = QuantizedWeight.from_floats(self.weight, format).as_parameter()
+        # Past register_parameter, which accelerate patches to rebuild a parameter from its class.
+        self._parameters["weight"] = QuantizedWeight.from_floats(self.weight, format).as_parameter()
         add_state_hooks(self)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class QuantizedWeight(Tensor):
             raise ValueError("a weight with NaN or infinity cannot be quantized: mend it first")
         with torch.inference_mode(False):
             matrix = encode(format, floats)
-            return cls(matrix, weight.dtype, transposed, _relative_error(matrix, floats))
+            return cls(matrix, weight.dtype, transposed, sampled_error(matrix, floats))
 
     def like(self, matrix: Matrix | None = None, dtype: torch.dtype | None = None) -> Self:
         """Another tensor on the same memory."""
@@ -131,7 +131,12 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             result = FUNCTIONS[func](*args, **kwargs) if func in FUNCTIONS else NotImplemented
-            return func(*args, **kwargs) if result is NotImplemented else result
+            if result is NotImplemented:
+                result = func(*args, **kwargs)
+                # What passes for a view of it is a copy, and a write to that would be lost.
+                if type(result) is Tensor and result._is_view() and type(result._base) is cls:
+                    return result.as_subclass(_ReadOnly)
+            return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -143,9 +148,33 @@ class QuantizedWeight(Tensor):
         return _on_floats(func, args, kwargs) if result is NotImplemented else result
 
 
+class _ReadOnly(Tensor):
+    """Decoded values, and views of them."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        first = args[0] if args else kwargs.get("tensor")
+        writes = name in ("__setitem__", "__ipow__") or (name[-1:] == "_" and name[:1] != "_")
+        if (writes and type(first) is cls) or type(kwargs.get("out")) is cls:
+            raise frozen_error("a part of it cannot be written to")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            is_alias = (
+                type(result) is Tensor
+                and type(first) is cls
+                and _memory_of(result) == _memory_of(first)
+            )
+            return result.as_subclass(cls) if is_alias else result
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
+
+
 def frozen_error(action: str) -> RuntimeError:
     return RuntimeError(
-        f"a quantized weight is frozen, and {action}. To train or edit it, call "
+        f"a quantized weight is frozen, and {action}. To train it, edit it or merge into it, call "
         "bitlean.dequantize(model) first, or keep its layer in float with skip=[...]"
     )
 
@@ -174,7 +203,7 @@ def unknown_error(device: torch.device) -> Tensor:
     return torch.full((1,), math.nan, dtype=torch.float32, device=device)
 
 
-def _relative_error(matrix: Matrix, floats: Tensor) -> Tensor:
+def sampled_error(matrix: Matrix, floats: Tensor) -> Tensor:
     if floats.is_meta:
         return unknown_error(floats.device)
     step = -(-matrix.rows // _ROWS_SAMPLED_FOR_ERROR)

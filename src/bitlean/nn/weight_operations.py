@@ -1,5 +1,6 @@
 """What torch's functions and operators do with a QuantizedWeight, short of decoding all of it."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -9,7 +10,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from bitlean.backends.matrix import Matrix
-from bitlean.nn.quantized_weight import FUNCTIONS, OPERATORS, Handler, QuantizedWeight, frozen_error
+from bitlean.nn.quantized_weight import (
+    FUNCTIONS,
+    OPERATORS,
+    Handler,
+    QuantizedWeight,
+    frozen_error,
+    sampled_error,
+)
 from bitlean.ops.linear import FLOAT_DTYPES, in_autocast_dtype, linear, linear_backward, linear_now
 
 aten = torch.ops.aten
@@ -203,11 +211,27 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     ):
         floats = source.dequantize() if isinstance(source, QuantizedWeight) else source
         floats = floats if floats.dtype in FLOAT_DTYPES else floats.float()
-        source = QuantizedWeight.from_floats(floats.expand(target.shape), format, target.transposed)
+        floats = floats.expand(target.shape)
+        source = QuantizedWeight.from_floats(floats, format, target.transposed)
+        _warn_if_change_is_lost(target, floats, source)
     for name, part in parts.items():
         part.copy_(source.matrix.parts[name])
     target.error.copy_(source.error)
     return target
+
+
+def _warn_if_change_is_lost(old: QuantizedWeight, floats: Tensor, new: QuantizedWeight) -> None:
+    """Some of PEFT's adapters merge by copying, and cannot be told from any other copy."""
+    if old.is_meta or floats.is_meta:
+        return
+    rows = floats.T if old.transposed else floats
+    change = float(sampled_error(old.matrix, rows.to(old.device)))
+    if float(new.error) > change / 3 > 0:
+        warnings.warn(
+            "rounding loses much of this small change to a quantized weight: to merge an adapter, "
+            "call bitlean.dequantize(model) first",
+            stacklevel=2,
+        )
 
 
 def _overwrite(operator: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -101,7 +101,10 @@ def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Ten
 def _linear_with_outliers(
     input: Tensor, matrix: Matrix, format: Int8Format, bias: Tensor | None
 ) -> Tensor:
-    backend, unrounded = _backend_for(input, format), matrix._replace(format=format.with_float_inputs())
+    backend, unrounded = (
+        _backend_for(input, format),
+        matrix._replace(format=format.with_float_inputs()),
+    )
     rows = input.reshape(-1, format.columns)
     (columns,) = (rows.abs() >= format.threshold).any(0).nonzero(as_tuple=True)
     if not len(columns):

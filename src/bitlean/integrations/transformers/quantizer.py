@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.auto import register_quantizer
@@ -13,6 +14,7 @@ from bitlean.convert.quantization import dequantize, install, quantize_weight
 from bitlean.convert.selection import Plan
 from bitlean.convert.sites import Site, sites_of, tied_sites
 from bitlean.convert.transformers_config import METHOD, update_config
+from bitlean.formats.nibble_weights import TABLES
 from bitlean.integrations.transformers.config import BitleanConfig
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_state import companions, from_tensors, with_threshold
@@ -30,27 +32,46 @@ class BitleanQuantizer(HfQuantizer):
         self._sites: dict[str, Site] = {}
         self._chosen: set[str] = set()
         self._stored_names: set[str] = set()
+        self._element_sizes: dict[str, float] = {}
+        self._own_dtypes: dict[str, torch.dtype] = {}
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        if isinstance(device_map, dict) and len({str(d) for d in device_map.values()}) > 1:
-            raise ValueError(_ONE_DEVICE)
+        devices = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if len(devices) > 1 or "disk" in devices:
+            raise ValueError(
+                "a model that bitlean quantizes lives in the memory of one device, and device_map "
+                f"puts it on {' and '.join(sorted(devices))}: give it a single one with room enough"
+            )
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For device_map="auto"."""
+        return self._element_sizes.get(param_name, param.element_size())
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self._sites = {site.key: site for site in sites_of(model)}
         # transformers reports damage without the file's name, or not at all.
         files = [str(path) for path in kwargs.get("checkpoint_files") or ()]
         checkpoint = Checkpoint(path for path in files if path.endswith(".safetensors"))
+        # Some models keep a few layers in float32, such as T5 in float16.
+        for pattern, dtype in model._get_dtype_plan(model.dtype).items():
+            matches = re.compile(pattern.replace("*", ".*")).search
+            self._own_dtypes |= dict.fromkeys(filter(matches, self._sites), dtype)
         if self.pre_quantized:
-            self._stored_names = {"weight"} | {
-                key.rpartition(".")[2]
+            self._element_sizes = {
+                key: tensor.stored_bytes / tensor.numel()
                 for key, tensor in checkpoint.tensors.items()
                 if isinstance(tensor, QuantizedWeight)
+            }
+            self._stored_names = {"weight"} | {
+                key.rpartition(".")[2] for key in self._element_sizes
             }
         else:
             self._plan = self.quantization_config.selection().plan(
                 model, model.all_tied_weights_keys
             )
             self._chosen = {site.key for sites in self._plan.chosen for site in sites}
+            is_4bit = self.quantization_config.scheme in TABLES
+            self._element_sizes = dict.fromkeys(self._chosen, 0.54 if is_4bit else 1.03)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._chosen
@@ -83,24 +104,27 @@ class BitleanQuantizer(HfQuantizer):
 
     def _assemble(self, by_pattern: dict[str, Tensor], key: str) -> dict[str, Tensor]:
         site = self._sites[key]
+        dtype = self._own_dtypes.get(key, site.weight.dtype)
         names = (site.name, *companions(site.name))
         tensors = {n: by_pattern[_as_pattern(n)] for n in names if _as_pattern(n) in by_pattern}
         if list(tensors) == [site.name]:
             if site.weight.is_floating_point() and not tensors[site.name].is_floating_point():
                 raise ValueError(f"{key} has codes, and no scales: fetch the checkpoint again")
-            return {key: tensors[site.name].to(site.weight.dtype)}
-        weight = from_tensors(tensors, site.name, site.weight.dtype, site.transposed)
+            return {key: tensors[site.name].to(dtype)}
+        weight = from_tensors(tensors, site.name, dtype, site.transposed)
         threshold = weight.threshold or self.quantization_config.threshold
         return {key: with_threshold(weight, threshold).as_parameter()}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-            raise ValueError(_ONE_DEVICE)
         for sites in tied_sites(model):
             if isinstance(sites[0].weight, QuantizedWeight):
                 install(sites, sites[0].weight)
             elif sites[0].key in self._chosen:
                 self._plan.skipped.extend((site, "the checkpoint lacks it") for site in sites)
+        if self._chosen and not any(isinstance(p, QuantizedWeight) for p in model.parameters()):
+            raise ValueError(
+                "the checkpoint has none of this model's linear layers: check its class"
+            )
         Plan([], self._plan.skipped).note_reasons()
         update_config(model)
         self._plan, self._sites = Plan([], []), {}  # the model keeps this object
@@ -124,9 +148,6 @@ class BitleanQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-_ONE_DEVICE = "a model that bitlean quantizes lives on one device: give device_map a single one"
 
 
 def _as_pattern(name: str) -> str:
