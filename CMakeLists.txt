@@ -36,7 +36,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   if(BITLEAN_EMULATE_AVX512)
     target_compile_definitions(bitlean PRIVATE BITLEAN_EMULATE_AVX512)
-    set(emulated ${avx2} -O1 -Wno-psabi
+    set(emulated ${avx2} -Wno-psabi
       -include ${CMAKE_SOURCE_DIR}/tests/backends/emulated_avx512.h)
     set(avxvnni ${emulated})
     set(avx512bw ${emulated})

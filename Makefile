@@ -3,13 +3,15 @@ VENV ?= .venv
 EXTRAS ?= test
 MAKEFLAGS += --no-print-directory
 BIN := $(VENV)/bin
+# Idle threads must not spin, since the workers share the cores.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 TORCH := torch==2.13.0
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 install
 
 test: lint
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,9 +33,9 @@ run-benchmarks: install
 
 # For x86 CPUs without AVX-512. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512: install
-	cmake -S . -B build/emulated -DBITLEAN_EMULATE_AVX512=ON
+	cmake -S . -B build/emulated -DBITLEAN_EMULATE_AVX512=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	cmake --build build/emulated --parallel 2
-	TEST_LIBRARY=build/emulated/libbitlean.so $(BIN)/pytest -q tests/backends
+	TEST_LIBRARY=build/emulated/libbitlean.so $(PYTEST) tests/backends
 
 # Only builds. Needs a cross-compiler (Debian: g++-aarch64-linux-gnu).
 test-aarch64:

@@ -39,4 +39,7 @@ logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 importlib.import_module("benchmarks.report").print_machine()
 for suite in arguments.suites or SUITES:
+    if suite.startswith("encoder") and not arguments.data:
+        print(f"\n{suite} needs --data.")
+        continue
     importlib.import_module(f"benchmarks.{suite}").run(arguments)

@@ -97,9 +97,6 @@ def decision_rows(folder, sentences):
 
 
 def run(arguments):
-    if not arguments.data:
-        print("\nThe encoder's benchmarks need --data.")
-        return
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "texts of over")

@@ -32,9 +32,6 @@ def peak_megabytes(model, lines, work):
 
 
 def run(arguments):
-    if not arguments.data:
-        print("\nThe encoder's benchmarks need --data.")
-        return
     with tempfile.TemporaryDirectory() as name:
         work, rows = Path(name), []
         for index, model in enumerate(MODELS):

@@ -4,20 +4,21 @@ import statistics
 from functools import partial
 
 import numpy as np
+import torch
 import transformers
 
 from benchmarks import data
-from benchmarks.encoder_peers import PEERS, embed
+from benchmarks.encoder_peers import PEERS, THREADS, embed
 from benchmarks.report import print_table, ratio, time_in_turns
 from bitlean.encoder import Encoder
 
 # And how many of the sentences and passages make a turn.
 MODELS = {
-    "sentence-transformers/all-MiniLM-L6-v2": (872, 64),
-    "google-bert/bert-base-uncased": (200, 16),
+    "sentence-transformers/all-MiniLM-L6-v2": (400, 32),
+    "google-bert/bert-base-uncased": (100, 10),
 }
 TOKEN_BUDGETS = (256, 1024, 4096)
-ALONE = 50  # sentences
+ALONE = 25  # sentences
 
 
 def cosines(a, b):
@@ -29,7 +30,7 @@ def one_by_one(function, texts):
 
 
 def fastest(calls):
-    times = time_in_turns(dict(enumerate(calls)), rounds=1 + (len(calls) > 3), warm_ups=1, slow=1.5)
+    times = time_in_turns(dict(enumerate(calls)), rounds=2, warm_ups=0, slow=1.5)
     return min(times, key=lambda index: min(times[index].values()))
 
 
@@ -44,9 +45,6 @@ def at_its_best(runs, splitter, texts, alone):
 
 
 def run(arguments):
-    if not arguments.data:
-        print("\nThe encoder's benchmarks need --data.")
-        return
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name, (sentence_count, passage_count) in MODELS.items():
@@ -66,6 +64,7 @@ def run(arguments):
             "bitlean float": Encoder.from_pretrained(name, None),
         }
         peers = {peer: make(name, calibration) for peer, make in PEERS.items()}
+        torch.set_num_threads(THREADS)  # a peer shares torch's OpenMP, and changes its setting
 
         table = {contender: [contender] for contender in [*ours, *peers]}
         for workload, texts in workloads.items():
@@ -76,7 +75,8 @@ def run(arguments):
             functions |= {n: at_its_best(runs, splitter, texts, alone) for n, runs in peers.items()}
             vectors = {n: function(texts) for n, function in functions.items()}
             calls = {n: partial(function, texts) for n, function in functions.items()}
-            times = time_in_turns(calls, rounds=7, slow=4.0, warm_ups=0, pause=0.1)
+            times = time_in_turns(calls, rounds=7, slow=3.0, warm_ups=0, pause=0.1)
+            assert torch.get_num_threads() == THREADS
             tokens = sum(map(len, tokenizer(texts).input_ids))
             for contender, row in table.items():
                 seconds = statistics.median(times[contender].values())

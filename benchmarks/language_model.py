@@ -33,6 +33,8 @@ CONTENDERS = {
     "bitlean int8-weight": lambda: load(BitleanConfig("int8-weight")),
     "bitlean fp8": lambda: load(BitleanConfig("fp8")),
     "bitlean int8, with head and table": lambda: load(BitleanConfig(heads=True, embeddings=True)),
+    "bitlean int8, bf16": lambda: load(BitleanConfig("int8"), torch.bfloat16),
+    "bitlean nf4, bf16": lambda: load(BitleanConfig("nf4"), torch.bfloat16),
     "torch fp32": load,
     "torch bf16": lambda: load(dtype=torch.bfloat16),
     "bitsandbytes int8": lambda: load(BitsAndBytesConfig(load_in_8bit=True)),
@@ -103,7 +105,7 @@ def run(arguments):
         return
     text = (arguments.data / "wikitext2_test.txt").read_text(encoding="utf-8")[:200_000]
     windows = tokenizer(text, return_tensors="pt").input_ids[0, : WINDOWS * WINDOW].view(-1, WINDOW)
-    skipped = ("bf16", "no threshold")
+    skipped = ("bf16", "no threshold", "head and table")
     scores = {n: perplexity(m, windows) for n, m in models.items() if not n.endswith(skipped)}
     rows = [[n, f"{s:.3f}", f"{s / scores['torch fp32'] - 1:+.2%}"] for n, s in scores.items()]
     print_table("SmolLM2-135M, perplexity", ["Model", "Perplexity", "Against fp32"], rows)

@@ -89,11 +89,10 @@ template <int kRows, int kVectors>
 __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int64_t depth,
                                           float* sums, int64_t stride, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
+  // From zero, not from `sums`: shorter chains round less.
   Floats totals[kRows][kVectors];
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
-    BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
-      totals[r][v] = load(sums + r * stride + v * kLanes);
-    }
+    BITLEAN_UNROLL for (Floats& total : totals[r]) total = splat(0.0f);
   }
   auto step = [&](int64_t k) __attribute__((always_inline)) {
     Floats weights[kVectors];
@@ -115,7 +114,8 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
   for (; k < depth; ++k) step(k);
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
     BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(sums + r * stride + v * kLanes, totals[r][v]);
+      float* sum = sums + r * stride + v * kLanes;
+      store(sum, load(sum) + totals[r][v]);
     }
   }
   prefetcher = ahead;

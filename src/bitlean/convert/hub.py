@@ -19,7 +19,7 @@ SIDE_FILES = (
     ),
     *("additional_chat_templates/*.jinja", "*_Dense*/model.safetensors"),
 )
-WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
+WEIGHT_FILES = ("model.safetensors", "model*-of-*.safetensors")
 _EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
 
 
