@@ -1,11 +1,13 @@
 """How a model is shared out among processes, in TensorRT-LLM's terms."""
 
-from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+from bitlean.encoder.dict_fields import DictFields
 
 
 @dataclass
-class Mapping:
+class Mapping(DictFields):
     """Encoder runs tensor parallelism alone; the other sizes are here for the config's sake.
 
     A size of -1 stands for tp_size * cp_size if it is one of tp, and for 1 otherwise.
@@ -65,14 +67,3 @@ class Mapping:
     @property
     def pp_rank(self) -> int:
         return self.rank // (self.tp_size * self.cp_size)
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        """Keys that only some versions of TensorRT-LLM write are dropped if they are off."""
-        known = {field.name for field in fields(cls)}
-        if unknown := [key for key, value in values.items() if key not in known and value]:
-            raise ValueError(f"Mapping has no {unknown[0]}: remove it, or turn it off")
-        return cls(**{key: value for key, value in values.items() if key in known})

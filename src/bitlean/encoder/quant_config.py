@@ -1,9 +1,9 @@
 """TensorRT-LLM's description of a quantization, and the scheme of ours that it stands for."""
 
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass, fields
 
 from bitlean.convert.selection import as_patterns
+from bitlean.encoder.dict_fields import DictFields
 from bitlean.formats.nibble_weights import BLOCKS
 
 _SCHEMES = {
@@ -24,7 +24,7 @@ _OTHER_ALGORITHMS = (
 
 
 @dataclass
-class QuantConfig:
+class QuantConfig(DictFields):
     """`group_size` is the block of W4A16, and `exclude_modules` are globs of layers to leave in
     float. The other fields belong to algorithms that bitlean lacks, and must keep their
     defaults."""
@@ -62,13 +62,3 @@ class QuantConfig:
     @property
     def scheme(self) -> str | None:
         return _SCHEMES[self.quant_algo or "NO_QUANT"]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        known = {field.name for field in fields(cls)}
-        if unknown := [key for key, value in values.items() if key not in known and value]:
-            raise ValueError(f"QuantConfig has no {unknown[0]}: remove it")
-        return cls(**{key: value for key, value in values.items() if key in known})
