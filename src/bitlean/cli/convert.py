@@ -54,7 +54,7 @@ def _run(arguments: Namespace) -> None:
             )
     if Path(arguments.model).expanduser().resolve() == arguments.output.resolve():
         raise UserError("converting in place would lose the original: give -o another folder")
-    check_replaceable(arguments.output, arguments.overwrite, "add --overwrite")
+    check_replaceable(arguments.output, arguments.overwrite)
     source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES)
     if arguments.layout == "transformers":
         require_hf_extra("convert")

@@ -30,13 +30,11 @@ _TOKENIZER_FILES = (
 )
 
 
-def check_replaceable(folder: Path, overwrite: bool, how_to_overwrite: str) -> None:
+def check_replaceable(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file: name a folder")
     if folder.exists() and any(folder.iterdir()) and not overwrite:
-        raise FileExistsError(
-            f"{folder} is not empty: choose another folder, or {how_to_overwrite}"
-        )
+        raise FileExistsError(f"{folder} is not empty: choose another folder, or add --overwrite")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from bitlean.backends.matrix import Matrix
 from bitlean.convert.files import CheckpointError, write_tensors
 from bitlean.convert.selection import name_matches
 from bitlean.encoder.folders import ModelFolder
-from bitlean.encoder.layout import Module, check_divides, entries_of, modules_of
+from bitlean.encoder.layout import Module, entries_of, modules_of
 from bitlean.encoder.quant_config import QuantConfig
 from bitlean.formats.schemes import check_scheme, format_for
 from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
@@ -50,13 +50,13 @@ def read_weights(
     folder: ModelFolder, quantization: Quantization, rank: int, ranks: int
 ) -> tuple[dict[str, Weight], dict[str, Tensor]]:
     """Return the body's weights and the head's. The body's may be mapped from their files."""
-    check_divides(folder.config, ranks)
     for pattern in quantization.excluded:
         if not any(_is_named(module, pattern) for module in modules_of(folder.config)):
             raise ValueError(
                 f"exclude_modules has {pattern!r}, which names no module. They are called like "
                 "layers.0.attention.qkv, .attention.dense, .mlp.fc and .mlp.proj"
             )
+    saved_scheme = folder.own_scheme
     body: dict[str, Weight] = {}
     head: dict[str, Tensor] = {}
     for entry in entries_of(folder.config):
@@ -73,7 +73,7 @@ def read_weights(
                 f"{folder.path} has NaN or infinity in {entry.name}: train or fetch it again"
             )
 
-        keeps_float = folder.own_scheme or any(_is_named(module, p) for p in quantization.excluded)
+        keeps_float = saved_scheme or any(_is_named(module, p) for p in quantization.excluded)
         scheme = None if keeps_float else quantization.scheme
         if module.role == "head":
             head[entry.name] = tensor.to(torch.float32, copy=True)
