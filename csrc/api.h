@@ -6,11 +6,11 @@
 #define BITLEAN_API extern "C" __attribute__((visibility("default")))
 
 // Raise it, here and in library.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 2 };
+enum { BITLEAN_ABI_VERSION = 3 };
 
 enum BitleanIsa { BITLEAN_SCALAR, BITLEAN_AVX2, BITLEAN_AVXVNNI, BITLEAN_AVX512BW, BITLEAN_AVX512 };
 enum BitleanDtype { BITLEAN_FLOAT32, BITLEAN_BFLOAT16, BITLEAN_FLOAT16 };
-enum BitleanStorage { BITLEAN_FLOAT, BITLEAN_BLOCKWISE, BITLEAN_TENSORWISE };
+enum BitleanStorage { BITLEAN_FLOAT, BITLEAN_BLOCKWISE, BITLEAN_TENSORWISE, BITLEAN_NIBBLE_PAIRS };
 enum BitleanStatus {
   BITLEAN_OK,
   BITLEAN_OUT_OF_MEMORY,
@@ -73,6 +73,7 @@ enum BitleanCodes {
   // In panels of bitlean_panel_width rows, the last filled up with zeros.
   BITLEAN_INT8_PANELS,   // [panel][column / 4][row][4], each code plus 128
   BITLEAN_FLOAT_PANELS,  // [panel][column][row]
+  BITLEAN_FLOAT_ROWS,    // plus a BitleanDtype: plain floats, for bitlean_rounded_backward
 };
 
 enum BitleanActivation {
@@ -178,7 +179,18 @@ BITLEAN_API int32_t bitlean_linear(const BitleanRuntime* runtime, const BitleanW
 BITLEAN_API int32_t bitlean_linear_backward(const BitleanRuntime* runtime,
                                             const BitleanWeight* weight, const BitleanRows* input,
                                             void* output);
-// Fills in the codes and scales of an int8 weight, all else of which is given.
+// The same two, with both factors rounded to int8.
+BITLEAN_API int32_t bitlean_rounded_linear(const BitleanRuntime* runtime,
+                                           const BitleanWeight* weight, const BitleanRows* input,
+                                           const void* bias, void* output);
+BITLEAN_API int32_t bitlean_rounded_backward(const BitleanRuntime* runtime,
+                                             const BitleanWeight* weight, const BitleanRows* input,
+                                             void* output);
+// output = grad^T * input, in int8. The input is a whole int8 matrix without float columns.
+BITLEAN_API int32_t bitlean_weight_gradient(const BitleanRuntime* runtime,
+                                            const BitleanWeight* input, const BitleanRows* grad,
+                                            const BitleanRows* output);
+// Fills in the codes, scales and float columns of a whole int8 weight.
 BITLEAN_API int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
                                           const BitleanWeight* weight);
 

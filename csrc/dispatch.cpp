@@ -67,6 +67,24 @@ int32_t bitlean_linear_backward(const BitleanRuntime* runtime, const BitleanWeig
       .linear_backward(*runtime, *weight, *input, output);
 }
 
+int32_t bitlean_rounded_linear(const BitleanRuntime* runtime, const BitleanWeight* weight,
+                               const BitleanRows* input, const void* bias, void* output) {
+  return bitlean::matrix_kernels_for(runtime->isa)
+      .rounded_linear(*runtime, *weight, *input, bias, output);
+}
+
+int32_t bitlean_rounded_backward(const BitleanRuntime* runtime, const BitleanWeight* weight,
+                                 const BitleanRows* input, void* output) {
+  return bitlean::matrix_kernels_for(runtime->isa)
+      .rounded_backward(*runtime, *weight, *input, output);
+}
+
+int32_t bitlean_weight_gradient(const BitleanRuntime* runtime, const BitleanWeight* input,
+                                const BitleanRows* grad, const BitleanRows* output) {
+  return bitlean::matrix_kernels_for(runtime->isa)
+      .weight_gradient(*runtime, *input, *grad, *output);
+}
+
 int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
                               const BitleanWeight* weight) {
   return bitlean::matrix_kernels_for(runtime->isa).quantize_int8(*runtime, *source, *weight);

@@ -40,6 +40,10 @@ struct MatrixKernels {
                     void*);
   int32_t (*linear_backward)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
                              void*);
+  decltype(linear) rounded_linear;
+  decltype(linear_backward) rounded_backward;
+  int32_t (*weight_gradient)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
+                             const BitleanRows&);
   int32_t (*quantize_int8)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
   int32_t (*encode)(const BitleanRuntime&, const BitleanEncoder&, const BitleanBatch&, void*,
                     int64_t&);

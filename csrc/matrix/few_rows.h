@@ -55,7 +55,7 @@ inline bool multiply_few_rows(const BitleanRuntime& runtime, const Operand& inpu
         dot_rows<decltype(count)::value>(input, decoder, padded_columns(weight), block, sums);
       });
     });
-    finish_block(input, weight, block, epilogue, sums);
+    finish_block(input, weight, block, epilogue, sums, true);
   });
 }
 

@@ -6,6 +6,7 @@
 
 namespace bitlean::BITLEAN_ISA {
 
+constexpr int kEvenRunNorm = 181;     // a bound that both factors of a product can have
 constexpr float kRoundingMargin = 2;  // the most that rounding adds to the norm of 16 codes
 
 // code = round(value * inverse_peak * levels), and value = code * scale.

@@ -91,16 +91,27 @@ inline float dot(const float* a, const float* b, int64_t count) {
   return sum;
 }
 
-inline void finish_backward(FloatRows input, const BitleanWeight& weight, const Block& block,
-                            int64_t dtype, void* output, Scratch& scratch) {
+// What one row of a backward product has in the weight's float columns.
+using ExactColumns = float[BITLEAN_MAX_FLOAT_COLUMNS];
+
+inline void multiply_float_columns(const float* row, const BitleanWeight& weight,
+                                   ExactColumns& to) {
+  for (int64_t i = 0; i < weight.float_count; ++i) {
+    to[i] = dot(row, weight.float_values + i * weight.stored_rows + weight.first_row, weight.rows);
+  }
+}
+
+inline void finish_backward(const ExactColumns* exact, const BitleanWeight& weight,
+                            const Block& block, int64_t dtype, void* output, Scratch& scratch) {
   for (int64_t row = block.row; row < block.row + block.rows; ++row) {
     float* span = scratch.sums[row - block.row];
     rotate(span, round_up(block.columns, kGroup), weight.rotation);
     for (int64_t i = 0; i < weight.float_count; ++i) {
       const uint64_t place = weight.float_columns[i] - block.column;
-      if (place >= uint64_t(block.columns)) continue;
-      const float* values = weight.float_values + i * weight.stored_rows + weight.first_row;
-      span[place] = dot(input.data + row * input.stride, values, weight.rows);
+      if (place < uint64_t(block.columns)) span[place] = exact[row][i];
+    }
+    if (row + 4 < block.row + block.rows) {
+      prefetch_output(output, dtype, (row + 4) * weight.columns + block.column, block.columns);
     }
     write_floats(span, block.columns, output, dtype, row * weight.columns + block.column);
   }
@@ -110,9 +121,11 @@ inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeigh
                                const BitleanRows& input, void* output) {
   const int64_t stride = round_up(weight.rows, kGroup) + 16;
   float* floats;
+  ExactColumns* exact;
   Scratch* scratches;
   auto lay_out = [&](Arena& arena) {
     floats = arena.take<float>(least(input.count, kRowsAtOnce) * stride);
+    exact = arena.take<ExactColumns>(least(input.count, kRowsAtOnce));
     scratches = arena.take<Scratch>(runtime.threads);
   };
   return with_workspace(lay_out, [&] {
@@ -122,41 +135,17 @@ inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeigh
       ok = for_each_row(runtime, rows, [&](int64_t row, int64_t) {
         read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows,
                     floats + row * stride);
+        multiply_float_columns(floats + row * stride, weight, exact[row]);
       });
       const Blocks blocks(rows, weight.columns, runtime.threads, weight.rotation > 1);
       void* to = address_of(output, input.dtype, first * weight.columns);
       ok = ok && for_each_index(runtime, blocks.count(), [&](int64_t index, int64_t worker) {
              clear_sums(blocks[index], scratches[worker]);
              add_backward_tiles({floats, stride}, weight, blocks[index], scratches[worker]);
-             finish_backward({floats, stride}, weight, blocks[index], input.dtype, to,
-                             scratches[worker]);
+             finish_backward(exact, weight, blocks[index], input.dtype, to, scratches[worker]);
            });
     }
     return ok;
-  });
-}
-
-inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& source,
-                             const BitleanWeight& weight) {
-  const int64_t depth = padded_columns(weight);
-  const float norm_limit = weight.run_norm ? weight.run_norm : __builtin_inff();
-  auto* all_codes = static_cast<int8_t*>(const_cast<void*>(weight.codes));
-  float* buffers;
-  auto lay_out = [&](Arena& arena) { buffers = arena.take<float>(runtime.threads * depth); };
-  return with_workspace(lay_out, [&] {
-    return for_each_row(runtime, source.count, [&](int64_t row, int64_t worker) {
-      float* values = buffers + worker * depth;
-      read_floats(source.data, source.dtype, row * weight.columns, weight.columns, values);
-      for (int64_t i = 0; i < weight.float_count; ++i) values[weight.float_columns[i]] = 0;
-      rotate(values, depth, weight.rotation);
-      const Grid grid = choose_grid<false>(values, depth, norm_limit);
-      const_cast<float*>(weight.scales)[row] = grid.scale;
-      for (int64_t k = 0; k < depth; k += kGroup) {
-        Ints codes[kGroupVectors];
-        encode_group(values + k, grid, codes);
-        store_group(all_codes + row * depth + k, codes);
-      }
-    });
   });
 }
 

@@ -140,12 +140,18 @@ inline void add_tiles(const Operand& input, const BitleanWeight& weight, const B
   }
 }
 
-// Takes a block's sums through the epilogue. Sums of codes still lack the weight's scales.
+// A block's rows are too far apart for the processor to guess the next.
+BITLEAN_INLINE void prefetch_output(void* output, int64_t dtype, int64_t first, int64_t count) {
+  const int size = dtype == BITLEAN_FLOAT32 ? 4 : 2;
+  char* start = static_cast<char*>(output) + first * size;
+  for (int i = 0; i < count * size; i += 64) __builtin_prefetch(start + i, 1);
+}
+
+// Takes a block's sums through the epilogue. Unless `is_scaled`, they lack the weight's scales.
 inline void finish_block(const Operand& input, const BitleanWeight& weight, const Block& block,
-                         const Epilogue& epilogue, float (*sums)[kSpan]) {
+                         const Epilogue& epilogue, float (*sums)[kSpan], bool is_scaled) {
   const int64_t count = block.columns, padded = round_up(count, kGroup);
   const int64_t stored_row = weight.first_row + block.column, float_count = weight.float_count;
-  const bool is_scaled = !input.has_codes();
   alignas(64) float scales[kSpan], biases[kSpan] = {}, exact[BITLEAN_MAX_FLOAT_COLUMNS][kSpan];
   if (!is_scaled) read_floats(weight.scales, BITLEAN_FLOAT32, stored_row, count, scales);
   if (epilogue.bias) read_floats(epilogue.bias, epilogue.dtype, block.column, count, biases);
@@ -158,11 +164,8 @@ inline void finish_block(const Operand& input, const BitleanWeight& weight, cons
     float* span = sums[row - block.row];
     const float* kept = input.kept(row);
     if (epilogue.output && row + 4 < block.row + block.rows) {
-      // Its rows are too far apart for the processor to guess the next.
-      const int size = epilogue.dtype == BITLEAN_FLOAT32 ? 4 : 2;
-      char* later =
-          static_cast<char*>(epilogue.output) + ((row + 4) * weight.rows + block.column) * size;
-      for (int i = 0; i < count * size; i += 64) __builtin_prefetch(later + i, 1);
+      prefetch_output(epilogue.output, epilogue.dtype, (row + 4) * weight.rows + block.column,
+                      count);
     }
     for (int first = 0; first < padded; first += kGroup) {
       Floats group[kGroupVectors];
@@ -205,6 +208,15 @@ class Blocks {
     while (width_ > narrowest && count() < 8 * threads) width_ /= 2;
   }
 
+  // Where the right factor needs no packing, so that low blocks cost little.
+  static Blocks of_whole_spans(int64_t rows, int64_t columns, int64_t threads) {
+    Blocks blocks(rows, columns, threads, true);
+    while (threads > 1 && blocks.height_ > 12 * kTileRows && blocks.count() < 8 * threads) {
+      blocks.height_ = round_up(pieces(blocks.height_, 2), kTileRows);
+    }
+    return blocks;
+  }
+
   int64_t count() const { return pieces(rows_, height_) * pieces(columns_, width_); }
 
   Block operator[](int64_t index) const {
@@ -234,7 +246,7 @@ inline bool multiply(const BitleanRuntime& runtime, const Operand& input, int64_
     const Block block = blocks[index];
     clear_sums(block, scratches[worker]);
     add_tiles(input, weight, block, scratches[worker]);
-    finish_block(input, weight, block, epilogue, scratches[worker].sums);
+    finish_block(input, weight, block, epilogue, scratches[worker].sums, !input.has_codes());
   });
 }
 

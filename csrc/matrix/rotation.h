@@ -23,23 +23,28 @@ BITLEAN_INLINE void butterflies(Floats* x) {
   }
 }
 
+constexpr float normalizer_of(int size) {
+  if (size == 128) return 0.08838834764831845f;
+  return size == 64 ? 0.125f : size == 32 ? 0.17677669529663687f : 1;
+}
+
 template <int kSize>
-void rotate_blocks(float* values, int64_t count, float normalizer) {
+void rotate_blocks(float* values, int64_t count) {
   for (float* block = values; block < values + count; block += kSize) {
     Floats x[kSize / kLanes];
     BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) x[i] = load(block + i * kLanes);
     butterflies<kSize / kLanes>(x);
     BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) {
-      store(block + i * kLanes, x[i] * splat(normalizer));
+      store(block + i * kLanes, x[i] * splat(normalizer_of(kSize)));
     }
   }
 }
 
 // It is its own inverse.
 inline void rotate(float* values, int64_t count, int64_t size) {
-  if (size == 128) rotate_blocks<128>(values, count, 0.08838834764831845f);
-  if (size == 64) rotate_blocks<64>(values, count, 0.125f);
-  if (size == 32) rotate_blocks<32>(values, count, 0.17677669529663687f);
+  if (size == 128) rotate_blocks<128>(values, count);
+  if (size == 64) rotate_blocks<64>(values, count);
+  if (size == 32) rotate_blocks<32>(values, count);
 }
 
 }  // namespace bitlean::BITLEAN_ISA

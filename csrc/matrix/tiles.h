@@ -45,13 +45,22 @@ BITLEAN_INLINE void for_each_vector(const Body& body) {
   }
 }
 
-// `panel` is [depth / 4][kPanel][4] codes plus 128. Rows of `sums` are kSpan apart.
-template <int kRows>
+// One span of a panel that has scales for each span. Its floats hold four codes each.
+struct PanelSpan {
+  float scales[kPanel];
+  float quads[kSpan / 4][kPanel];
+};
+
+// `panel` is [depth / 4][kPanel][4] codes plus 128, or PanelSpans if kHasScales. Rows of `sums` are
+// kSpan apart.
+template <int kRows, bool kHasScales = false>
 __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* panel, int64_t depth,
                                          float* sums, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (; depth > 0; depth -= kSpan, ++tile) {
     const int64_t groups = least(depth, kSpan) / kGroup;
+    const float* scales = reinterpret_cast<const float*>(panel);
+    if constexpr (kHasScales) panel += sizeof(PanelSpan::scales);
     Ints totals[kRows][kTileVectors];
     auto start = [&](int64_t group) __attribute__((always_inline)) {
       for_each_vector<kRows>([&](int r, int v) { totals[r][v] = splat(tile->starts[r][group]); });
@@ -73,7 +82,9 @@ __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* pa
     }
     for_each_vector<kRows>([&](int r, int v) {
       float* sum = sums + r * kSpan + v * kLanes;
-      store(sum, multiply_add(signed_to_float(wide[r][v]), splat(tile->scales[r]), load(sum)));
+      Floats total = signed_to_float(wide[r][v]);
+      if constexpr (kHasScales) total = total * load(scales + v * kLanes);
+      store(sum, multiply_add(total, splat(tile->scales[r]), load(sum)));
     });
     asm volatile("" ::: "memory");  // nor for the float sums
   }

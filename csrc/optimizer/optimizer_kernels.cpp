@@ -39,7 +39,10 @@ int32_t find_rule(const char* name) {
   return -1;
 }
 
-const RuleEntry& rule_of(const BitleanJob& job) { return kRules[job.update->rule]; }
+const RuleEntry& rule_of(const BitleanJob& job) {
+  static constexpr RuleEntry kNibbleAdam = entry<NibbleAdam>("adam");
+  return job.storage == BITLEAN_NIBBLE_PAIRS ? kNibbleAdam : kRules[job.update->rule];
+}
 
 void step(const Task& task, const Tally& whole) {
   rule_of(*task.job).run_task(task, &whole, nullptr);

@@ -51,6 +51,7 @@ inline Range storable_range(float* values, int count) {
   return {reduce_min(below_low) + 1, reduce_max(high)};
 }
 
+template <int kBits>
 class LinearCode {
  public:
   using Code = int8_t;
@@ -58,7 +59,7 @@ class LinearCode {
   static constexpr bool kSigned = true;
 
   static BITLEAN_INLINE Grid tensor_grid(Range range) {
-    return larger((range.high + 0x1FFFF) >> 23, 93u) - 6;
+    return larger((range.high + (1 << (25 - kBits)) - 1) >> 23, 93u) - (kBits - 2);
   }
   static BITLEAN_INLINE Grid block_grid(Range range, const float*, int) {
     return tensor_grid(range);
@@ -78,7 +79,7 @@ class LinearCode {
   Floats step_, to_fixed_point_;
 };
 
-template <class CodeType>
+template <class CodeType, int kBits = 8 * sizeof(CodeType)>
 class LogCode {
  public:
   using Code = CodeType;
@@ -86,7 +87,8 @@ class LogCode {
   static constexpr bool kSigned = false;
 
   static BITLEAN_INLINE Grid tensor_grid(Range range) {
-    const uint32_t top = larger((range.high + 0xFFFFF) >> 20, 256u);
+    constexpr uint32_t kBelowUnit = (1u << (kBits == 4 ? 23 : 20)) - 1;
+    const uint32_t top = larger(((range.high + kBelowUnit) & ~kBelowUnit) >> 20, 256u);
     const uint32_t span = (top << 20) - range.low;
     // The least shift at which kTopCode - 1 steps cover the span.
     const uint32_t step = larger((span + kTopCode - 2) / (kTopCode - 1), 2u);
@@ -118,12 +120,12 @@ class LogCode {
     const Ints dithered = bits_of(x) + (noise >> splat(32 - shift_));
     const Ints code = signed_shift(dithered - splat(origin_), splat(shift_));
     // Zero comes out negative. Storing bytes clamps it for free.
-    return sizeof(Code) == 1 ? code : zero_where(signed_less(code, splat(0u)), code);
+    return kBits == 8 ? code : zero_where(signed_less(code, splat(0u)), code);
   }
 
  private:
-  static constexpr uint32_t kTopCode = sizeof(Code) == 1 ? 255 : 32767;
-  static constexpr uint32_t kCoarsestShift = sizeof(Code) == 1 ? 20 : 13;
+  static constexpr uint32_t kTopCode = kBits == 16 ? 32767 : (1 << kBits) - 1;
+  static constexpr uint32_t kCoarsestShift = kBits == 16 ? 13 : kBits == 8 ? 20 : 23;
   uint32_t shift_, origin_;
 };
 
@@ -177,6 +179,31 @@ class MinifloatCode {
 
   uint32_t shift_;
   Ints least_normal_;
+};
+
+// Two codes of four bits in a signed byte: a LinearCode above, a LogCode below.
+struct NibblePair {
+  using High = LinearCode<4>;
+  using Low = LogCode<int8_t, 4>;
+
+  static BITLEAN_INLINE Ints code_of(int slot, Ints byte) {
+    return slot ? byte & splat(15u) : signed_shift(byte, 4);
+  }
+
+  // Both slots get the bytes, since a caller may hold a copy for each.
+  static BITLEAN_INLINE void encode(const High& high, const Low& low,
+                                    const float (*values)[kBlockSize], const Noise& noise,
+                                    int count, void* const* codes) {
+    for (int i = 0; i < count; i += kGroup) {
+      Ints group[kGroup / kLanes];
+      for (int j = i; j < i + kGroup; j += kLanes) {
+        group[(j - i) / kLanes] = high.encode(load(values[0] + j), noise.at(j)) << 4 |
+                                  low.encode(load(values[1] + j), noise.at(j));
+      }
+      for (int slot = 0; slot < 2; ++slot)
+        store_group(static_cast<int8_t*>(codes[slot]) + i, group);
+    }
+  }
 };
 
 template <class Coder>

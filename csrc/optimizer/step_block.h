@@ -129,7 +129,9 @@ class BlockStep {
     Floats stored[kSlots], state[kSlots];
     Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
       if constexpr (kQuantized) {
-        stored[s] = typename decltype(slot)::Coder(grids[s]).decode(load(values_of(slot, s) + i));
+        Ints code = load(values_of(slot, s) + i);
+        if constexpr (Rule::kIsNibblePair) code = NibblePair::code_of(s, code);
+        stored[s] = typename decltype(slot)::Coder(grids[s]).decode(code);
       } else {
         stored[s] = load(values_of(slot, s) + i);
       }
@@ -232,8 +234,14 @@ class BlockStep {
       Rule::each_slot([&](auto slot, int s) BITLEAN_INLINE_LAMBDA {
         const typename decltype(slot)::Coder coder(grids[s]);
         coder.prepare(buffers_.pending[s], block_.count, ranges[s]);
-        encode_block(coder, buffers_.pending[s], noise_, block_.count, values_of(slot, s));
+        if constexpr (!Rule::kIsNibblePair) {
+          encode_block(coder, buffers_.pending[s], noise_, block_.count, values_of(slot, s));
+        }
       });
+      if constexpr (Rule::kIsNibblePair) {
+        NibblePair::encode(NibblePair::High(grids[0]), NibblePair::Low(grids[1]), buffers_.pending,
+                           noise_, block_.count, block_.values);
+      }
     }
   }
 

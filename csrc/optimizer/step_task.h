@@ -133,8 +133,9 @@ void run_typed_task(const StepContext& context, const Task& task) {
     value_sizes[s] = quantized ? sizeof(typename decltype(slot)::Coder::Code) : sizeof(float);
   });
   constexpr bool kHasState = Rule::kSlots > 0;
+  constexpr bool kAlways = Rule::kIsNibblePair;  // its floats are Adam's
   const BlockKernel kernels[2][2] = {
-      {BlockStep<Rule, Weight, false, false>::run, BlockStep<Rule, Weight, false, true>::run},
+      {BlockStep<Rule, Weight, kAlways, false>::run, BlockStep<Rule, Weight, kAlways, true>::run},
       {BlockStep<Rule, Weight, kHasState, false>::run,
        BlockStep<Rule, Weight, kHasState, true>::run}};
   const BlockKernel kernel = kernels[quantized][is_plain(context)];

@@ -31,6 +31,7 @@ struct State {
   static constexpr int kSlots = sizeof...(Slots);
   static constexpr int kDenominator = kNoSlot, kEps = 0;
   static constexpr bool kReturnsFirstSlot = false;  // if so, the caller spares a copy
+  static constexpr bool kIsNibblePair = false;
 
   // Calls visit(slot, index) for each slot.
   template <class Visitor>
@@ -91,7 +92,8 @@ struct RmsProp : State<Root<uint8_t>, Slots...> {
 };
 using GradAverage = Ratio<MinifloatCode<int16_t>, 0>;
 
-struct Adam : State<Ratio<LinearCode, 1>, Root<uint8_t>> {
+template <class First, class Second>
+struct AdamOn : State<Ratio<First, 1>, Slot<Second, true>> {
   static constexpr int kDenominator = 1, kEps = 4;
   static constexpr bool kReturnsFirstSlot = true;
   static BITLEAN_INLINE Floats advance(const Floats* c, Floats grad, Floats* state) {
@@ -101,7 +103,12 @@ struct Adam : State<Ratio<LinearCode, 1>, Root<uint8_t>> {
   }
 };
 
-struct AmsGrad : State<Ratio<LinearCode, 1>, Root<int16_t>, Root<uint8_t>> {
+using Adam = AdamOn<LinearCode<8>, LogCode<uint8_t>>;
+struct NibbleAdam : AdamOn<NibblePair::High, NibblePair::Low> {
+  static constexpr bool kIsNibblePair = true;
+};
+
+struct AmsGrad : State<Ratio<LinearCode<8>, 1>, Root<int16_t>, Root<uint8_t>> {
   static constexpr int kDenominator = 2, kEps = Adam::kEps;
   static BITLEAN_INLINE Floats advance(const Floats* c, Floats grad, Floats* state) {
     const Floats numerator = Adam::advance(c, grad, state);
@@ -110,7 +117,7 @@ struct AmsGrad : State<Ratio<LinearCode, 1>, Root<int16_t>, Root<uint8_t>> {
   }
 };
 
-struct AdEMAMix : State<Ratio<LinearCode, 1>, Root<uint8_t>, Signed<int16_t>> {
+struct AdEMAMix : State<Ratio<LinearCode<8>, 1>, Root<uint8_t>, Signed<int16_t>> {
   static constexpr int kDenominator = 1, kEps = Adam::kEps;
   static BITLEAN_INLINE Floats advance(const Floats* c, Floats grad, Floats* state) {
     state[2] = average(state[2], grad, c + 5);

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from bitlean import functional, interop, nn, optim
+from bitlean import functional, interop, lora, nn, optim
 from bitlean.convert import dequantize, load, quantize, save, summary
 from bitlean.tensorlist import TensorList
 
@@ -13,6 +13,7 @@ __all__ = [
     "functional",
     "interop",
     "load",
+    "lora",
     "nn",
     "optim",
     "quantize",

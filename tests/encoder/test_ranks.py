@@ -1,8 +1,6 @@
 """Two real processes run this file as a program."""
 
 import os
-import socket
-import subprocess
 import sys
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 
 from bitlean.cli.main import main
 from bitlean.encoder import Encoder, Mapping
+from tests.processes import run_ranks
 
 TEXTS = ["the film was great", "", "so awful a book " * 8]
 
@@ -44,29 +43,8 @@ def test_two_ranks_agree_with_one_and_a_dead_rank_ends_the_other(tmp_path):
     options = ["--layout", "tensorrt-llm", "--tp", "2", "--dtype", "float32"]
     assert main(["convert", str(tmp_path / "hf"), "-o", str(tmp_path / "trt"), *options]) == 0
     np.save(tmp_path / "whole.npy", Encoder.from_pretrained(tmp_path / "hf", None).embed(TEXTS))
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    shared = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": "2",
-        "OMP_NUM_THREADS": "1",
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, tmp_path],
-            env=os.environ | shared | {"RANK": rank},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    try:
-        errors = [process.communicate(timeout=120)[1] for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    assert ranks[1].returncode == 7, errors[1]
+    codes, errors = run_ranks(2, __file__, tmp_path)
+    assert codes[1] == 7, errors[1]
     assert "rank 0 lost contact with another" in errors[0], errors[0]
     np.testing.assert_array_equal(*(np.load(tmp_path / f"rank{rank}.npy") for rank in "01"))
 

@@ -79,7 +79,7 @@ def test_no_option_is_accepted_and_ignored(family):
         (optim.Adam, {"lr": torch.ones(2)}, "lr must be"),
         (optim.Adam, {"betas": (0.9, 1.0)}, "betas must be"),
         (optim.AdEMAMix, {"betas": (0.9, 0.999)}, "betas must hold 3"),
-        (optim.Adam, {"optim_bits": 4}, "8 or 32"),
+        (optim.Adam, {"optim_bits": 2}, "8 or 32"),
         (optim.Adam8bit, {"optim_bits": 32}, "or use Adam$"),
         (optim.Adam, {"capturable": True}, "capturable must be False"),
         (optim.SGD, {"differentiable": True}, "differentiable must be False"),

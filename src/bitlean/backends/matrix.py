@@ -15,6 +15,7 @@ class Matrix(NamedTuple):
     parts: Parts
     first_row: int
     rows: int
+    int8_matmuls: bool = False  # large products round both factors to int8, forward and backward
 
     @classmethod
     def whole(cls, format: WeightFormat, parts: Parts) -> "Matrix":

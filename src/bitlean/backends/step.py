@@ -35,6 +35,9 @@ class Update:
 
     A rule may leave a constant factor of its direction to `rate`, which spares a multiplication.
     It then states that factor as `gain`, for those who go by the direction's norm.
+
+    A `transform` maps the whole direction to another before the weight moves. No backend sees one:
+    ops/optimizer_step.py splits such a job in two.
     """
 
     rule: Rule
@@ -47,6 +50,7 @@ class Update:
     retention: float = 1.0
     stochastic_rounding: bool = True
     step: int = 1
+    transform: Callable[[Tensor], Tensor] | None = None
 
 
 class Job(NamedTuple):

@@ -14,6 +14,8 @@ _MODEL_FILES = (
     "model-?????-of-?????.safetensors",
     "model.safetensors.index.json",
     "adapter_config.json",
+    "adapter/adapter_config.json",
+    "adapter/adapter_model.safetensors",
     "tokenizer.json",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -61,7 +63,7 @@ def publish_model(written: Path, folder: Path) -> None:
     (folder / "config.json").unlink(missing_ok=True)
     for pattern in _MODEL_FILES + _TOKENIZER_FILES * held_model:
         for stale in folder.glob(pattern):
-            if not (written / stale.name).exists():
+            if not (written / stale.relative_to(folder)).exists():
                 stale.unlink()
     for path in sorted(files, key=lambda path: path == written / "config.json"):
         target = folder / path.relative_to(written)

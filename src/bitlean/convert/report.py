@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bitlean.convert.selection import is_matrix, noted_reason
 from bitlean.convert.sites import Site, tied_sites
 from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.ops.trainable_linear import MIN_SIDE, uses_int8
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def _describe(site: Site, owner: Site) -> Layer:
         scheme = weight.scheme
         if not (weight.is_meta or math.isnan(weight.error)):
             error = float(weight.error)
+    elif site.is_trainable_int8 and not uses_int8(weight, site.threshold):
+        note = "too small to gain from int8" if min(weight.shape) < MIN_SIDE else "it is float64"
     elif site.is_trainable_int8:
         scheme, note = "int8", "trains over float weights"
     else:

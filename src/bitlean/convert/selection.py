@@ -66,7 +66,7 @@ class Selection:
                 raise ValueError(
                     f"skip has {pattern!r}, which names no module: see model.named_modules()"
                 )
-        plan, heads = Plan([], []), _heads_of(model)
+        plan, heads = Plan([], []), heads_of(model)
         for sites in tied_sites(model, ties):
             if isinstance(sites[0].weight, QuantizedWeight) or not any(map(is_matrix, sites)):
                 continue
@@ -106,7 +106,7 @@ class Selection:
             return f"its weight is no plain float parameter, but {type(weight).__name__}"
         if weight.ndim != 2 or not 0 < min(weight.shape) <= max(weight.shape) <= MAX_SIDE:
             return f"its shape is {tuple(weight.shape)}"
-        if any(name_matches(site.key, pattern) for pattern in _ADAPTER_PATTERNS):
+        if is_adapter(site):
             return "it belongs to an adapter"
         if site.is_embedding and not self.embeddings:
             return "an embedding table; embeddings=True takes those"
@@ -123,12 +123,16 @@ def _size(sites: list[Site]) -> int:
     return sum(site.weight.numel() for site in sites if not nn.parameter.is_lazy(site.weight))
 
 
+def is_adapter(site: Site) -> bool:
+    return any(name_matches(site.key, pattern) for pattern in _ADAPTER_PATTERNS)
+
+
 def is_matrix(site: Site) -> bool:
     """Worth a line in a report: not a bias or a norm."""
     return site.is_linear or (not nn.parameter.is_lazy(site.weight) and site.weight.ndim > 1)
 
 
-def _heads_of(model: nn.Module) -> set[nn.Module]:
+def heads_of(model: nn.Module) -> set[nn.Module]:
     """What a transformers model has on top of its base model."""
     heads: set[nn.Module] = set()
     module: Any

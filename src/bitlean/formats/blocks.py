@@ -19,6 +19,7 @@ class Storage(enum.IntEnum):
     FLOAT = 0
     BLOCKWISE = 1
     TENSORWISE = 2
+    NIBBLE_PAIRS = 3  # as BLOCKWISE, with the 4-bit codes of two slots in one byte
 
 
 class Blocks(NamedTuple):
@@ -47,7 +48,7 @@ class Blocks(NamedTuple):
 @lru_cache(maxsize=4096)
 def blocks_of(shape: torch.Size, storage: Storage) -> Blocks:
     count = math.prod(shape)
-    if storage is not Storage.BLOCKWISE:
+    if storage in (Storage.FLOAT, Storage.TENSORWISE):
         return Blocks(1, count, count, ())
     row_length = math.prod(shape[1:])
     if row_length < MIN_ROW_LENGTH:

@@ -52,7 +52,11 @@ def encode(
 
 def round_inputs(rows: Tensor, weight_run_norm: int) -> Tensor:
     """Return what padded, rotated rows are worth as int8, beside weights with this run norm."""
+    return round_spans(rows, 32767 // weight_run_norm, limit_pairs=True)
+
+
+def round_spans(rows: Tensor, norm_limit: int, limit_pairs: bool) -> Tensor:
     width = rows.shape[-1]
     spans = torch.nn.functional.pad(rows, (0, -width % INPUT_SPAN)).unflatten(-1, (-1, INPUT_SPAN))
-    codes, scales = encode(spans, 32767 // weight_run_norm, limit_pairs=True)
+    codes, scales = encode(spans, norm_limit, limit_pairs)
     return (codes * scales).flatten(-2)[..., :width]

@@ -40,14 +40,16 @@ def _greatest_bits(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LinearCode:
-    """For bounded values: value = code * 2 ** (grid - 127), with codes from -127 to 127."""
+    """For bounded values: value = code * 2 ** (grid - 127), with |code| at most 127 or 7."""
 
+    bits: int = 8
     code_dtype = torch.int8
     grid_dtype = torch.uint8
 
     def choose_grids(self, values: Tensor, whole_tensor: bool) -> Tensor:
-        # The least power of two, from 2 ** -40 on, of which 127 reach the greatest magnitude.
-        return ((_greatest_bits(values) + 0x1FFFF) >> 23).clamp(min=93) - 6
+        # The least power of two at which the top code reaches 2 ** -34 and the greatest magnitude.
+        carry = (1 << 25 - self.bits) - 1
+        return ((_greatest_bits(values) + carry) >> 23).clamp(min=93) - (self.bits - 2)
 
     def encode(self, values: Tensor, grids: Tensor, noise: Tensor) -> Tensor:
         fixed_point = (values * from_bits((254 + 16 - grids) * _OCTAVE)).to(torch.int32)
@@ -63,7 +65,8 @@ class LogCode:
 
     grid = top << 3 | refinement. The greatest code (255, or 32767 at 16 bits) has the bit pattern
     top << 20, and the codes span 32 >> refinement octaves. Code 0 is zero; other values below the
-    span are raised to code 1.
+    span are raised to code 1. At 4 bits the greatest code is 15, a power of two, and the codes are
+    1 >> refinement octaves apart.
     """
 
     bits: int
@@ -71,20 +74,21 @@ class LogCode:
 
     @property
     def code_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.bits == 8 else torch.int16
+        return torch.int16 if self.bits == 16 else torch.uint8
 
     @property
     def _top_code(self) -> int:
-        return torch.iinfo(self.code_dtype).max
+        return 15 if self.bits == 4 else torch.iinfo(self.code_dtype).max
 
     @property
     def _coarsest_shift(self) -> int:
-        return 20 if self.bits == 8 else 13
+        return {4: 23, 8: 20, 16: 13}[self.bits]
 
     def choose_grids(self, values: Tensor, whole_tensor: bool) -> Tensor:
         high = _greatest_bits(values)
         low = torch.where(values == 0, high, bits_of(values)).amin(dim=1, keepdim=True)
-        top = ((high + 0xFFFFF) >> 20).clamp(min=256)
+        unit = 1 << max(self._coarsest_shift, 20)  # or the grids would not nest
+        top = ((high + unit - 1 & -unit) >> 20).clamp(min=256)
         grids = top << 3
         for refinement in range(1, 8):
             grids += (top << 20) - low <= (self._top_code - 1) << self._coarsest_shift - refinement

@@ -14,9 +14,12 @@ from torch import Tensor
 
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import NEAREST, exact_sqrt
-from bitlean.formats.state_codes import BlockCode, zero_unstorable
+from bitlean.formats.state_codes import BlockCode, LinearCode, LogCode, zero_unstorable
 
 _LEAST_DIVISOR = 2.0**-63
+# Both slots list this one tensor as their codes: the first has the high half of each byte.
+NIBBLE_PAIRS_KEY = "nibble_pairs"
+_NIBBLE_CODES = (LinearCode(4), LogCode(4))
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,32 @@ def tensor_specs(slots: Sequence[Slot], shape: torch.Size, storage: Storage) -> 
     grid_shape = blocks_of(shape, storage).grid_shape
     specs = []
     for slot in slots:
-        specs.append(TensorSpec(f"{slot.name}_codes", slot.code.code_dtype, shape))
+        if storage is Storage.NIBBLE_PAIRS:
+            specs.append(TensorSpec(NIBBLE_PAIRS_KEY, torch.int8, shape))
+        else:
+            specs.append(TensorSpec(f"{slot.name}_codes", slot.code.code_dtype, shape))
         specs.append(TensorSpec(f"{slot.name}_grids", slot.code.grid_dtype, grid_shape))
     return specs
+
+
+def fits_nibbles(slots: Sequence[Slot]) -> bool:
+    return [slot.code for slot in slots] == [LinearCode(8), LogCode(8)]
+
+
+def _codes_of(slots: Sequence[Slot], storage: Storage) -> Sequence[BlockCode]:
+    return _NIBBLE_CODES if storage is Storage.NIBBLE_PAIRS else [slot.code for slot in slots]
 
 
 def decode(slots: Sequence[Slot], tensors: Sequence[Tensor], storage: Storage) -> list[Tensor]:
     """Tensors to stored values."""
     if storage is Storage.FLOAT:
         return list(tensors)
-    stored = []
-    for slot, codes, grids in zip(slots, tensors[::2], tensors[1::2], strict=True):
+    stored, all_codes = [], tensors[::2]
+    if storage is Storage.NIBBLE_PAIRS:
+        all_codes = [tensors[0] >> 4, tensors[0] & 15]
+    for code, codes, grids in zip(_codes_of(slots, storage), all_codes, tensors[1::2], strict=True):
         blocks = blocks_of(codes.shape, storage)
-        values = slot.code.decode(blocks.split(codes).int(), grids.reshape(-1, 1).int())
+        values = code.decode(blocks.split(codes).int(), grids.reshape(-1, 1).int())
         stored.append(blocks.join(values, codes.shape))
     return stored
 
@@ -66,14 +82,16 @@ def encode(
     if storage is Storage.FLOAT:
         return list(stored)
     tensors = []
-    for slot, values in zip(slots, stored, strict=True):
+    for code, values in zip(_codes_of(slots, storage), stored, strict=True):
         blocks = blocks_of(values.shape, storage)
         split = zero_unstorable(blocks.split(values))
         dither = torch.tensor(NEAREST, device=values.device)[None, None]
-        grids = slot.code.choose_grids(split, whole_tensor=storage is Storage.TENSORWISE)
-        codes = slot.code.encode(split, grids, dither if noise is None else blocks.split(noise))
-        tensors.append(blocks.join(codes.to(slot.code.code_dtype), values.shape))
-        tensors.append(grids.to(slot.code.grid_dtype).view(blocks.grid_shape))
+        grids = code.choose_grids(split, whole_tensor=storage is Storage.TENSORWISE)
+        codes = code.encode(split, grids, dither if noise is None else blocks.split(noise))
+        tensors.append(blocks.join(codes.to(code.code_dtype), values.shape))
+        tensors.append(grids.to(code.grid_dtype).view(blocks.grid_shape))
+    if storage is Storage.NIBBLE_PAIRS:
+        tensors[0] = tensors[2] = tensors[0] * 16 + tensors[2].to(torch.int8)
     return tensors
 
 

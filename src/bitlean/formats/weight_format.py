@@ -75,25 +75,24 @@ class WeightFormat(ABC):
             sizes["float_values"] = (torch.float32, self.float_count * self.rows)
         return sizes
 
-    def empty_parts(self, device: torch.device) -> Parts:
+    def empty_parts(self, device: torch.device, zeroed: bool = True) -> Parts:
+        make = torch.zeros if zeroed else torch.empty
         return {
-            name: torch.zeros(size, dtype=dtype, device=device)
+            name: make(size, dtype=dtype, device=device)
             for name, (dtype, size) in self.part_sizes().items()
         }
 
-    def parts_without_codes(self, weight: Tensor) -> Parts:
-        """Choose the float columns, and make room for the rest."""
-        parts = self.empty_parts(weight.device)
-        if self.float_count:
-            peaks = torch.maximum(weight.amax(0), -weight.amin(0))
-            columns = peaks.argsort(descending=True, stable=True)[: self.float_count].sort().values
-            parts["float_columns"][:] = columns
-            parts["float_values"][:] = weight[:, columns].T.flatten()
-        return parts
+    def fill_float_columns(self, parts: Parts, weight: Tensor) -> None:
+        peaks = torch.maximum(weight.amax(0), -weight.amin(0))
+        columns = peaks.argsort(descending=True, stable=True)[: self.float_count].sort().values
+        parts["float_columns"][:] = columns
+        parts["float_values"][:] = weight[:, columns].T.flatten()
 
     def encode(self, weight: Tensor) -> Parts:
         """Quantize a matrix of any float dtype and strides."""
-        parts = self.parts_without_codes(weight)
+        parts = self.empty_parts(weight.device)
+        if self.float_count:
+            self.fill_float_columns(parts, weight)
         self.fill_codes(parts, weight)
         return parts
 

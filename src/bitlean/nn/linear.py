@@ -46,8 +46,9 @@ class QuantizedLinear(nn.Linear):
 class Linear8bitLt(QuantizedLinear):
     """Multiplies rotated int8 weights and inputs.
 
-    With `has_fp16_weights` it keeps float weights, of any dtype, and trains. Without, it is frozen
-    and holds only int8. Input columns in which a magnitude reaches `threshold` are not rounded.
+    With `has_fp16_weights` it keeps float weights, of any dtype, and trains, with both gradients
+    in int8 too; if it is too small to gain, it multiplies in float. Without, it is frozen and holds
+    only int8. Input columns in which a magnitude reaches `threshold` are not rounded.
     """
 
     _threshold = 0.0

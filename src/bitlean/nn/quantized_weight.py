@@ -96,22 +96,23 @@ class QuantizedWeight(Tensor):
         return f"QuantizedWeight({self.scheme}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        format, parts, first_row, rows = self.matrix
+        format, parts, first_row, rows, int8_matmuls = self.matrix
         return [*sorted(parts), "error"], (
             to_text(format),
             first_row,
             rows,
             self.dtype,
             self.transposed,
+            int8_matmuls,
         )
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: tuple[Any, ...], *_: Any
     ) -> "QuantizedWeight":
-        text, first_row, rows, dtype, transposed = context
+        text, first_row, rows, dtype, transposed, *options = context  # pickles may have none
         parts = {name: tensor for name, tensor in tensors.items() if name != "error"}
-        matrix = Matrix(from_text(text), parts, first_row, rows)
+        matrix = Matrix(from_text(text), parts, first_row, rows, *options)
         return QuantizedWeight(matrix, dtype, transposed, tensors["error"])
 
     def _stable_hash_for_caching(self) -> str:
@@ -174,8 +175,11 @@ def _memory_of(tensor: Tensor) -> int:
 
 def frozen_error(action: str) -> RuntimeError:
     return RuntimeError(
-        f"a quantized weight is frozen, and {action}. To train it, edit it or merge into it, call "
-        "bitlean.dequantize(model) first, or keep its layer in float with skip=[...]"
+        f"a quantized weight is frozen, and {action}. To merge an adapter, call "
+        "bitlean.lora.merge. "
+        "To train or edit it, call bitlean.dequantize(model) first, or keep its layer in float "
+        "with "
+        "skip=[...]"
     )
 
 

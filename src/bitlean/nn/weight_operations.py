@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from bitlean.backends.matrix import Matrix
+from bitlean.formats.weight_format import tiles_of
 from bitlean.nn.quantized_weight import (
     FUNCTIONS,
     OPERATORS,
@@ -18,7 +19,14 @@ from bitlean.nn.quantized_weight import (
     frozen_error,
     sampled_error,
 )
-from bitlean.ops.linear import FLOAT_DTYPES, in_autocast_dtype, linear, linear_backward, linear_now
+from bitlean.ops.linear import (
+    FLOAT_DTYPES,
+    in_autocast_dtype,
+    is_traced,
+    linear,
+    linear_backward,
+    linear_now,
+)
 
 aten = torch.ops.aten
 _Handler = TypeVar("_Handler", bound=Handler)
@@ -37,17 +45,9 @@ def _handles(table: dict[Any, Handler], *keys: Any) -> Callable[[_Handler], _Han
 
 def _nothing_records(input: Tensor, matrix: Matrix, bias: Tensor | None) -> bool:
     """Neither autograd nor a tracer needs to see this product."""
-    wants_grad = input.requires_grad or (bias is not None and bias.requires_grad)
-    return not (
-        (wants_grad and torch.is_grad_enabled())
-        or type(input) is not Tensor
-        or type(matrix.parts["codes"]) is not Tensor
-        or not (bias is None or type(bias) is nn.Parameter)
-        or input.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    operands = (input,) if bias is None else (input, bias)
+    wants_grad = torch.is_grad_enabled() and (input.requires_grad or operands[-1].requires_grad)
+    return not (wants_grad or is_traced(*operands, matrix.parts["codes"]))
 
 
 def product(input: Tensor, matrix: Matrix, bias: Tensor | None, forward: bool = True) -> Tensor:
@@ -102,7 +102,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     if not isinstance(weight, QuantizedWeight) or weight.transposed:
         return NotImplemented
-    format, parts, first_row, rows = weight.matrix
+    format, parts, first_row, rows = weight.matrix[:4]
     numbers = torch.arange(first_row, first_row + rows, device=indices.device)
     wanted = numbers.index_select(0, indices.flatten())  # refuses an index out of range
     values = format.decode(parts, wanted).to(weight.dtype)
@@ -201,7 +201,7 @@ def _empty_like(
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not isinstance(target, QuantizedWeight):
         return NotImplemented
-    format, parts, _, rows = target.matrix
+    format, parts, _, rows, _ = target.matrix
     if rows != format.rows:
         raise frozen_error("some of its rows cannot be replaced")
     if not (
@@ -212,12 +212,27 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         floats = source.dequantize() if isinstance(source, QuantizedWeight) else source
         floats = floats if floats.dtype in FLOAT_DTYPES else floats.float()
         floats = floats.expand(target.shape)
+        if _has_values(target, floats):
+            return target
         source = QuantizedWeight.from_floats(floats, format, target.transposed)
         _warn_if_change_is_lost(target, floats, source)
     for name, part in parts.items():
         part.copy_(source.matrix.parts[name])
     target.error.copy_(source.error)
     return target
+
+
+def _has_values(weight: QuantizedWeight, floats: Tensor) -> bool:
+    """DistributedDataParallel sends a weight round as floats, which must not be rounded again."""
+    if weight.is_meta or floats.device != weight.device:
+        return False
+    matrix, rows = weight.matrix, floats.T if weight.transposed else floats
+    return all(
+        torch.equal(
+            matrix.format.decode(matrix.parts, matrix.row_numbers(t)).to(rows.dtype), rows[t]
+        )
+        for t in tiles_of(*rows.shape)
+    )
 
 
 def _warn_if_change_is_lost(old: QuantizedWeight, floats: Tensor, new: QuantizedWeight) -> None:
@@ -229,7 +244,7 @@ def _warn_if_change_is_lost(old: QuantizedWeight, floats: Tensor, new: Quantized
     if float(new.error) > change / 3 > 0:
         warnings.warn(
             "rounding loses much of this small change to a quantized weight: to merge an adapter, "
-            "call bitlean.dequantize(model) first",
+            "call bitlean.lora.merge, or bitlean.dequantize(model) first",
             stacklevel=2,
         )
 

@@ -28,7 +28,7 @@ SUFFIXES = (
 
 def to_tensors(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     """They share the weight's memory."""
-    format, parts, _, rows = weight.matrix
+    format, parts, _, rows, _ = weight.matrix
     if rows != format.rows:
         raise ValueError(f"{key} is only some rows of a quantized weight: dequantize it to save it")
     record = json.dumps(to_record(format) | {"transposed": weight.transposed})
@@ -140,7 +140,8 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *
             continue
         if new.matrix.format != weight.matrix.format and new.shape == weight.shape:
             room = new.with_tensors(partial(torch.zeros_like, device=weight.device))
-            weight.hold(room.matrix, room.transposed, room.error)
+            matrix = room.matrix._replace(int8_matmuls=weight.matrix.int8_matmuls)
+            weight.hold(matrix, room.transposed, room.error)
 
 
 def _incoming(state: dict[str, Any], key: str, weight: QuantizedWeight) -> Any:

@@ -19,15 +19,21 @@ from bitlean.formats.schemes import from_text, to_text
 from bitlean.formats.weight_format import Parts, WeightFormat
 
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
+# For fewer, rounding the weight anew takes longer than its product in float.
+MIN_ROWS_TO_ROUND = 48
 
 
 class _Backend(Protocol):
     def encode(self, format: WeightFormat, weight: Tensor) -> Parts: ...
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
     def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
+    def rounded_linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
+    def rounded_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor: ...
+    def weight_gradient(self, grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor: ...
 
 
-def _backend_for(tensor: Tensor, format: WeightFormat) -> _Backend:
+def backend_for(tensor: Tensor, format: WeightFormat) -> _Backend:
     if tensor.is_cpu and tensor.dtype in DTYPES and has_kernel(format):
         kernels = kernels_in_use()
         if kernels.library:
@@ -55,10 +61,10 @@ def encode(format: WeightFormat, weight: Tensor) -> Matrix:
     with torch.inference_mode(False), torch.no_grad():
         if weight.is_meta:
             return Matrix.whole(format, format.empty_parts(weight.device))
-        return Matrix.whole(format, _backend_for(weight, format).encode(format, weight))
+        return Matrix.whole(format, backend_for(weight, format).encode(format, weight))
 
 
-def _check_input(input: Tensor, width: int, matrix: Matrix) -> None:
+def check_input(input: Tensor, width: int, device: torch.device) -> None:
     if input.dtype not in FLOAT_DTYPES or input.layout is not torch.strided:
         raise TypeError(
             f"a quantized layer takes dense floats of 16 to 64 bits, not {input.dtype} with layout "
@@ -69,40 +75,51 @@ def _check_input(input: Tensor, width: int, matrix: Matrix) -> None:
             f"an input of shape {tuple(input.shape)} cannot be multiplied by this quantized "
             f"weight: its last dimension must be {width}"
         )
-    if input.device != matrix.parts["codes"].device:
+    if input.device != device:
         raise RuntimeError(
             f"the input is on {input.device} and the quantized weight on "
-            f"{matrix.parts['codes'].device}: move them to one device"
+            f"{device}: move them to one device"
         )
 
 
-def _checked_bias(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor | None:
-    _check_input(input, matrix.format.columns, matrix)
+def _checked_operands(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor | None:
+    """Return the bias, in the input's dtype."""
+    check_input(input, matrix.format.columns, matrix.parts["codes"].device)
+    return checked_bias(input, matrix.rows, bias)
+
+
+def checked_bias(input: Tensor, rows: int, bias: Tensor | None) -> Tensor | None:
     if bias is None:
         return None
-    if bias.shape != (matrix.rows,) or bias.device != input.device:
+    if bias.shape != (rows,) or bias.device != input.device:
         raise RuntimeError(
-            f"the bias must have shape ({matrix.rows},) and be on {input.device}, not "
+            f"the bias must have shape ({rows},) and be on {input.device}, not "
             f"{tuple(bias.shape)} on {bias.device}"
         )
     return bias if bias.dtype is input.dtype else bias.to(input.dtype)
 
 
 def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    bias = _checked_bias(input, matrix, bias)
+    bias = _checked_operands(input, matrix, bias)
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.rows))
     format = matrix.format
     if type(format) is Int8Format and format.threshold:
         return _linear_with_outliers(input, matrix, format, bias)
-    return _backend_for(input, format).linear(input, matrix, bias)
+    if _rounds(input, matrix) and format.scheme != "int8":
+        return backend_for(input, format).rounded_linear(input, matrix, bias)
+    return backend_for(input, format).linear(input, matrix, bias)
+
+
+def _rounds(input: Tensor, matrix: Matrix) -> bool:
+    return matrix.int8_matmuls and input.numel() >= MIN_ROWS_TO_ROUND * input.shape[-1]
 
 
 def _linear_with_outliers(
     input: Tensor, matrix: Matrix, format: Int8Format, bias: Tensor | None
 ) -> Tensor:
     backend, unrounded = (
-        _backend_for(input, format),
+        backend_for(input, format),
         matrix._replace(format=format.with_float_inputs()),
     )
     rows = input.reshape(-1, format.columns)
@@ -120,76 +137,92 @@ def _linear_with_outliers(
 
 def linear(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     """Return input * matrix^T + bias, in the input's dtype."""
-    output: Tensor = _linear(input, _checked_bias(input, matrix, bias), *_flatten(matrix))
+    output: Tensor = _linear(input, _checked_operands(input, matrix, bias), *_flatten(matrix))
     return output
 
 
 def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
-    """Return input * matrix, without rounding the input."""
-    _check_input(input, matrix.rows, matrix)
+    """Return input * matrix."""
+    check_input(input, matrix.rows, matrix.parts["codes"].device)
     output: Tensor = _linear_backward(input, *_flatten(matrix))
     return output
 
 
-def _flatten(matrix: Matrix) -> tuple[list[Tensor], str, int, int]:
+def _flatten(matrix: Matrix) -> tuple[list[Tensor], str, int, int, bool]:
     parts = [matrix.parts[name] for name in matrix.format.part_sizes()]
-    return parts, to_text(matrix.format), matrix.first_row, matrix.rows
+    return parts, to_text(matrix.format), matrix.first_row, matrix.rows, matrix.int8_matmuls
 
 
-def _unflatten(tensors: list[Tensor], text: str, first_row: int, rows: int) -> Matrix:
+def _unflatten(tensors: list[Tensor], text: str, first_row: int, rows: int, int8: bool) -> Matrix:
     format = from_text(text)
     parts = dict(zip(format.part_sizes(), tensors, strict=True))
     format.check_sizes(parts)
     if not 0 <= first_row < first_row + rows <= format.rows:
         raise ValueError(f"{rows} rows from {first_row} on lie outside the {format.rows} there are")
-    return Matrix(format, parts, first_row, rows)
+    return Matrix(format, parts, first_row, rows, int8)
 
 
 @torch.library.custom_op("bitlean::linear", mutates_args=())
 def _linear(
-    input: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, first_row: int, rows: int
+    input: Tensor,
+    bias: Tensor | None,
+    parts: list[Tensor],
+    format: str,
+    first_row: int,
+    rows: int,
+    int8: bool,
 ) -> Tensor:
-    return linear_now(input, _unflatten(parts, format, first_row, rows), bias)
+    return linear_now(input, _unflatten(parts, format, first_row, rows, int8), bias)
 
 
 @torch.library.custom_op("bitlean::linear_backward", mutates_args=())
 def _linear_backward(
-    input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int
+    input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int, int8: bool
 ) -> Tensor:
-    matrix = _unflatten(parts, format, first_row, rows)
-    _check_input(input, rows, matrix)
+    matrix = _unflatten(parts, format, first_row, rows, int8)
+    check_input(input, rows, matrix.parts["codes"].device)
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.format.columns))
-    return _backend_for(input, matrix.format).linear_backward(input, matrix)
+    backend = backend_for(input, matrix.format)
+    product = backend.rounded_backward if _rounds(input, matrix) else backend.linear_backward
+    return product(input, matrix)
 
 
 @_linear.register_fake
 def _(
-    input: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, first_row: int, rows: int
+    input: Tensor,
+    bias: Tensor | None,
+    parts: list[Tensor],
+    format: str,
+    first_row: int,
+    rows: int,
+    int8: bool,
 ) -> Tensor:
     return input.new_empty((*input.shape[:-1], rows))
 
 
 @_linear_backward.register_fake
-def _(input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int) -> Tensor:
+def _(
+    input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int, int8: bool
+) -> Tensor:
     return input.new_empty((*input.shape[:-1], from_text(format).columns))
 
 
 def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[-4])
-    ctx.view = inputs[-3:]
+    ctx.save_for_backward(*inputs[-5])
+    ctx.view = inputs[-4:]
 
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     parts = list(ctx.saved_tensors)
     of_input = _linear_backward(grad, parts, *ctx.view) if ctx.needs_input_grad[0] else None
     of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return of_input, of_bias, [None] * len(parts), None, None, None
+    return of_input, of_bias, [None] * len(parts), *[None] * len(ctx.view)
 
 
 def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     parts = list(ctx.saved_tensors)
-    return _linear(grad, None, parts, *ctx.view), [None] * len(parts), None, None, None
+    return _linear(grad, None, parts, *ctx.view), [None] * len(parts), *[None] * len(ctx.view)
 
 
 _linear.register_autograd(_linear_gradients, setup_context=_keep_matrix)
@@ -202,3 +235,16 @@ def in_autocast_dtype(input: Tensor) -> Tensor:
     if device != "meta" and torch.is_autocast_enabled(device) and input.dtype in DTYPES:
         return input.to(torch.get_autocast_dtype(device))
     return input
+
+
+def is_traced(*tensors: Tensor) -> bool:
+    """Whether anything but autograd must see operations on these, so that kernels cannot be called
+    directly."""
+    return bool(
+        any(
+            type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta for tensor in tensors
+        )
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )

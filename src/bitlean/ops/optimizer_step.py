@@ -1,9 +1,9 @@
 """The optimizer step, with the clipping that needs a whole tensor's norm first."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class Clipping(NamedTuple):
     stretch: bool = False  # shorter directions are stretched to that norm too: a trust ratio
     percentile: int = 100  # of `history`, the last gradient norms; 100 is off
     history: Tensor | None = None
+    groups: tuple[Any, ...] = ()  # process groups whose members hold the tensor's other shards
 
 
 class _Backend(Protocol):
@@ -66,7 +67,8 @@ def _check_subclasses(*tensors: Tensor) -> None:
     for tensor in tensors:
         if (kind := type(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(
-                f"bitlean's optimizers step plain tensors, not {kind.__name__}: give that "
+                f"bitlean's optimizers step plain tensors and DTensors, not {kind.__name__}: give "
+                "that "
                 "parameter to a torch optimizer"
             )
 
@@ -77,14 +79,19 @@ def optimizer_step(jobs: Sequence[Job], clippings: dict[int, Clipping]) -> dict[
     Returns, by the same keys, the squared norm of each direction that `max_unorm` looked at.
     """
     whole_jobs, jobs = jobs, list(jobs)
+    for index, job in enumerate(jobs):
+        if job.update.transform:  # every weight moves
+            jobs[index] = job._replace(grad=job.grad.to_dense())
     parts = {index: TouchedPart(job) for index, job in enumerate(jobs) if job.grad.is_sparse}
     for index, part in parts.items():
         jobs[index] = part.job
 
     _clip_gradients(jobs, clippings)
     squared_norms = _clip_directions(jobs, clippings, {i: whole_jobs[i].param for i in parts})
-    for backend, indices in _by_backend(jobs):
-        backend.step([jobs[index] for index in indices])
+    _step([job for job in jobs if not job.update.transform])
+    for job in jobs:
+        if job.update.transform and job.param.numel():
+            _step_transformed(job, job.update.transform)
 
     for part in parts.values():
         part.write_back()
@@ -93,9 +100,24 @@ def optimizer_step(jobs: Sequence[Job], clippings: dict[int, Clipping]) -> dict[
     return squared_norms
 
 
+def _step(jobs: list[Job]) -> None:
+    for backend, indices in _by_backend(jobs):
+        backend.step([jobs[index] for index in indices])
+
+
+def _step_transformed(job: Job, transform: Callable[[Tensor], Tensor]) -> None:
+    """The rule moves a scratch tensor from zero to the direction. The weight then descends."""
+    update, param = replace(job.update, transform=None), job.param
+    direction = torch.zeros(param.shape, dtype=torch.float32, device=param.device)
+    _step([job._replace(update=replace(update, rate=-1.0), param=direction, grad=job.grad.float())])
+    descent = replace(update, rule=DESCENT, grad_scale=1.0)
+    grad = transform(direction).to(param.dtype).contiguous()
+    _step([Job(descent, param, grad, None, Storage.FLOAT, (), job.seed)])
+
+
 def _clip_gradients(jobs: list[Job], clippings: dict[int, Clipping]) -> None:
     histories = {i: c.history for i, c in clippings.items() if c.history is not None}
-    norms = _norms([jobs[index].grad for index in histories])
+    norms = _norms([jobs[i].grad for i in histories], [clippings[i] for i in histories])
     for (index, history), norm in zip(histories.items(), norms, strict=True):
         update = jobs[index].update
         recent = history.numpy()
@@ -112,12 +134,13 @@ def _clip_directions(
 ) -> dict[int, float]:
     indices = [index for index, clipping in clippings.items() if clipping.max_unorm]
     squared_norms = {}
-    for index, squares in zip(indices, _measure([jobs[i] for i in indices]), strict=True):
+    measured = _measure([jobs[i] for i in indices], [clippings[i] for i in indices])
+    for index, squares in zip(indices, measured, strict=True):
         update, clipping = jobs[index].update, clippings[index]
         squared_norm = squared_norms[index] = squares.direction * update.gain**2
         param_norm = math.sqrt(squares.param)
         if index in whole_params:
-            (param_norm,) = _norms([whole_params[index]])
+            (param_norm,) = _norms([whole_params[index]], [clipping])
         # A parameter that starts at zero would otherwise stay there.
         if param_norm and squared_norm:
             ratio = clipping.max_unorm * param_norm / math.sqrt(squared_norm)
@@ -126,16 +149,23 @@ def _clip_directions(
     return squared_norms
 
 
-def _norms(tensors: Sequence[Tensor]) -> list[float]:
+def _norms(tensors: Sequence[Tensor], clippings: list[Clipping]) -> list[float]:
     jobs = [Job(_NORM_ONLY, tensor, tensor, None, Storage.FLOAT, (), 0) for tensor in tensors]
-    return [math.sqrt(squares.param) for squares in _measure(jobs)]
+    return [math.sqrt(squares.param) for squares in _measure(jobs, clippings)]
 
 
-def _measure(jobs: Sequence[Job]) -> list[SquaredNorms]:
+def _measure(jobs: Sequence[Job], clippings: list[Clipping]) -> list[SquaredNorms]:
     results = [SquaredNorms(0.0, 0.0)] * len(jobs)
     for backend, indices in _by_backend(jobs):
         for index, result in zip(indices, backend.measure([jobs[i] for i in indices]), strict=True):
             results[index] = result
+    for group in dict.fromkeys(group for clipping in clippings for group in clipping.groups):
+        indices = [index for index, clipping in enumerate(clippings) if group in clipping.groups]
+        device = jobs[indices[0]].param.device
+        sums = torch.tensor([results[i] for i in indices], dtype=torch.float64, device=device)
+        torch.distributed.all_reduce(sums, group=group)
+        for index, pair in zip(indices, sums.tolist(), strict=True):
+            results[index] = SquaredNorms(*pair)
     return results
 
 

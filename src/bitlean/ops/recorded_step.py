@@ -38,7 +38,8 @@ class RecordedStep:
         if (
             native
             and filled
-            and all(native.accepts(job) and not job.grad.is_sparse for job in jobs)
+            and all(native.accepts(job) for job in jobs)
+            and not any(job.grad.is_sparse or job.update.transform for job in jobs)
             and all(type(value) is Tensor for value in state)
         ):
             return cls(JobTable(native, filled), jobs, state)

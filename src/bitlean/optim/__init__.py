@@ -1,12 +1,13 @@
-"""Optimizers with 8-bit or 32-bit state, each stepped by one fused kernel."""
+"""Optimizers with 4-bit, 8-bit or 32-bit state, each stepped by one fused kernel."""
 
 from bitlean.optim.adagrad import Adagrad, Adagrad8bit, Adagrad32bit
-from bitlean.optim.adam import Adam, Adam8bit, Adam32bit, AdamW, AdamW8bit, AdamW32bit
+from bitlean.optim.adam import Adam, Adam8bit, Adam32bit, AdamW, AdamW4bit, AdamW8bit, AdamW32bit
 from bitlean.optim.ademamix import AdEMAMix, AdEMAMix8bit, AdEMAMix32bit
 from bitlean.optim.by_name import Optimizer1State, Optimizer2State
 from bitlean.optim.lamb import LAMB, LAMB8bit, LAMB32bit
 from bitlean.optim.lars import LARS, LARS8bit, LARS32bit
 from bitlean.optim.lion import Lion, Lion8bit, Lion32bit
+from bitlean.optim.muon import Muon8bit
 from bitlean.optim.overrides import GlobalOptimManager
 from bitlean.optim.rmsprop import RMSprop, RMSprop8bit, RMSprop32bit
 from bitlean.optim.sgd import SGD, SGD8bit, SGD32bit
@@ -25,6 +26,7 @@ __all__ = [
     "Adam8bit",
     "Adam32bit",
     "AdamW",
+    "AdamW4bit",
     "AdamW8bit",
     "AdamW32bit",
     "GlobalOptimManager",
@@ -35,6 +37,7 @@ __all__ = [
     "Lion",
     "Lion8bit",
     "Lion32bit",
+    "Muon8bit",
     "Optimizer1State",
     "Optimizer2State",
     "RMSprop",

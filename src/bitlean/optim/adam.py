@@ -63,7 +63,7 @@ def _warn_of_unbounded_ratio() -> None:
 def corrected_update(rule: Rule, options: Options, betas: Sequence[float], step: float) -> Update:
     """Both bias corrections go into the gain and into eps."""
     beta1, beta2 = betas
-    if beta1**2 > 1.01 * beta2 and options["optim_bits"] == 8:
+    if beta1**2 > 1.01 * beta2 and options["optim_bits"] < 32:
         _warn_of_unbounded_ratio()
     root_correction = math.sqrt(1 - beta2**step)
     gain = root_correction / (1 - beta1**step)
@@ -143,7 +143,7 @@ class Adam(FusedOptimizer):
 
 def _may_expect_decoupled(group: Options) -> bool:
     undecided = group["decoupled_weight_decay"] is None
-    return bool(undecided and group["weight_decay"] and group["optim_bits"] == 8)
+    return bool(undecided and group["weight_decay"] and group["optim_bits"] < 32)
 
 
 class AdamW(Adam):
@@ -198,6 +198,12 @@ class Adam32bit(Adam):
     """`Adam` with 32-bit state."""
 
     _fixed_bits = 32
+
+
+class AdamW4bit(AdamW):
+    """`AdamW` with 4-bit state: one byte for each weight holds both moments."""
+
+    _fixed_bits = 4
 
 
 class AdamW8bit(AdamW):

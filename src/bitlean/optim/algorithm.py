@@ -1,5 +1,6 @@
 """What sets one optimizer apart from the others."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ class Algorithm:
     """The slots in bitsandbytes' state1 and state2."""
 
     torch_class: Callable[..., torch.optim.Optimizer] | None = None
+    not_in_torch: frozenset[str] = frozenset()  # options
     trust_ratio: bool = False
     initial_value: Callable[[Options], float] = lambda options: 0.0
 
@@ -42,20 +44,28 @@ class Settings:
         self._large_storage = Storage.FLOAT
         if options["optim_bits"] == 8 and self.rule.slots:
             self._large_storage = Storage.BLOCKWISE if options["block_wise"] else Storage.TENSORWISE
+        if options["optim_bits"] == 4:
+            if not (self.rule.name == "adam" and options["block_wise"]):
+                raise ValueError(
+                    "only block-wise Adam, without amsgrad, has 4-bit state: use optim_bits=8"
+                )
+            self._large_storage = Storage.NIBBLE_PAIRS
         # All that decides a job, apart from its update's scalars.
-        self.job_options = (
+        self.job_options: tuple[object, ...] = (
             self.rule,
             self._large_storage,
             self._min_8bit_size,
             self.skip_zeros,
             self.clips,
+            self.update(1).transform is None,
         )
 
     def update(self, step: int) -> Update:
         if step not in self._updates:
+            update = self.algorithm.update(self.options, step)
             self._updates[step] = replace(
-                self.algorithm.update(self.options, step),
-                grad_scale=-1.0 if self.options.get("maximize") else 1.0,
+                update,
+                grad_scale=update.grad_scale * (-1 if self.options.get("maximize") else 1),
                 stochastic_rounding=bool(self.options["stochastic_rounding"]),
                 step=step,
             )
@@ -63,6 +73,13 @@ class Settings:
 
     def storage(self, param: Tensor) -> Storage:
         return self._large_storage if param.numel() >= self._min_8bit_size else Storage.FLOAT
+
+    def for_shard_of(self, param: Tensor) -> "Settings":
+        """A shard's state is held as the whole parameter's is, whatever its own size."""
+        shard = copy.copy(self)
+        shard._large_storage, shard._min_8bit_size = self.storage(param), 0
+        shard.job_options = (*self.job_options, shard._large_storage)
+        return shard
 
 
 def average(old: Tensor, fresh: Tensor, weights: Sequence[float]) -> Tensor:

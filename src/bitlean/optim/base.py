@@ -1,7 +1,7 @@
 """The torch optimizer that every algorithm plugs into."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, overload
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from bitlean.optim import state_dicts
+from bitlean.optim import shards, state_dicts
 from bitlean.optim.algorithm import Algorithm, Settings
+from bitlean.optim.gradient_release import GradientRelease
 from bitlean.optim.options import SHARED_DEFAULTS, Options, SharedOptions, checked
 from bitlean.optim.overrides import GlobalOptimManager, current_overrides
 from bitlean.optim.state import State
@@ -22,29 +23,44 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _algorithm: Algorithm
     _fixed_bits: ClassVar[int | None] = None
+    _release: GradientRelease | None = None
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], shared: SharedOptions) -> None:
         name = type(self).__name__
         options: dict[str, Any] = dict(shared)
         if options.pop("args", None) is not None:
             raise ValueError(f"{name} takes no `args` object: pass its fields as keywords")
+        release = options.pop("gradient_release", False)
+        if release not in (True, False):
+            raise ValueError(f"gradient_release must be True or False; got {release!r}")
         for unknown in options.keys() - SHARED_DEFAULTS.keys():
             raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
         if (
             self._fixed_bits
             and options.setdefault("optim_bits", self._fixed_bits) != self._fixed_bits
         ):
+            family = type(self).__mro__[1].__name__.removeprefix("FusedOptimizer")
             raise ValueError(
                 f"{name} has optim_bits={self._fixed_bits}: drop optim_bits="
-                f"{options['optim_bits']!r}, or use {name.removesuffix(f'{self._fixed_bits}bit')}"
+                f"{options['optim_bits']!r}" + f", or use {family}" * bool(family)
             )
         self._stepper = Stepper()
         super().__init__(params, {**SHARED_DEFAULTS, **defaults, **options})
+        if release:
+            self._release_gradients()
+
+    def _release_gradients(self) -> None:
+        self._release = self._release or GradientRelease(self._plan)
+        self._release.watch([param for group in self.param_groups for param in group["params"]])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
+            if "gradient_release" in param_group:
+                raise ValueError("gradient_release holds for all groups: give it to the optimizer")
             Settings(self._algorithm, checked({**self.defaults, **param_group}))  # raises if bad
         super().add_param_group(param_group)
+        if self._release:
+            self._release_gradients()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -63,7 +79,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     @_disable_dynamo
     @torch.no_grad()
     def _step_parameters(self) -> None:
-        self._stepper.step(*self._parameters_and_settings(self.param_groups), self.state)
+        if self._release:
+            self._release.finish()
+            self._release_gradients()  # some may have been unfrozen
+        self._stepper.step(*self._plan())
+
+    def _plan(self) -> tuple[list[Tensor], list[Settings], Mapping[Tensor, State]]:
+        return *self._parameters_and_settings(self.param_groups), self.state
 
     def _settings(self, options: Options) -> Settings:
         return Settings(self._algorithm, checked(options, in_a_run=True))
@@ -87,6 +109,13 @@ class FusedOptimizer(torch.optim.Optimizer):
                     )
                 settings[identity] = self._settings({**settings[identity].options, **options})
         return list(params.values()), list(settings.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        packed = super().state_dict()
+        if shards.any_sharded(list(self.state)):
+            for key, state in packed["state"].items():
+                packed["state"][key] = {name: shards.sendable(v) for name, v in state.items()}
+        return packed
 
     def torch_state_dict(self) -> dict[str, Any]:
         """Return a state that the torch optimizer of the same name loads and goes on from."""
@@ -125,12 +154,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         overrides = current_overrides()
         params = (param for group in self.param_groups for param in group["params"])
         own = [(param, overrides[id(param)]) for param in params if id(param) in overrides]
-        return {**super().__getstate__(), "overrides": own}
+        return {**super().__getstate__(), "overrides": own, "gradient_release": bool(self._release)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, options in state.pop("overrides", ()):
             GlobalOptimManager.get_instance().override_config(param, key_value_dict=options)
+        release = state.pop("gradient_release", False)
         defaults = dict(state.get("defaults") or self.defaults)
         self._stepper = Stepper()
         super().__setstate__(state)
         self.defaults = defaults  # torch adds "differentiable", which not every optimizer has
+        if release:
+            self._release_gradients()

@@ -146,7 +146,7 @@ class Optimizer2State(_NamedOptimizer):
 
 
 def _shared(arguments: Mapping[str, Any]) -> Any:
-    return {name: arguments[name] for name in SharedOptions.__annotations__}
+    return {name: arguments[name] for name in SharedOptions.__annotations__.keys() & arguments}
 
 
 # As in bitsandbytes, isinstance tells how many moments an optimizer keeps.

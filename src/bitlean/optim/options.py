@@ -19,6 +19,7 @@ class SharedOptions(TypedDict, total=False):
     max_unorm: float
     stochastic_rounding: bool
     is_paged: bool
+    gradient_release: bool
     args: None
 
 
@@ -44,6 +45,10 @@ def _are_betas(value: Any) -> bool:
     return isinstance(value, tuple) and all(_is_number(beta) and 0 <= beta < 1 for beta in value)
 
 
+def _are_three_numbers(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 3 and all(map(_is_number, value))
+
+
 _Check = tuple[Callable[[Any], bool], str]
 _NON_NEGATIVE: _Check = (lambda value: _is_number(value) and value >= 0, "a number from 0 up")
 _ANY_NUMBER: _Check = (_is_number, "a finite number")
@@ -54,6 +59,7 @@ _CHECKS: dict[str, _Check] = {
         [
             "lr",
             "eps",
+            "adam_eps",
             "weight_decay",
             "momentum",
             "alpha",
@@ -69,6 +75,7 @@ _CHECKS: dict[str, _Check] = {
             "amsgrad",
             "nesterov",
             "centered",
+            "use_muon",
             "maximize",
             "bias_correction",
             "adam_w_mode",
@@ -80,10 +87,16 @@ _CHECKS: dict[str, _Check] = {
         _FLAG,
     ),
     "betas": (_are_betas, "a tuple of numbers from 0 up to, but not including, 1"),
+    "ns_steps": (lambda value: value in range(100), "a whole number from 0 to 99"),
+    "ns_coefficients": (_are_three_numbers, "a tuple of three numbers"),
+    "adjust_lr_fn": (
+        lambda value: value in (None, "original", "match_rms_adamw"),
+        'None, "original" or "match_rms_adamw"',
+    ),
     "dampening": _ANY_NUMBER,
     "t_alpha": _STEPS,
     "t_beta3": _STEPS,
-    "optim_bits": (lambda value: value in (8, 32), "8 or 32"),
+    "optim_bits": (lambda value: value in (4, 8, 32), "8 or 32, or 4 for Adam"),
     "percentile_clipping": (lambda value: value in range(101), "a whole number from 0 to 100"),
     "capturable": (lambda value: not value, "False, since steps cannot be captured in a graph"),
     "differentiable": (lambda value: not value, "False, since autograd cannot follow the kernels"),

@@ -27,15 +27,15 @@ def _nesterov(c: Sequence[float], grad: Tensor, state: list[Tensor]) -> Tensor:
     return grad + _momentum(c, grad, state) * c[0]
 
 
-_MOMENTUM_RULE = Rule("momentum", (MOMENTUM_BUFFER,), _momentum)
-_NESTEROV_RULE = Rule("nesterov", (MOMENTUM_BUFFER,), _nesterov)
+MOMENTUM_RULE = Rule("momentum", (MOMENTUM_BUFFER,), _momentum)
+NESTEROV_RULE = Rule("nesterov", (MOMENTUM_BUFFER,), _nesterov)
 
 
 def _update(options: Options, step: int) -> Update:
     momentum, dampening = options["momentum"], options["dampening"]
     if options["nesterov"] and (not momentum or dampening):
         raise ValueError("nesterov=True needs a momentum above 0 and a dampening of 0")
-    rule = _NESTEROV_RULE if options["nesterov"] else _MOMENTUM_RULE if momentum else DESCENT
+    rule = NESTEROV_RULE if options["nesterov"] else MOMENTUM_RULE if momentum else DESCENT
     # The buffer starts as the first gradient, undamped.
     weights = (momentum, 1 - dampening if step > 1 else 1.0)
     return Update(rule, options["lr"], weights, l2=options["weight_decay"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from bitlean.backends.step import Rule
 from bitlean.formats import state_slots
 from bitlean.formats.blocks import Storage
-from bitlean.formats.state_slots import Slot, TensorSpec, tensor_specs
+from bitlean.formats.state_slots import NIBBLE_PAIRS_KEY, Slot, TensorSpec, tensor_specs
 from bitlean.ops.optimizer_step import HISTORY_LENGTH
 from bitlean.optim.algorithm import Settings
 
@@ -85,11 +85,10 @@ def conform(state: State, param: Tensor, settings: Settings) -> list[Tensor]:
         natural = [known[slot] if slot in known else initial.clone() for slot in slots]
         tensors = state_slots.encode(slots, state_slots.to_stored(slots, natural, storage), storage)
 
-    tensors = [tensor.contiguous() for tensor in tensors]
-    for spec in old_specs:
-        del state[spec.key]
-    state.update((spec.key, tensor) for spec, tensor in zip(specs, tensors, strict=True))
-    return tensors
+    for key in {spec.key for spec in old_specs}:
+        del state[key]
+    state.update((s.key, tensor.contiguous()) for s, tensor in zip(specs, tensors, strict=True))
+    return [state[spec.key] for spec in specs]
 
 
 def as_floats(state: State, param: Tensor, slots: Sequence[Slot]) -> dict[str, Tensor]:
@@ -107,10 +106,20 @@ def _natural_values(slots: Sequence[Slot], tensors: list[Tensor], storage: Stora
 
 def slots_in(state: Mapping[str, Any], slots: Sequence[Slot]) -> list[Slot]:
     """An option that was only just switched on has no state yet."""
-    return [slot for slot in slots if slot.name in state or f"{slot.name}_codes" in state]
+    return [slot for slot in slots if not state.keys().isdisjoint(_keys_of(slot))]
+
+
+def _keys_of(slot: Slot) -> tuple[str, ...]:
+    return slot.name, f"{slot.name}_codes", f"{slot.name}_grids"
 
 
 def storage_of(state: Mapping[str, Any], slots: Sequence[Slot]) -> Storage:
+    if NIBBLE_PAIRS_KEY in state:
+        if not state_slots.fits_nibbles(slots):
+            raise ValueError(
+                "the optimizer state has 4 bits, which only Adam without amsgrad reads"
+            )
+        return Storage.NIBBLE_PAIRS
     if not slots or f"{slots[0].name}_codes" not in state:
         return Storage.FLOAT
     grids = state.get(f"{slots[0].name}_grids")
@@ -118,11 +127,12 @@ def storage_of(state: Mapping[str, Any], slots: Sequence[Slot]) -> Storage:
 
 
 def checked_tensor(state: Mapping[str, Any], spec: TensorSpec) -> Tensor:
-    """Return the state's tensor for `spec`. Any float dtype passes for float32, and is cast."""
+    """Return the state's tensor for `spec`. Any float is cast to float32, and int32 to int16."""
     tensor = state.get(spec.key)
     if not isinstance(tensor, Tensor):
         raise ValueError(f"the optimizer state has no tensor {spec.key!r}, only {sorted(state)}")
     castable = spec.dtype.is_floating_point and tensor.is_floating_point()
+    castable |= (spec.dtype, tensor.dtype) == (torch.int16, torch.int32)
     if tensor.shape != spec.shape or not (castable or tensor.dtype is spec.dtype):
         raise ValueError(
             f"the optimizer state's {spec.key!r} is {tensor.dtype} of shape {tuple(tensor.shape)}, "

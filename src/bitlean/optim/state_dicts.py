@@ -13,6 +13,7 @@ from bitlean.formats.state_slots import tensor_specs
 from bitlean.optim import bitsandbytes_state
 from bitlean.optim.algorithm import Algorithm, Settings
 from bitlean.optim.options import EXECUTION_OPTIONS, KNOWN_OPTIONS, SHARED_DEFAULTS
+from bitlean.optim.shards import gathered, sharded_like
 from bitlean.optim.state import (
     FORMAT_VERSION,
     HISTORY,
@@ -48,7 +49,8 @@ def for_torch(
             groups[-1]["decoupled_weight_decay"] = bool(saved["decoupled_weight_decay"])
         for param, index in zip(group["params"], saved["params"], strict=True):
             if state := optimizer.state.get(param):
-                states[index] = as_floats(state, param, settings[param].rule.slots)
+                floats = as_floats(gathered(state), param, settings[param].rule.slots)
+                states[index] = sharded_like(param, floats)
                 states[index]["step"] = torch.tensor(float(state["step"]), dtype=torch.float32)
     return {"state": states, "param_groups": copy.deepcopy(groups)}
 
@@ -96,7 +98,7 @@ class SavedState:
         if self._origin is _Origin.TORCH:
             if self._algorithm.torch_class is None:
                 raise ValueError("it is from a torch optimizer, and torch has none of this kind")
-            required -= SHARED_DEFAULTS.keys() | _OPTIONAL_IN_TORCH
+            required -= SHARED_DEFAULTS.keys() | _OPTIONAL_IN_TORCH | self._algorithm.not_in_torch
         if missing := required - saved.keys():
             raise ValueError(f"its groups lack the options {', '.join(sorted(missing))}")
         return saved
@@ -104,17 +106,17 @@ class SavedState:
     def state_of(self, param: Tensor, settings: Settings) -> State:
         """Return the parameter's state in new tensors, or nothing if it has never stepped."""
         key, saved = self._saved[param]
-        saved = {name: value for name, value in saved.items() if value is not None}
+        saved = gathered({name: value for name, value in saved.items() if value is not None})
         if not saved:
             return {}
         try:
             if self._origin is _Origin.BITSANDBYTES:
                 saved = bitsandbytes_state.as_floats(saved, param, settings)
             elif self._origin is _Origin.TORCH and "momentum_buffer" in saved:
-                saved.setdefault("step", 1)  # torch's SGD does not count
+                saved.setdefault("step", 1)  # torch's SGD and Muon do not count
             elif self._origin is _Origin.BITLEAN and VERSION_KEY not in saved:
                 raise ValueError(f"it has no {VERSION_KEY!r}")
-            return self._read(saved, param, settings)
+            return sharded_like(param, self._read(saved, param, settings))
         except ValueError as error:
             raise ValueError(f"for parameter {key}, {error}") from error
 

@@ -1,15 +1,18 @@
 """One step over an optimizer's parameters: from their settings and state to jobs."""
 
 from collections.abc import Mapping
-from itertools import chain, compress
+from itertools import chain, compress, count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
+from bitlean.formats.rounding import seed_at
 from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
 from bitlean.ops.recorded_step import RecordedStep
+from bitlean.optim import shards
 from bitlean.optim.algorithm import Settings
 from bitlean.optim.state import (
     FORMAT_VERSION,
@@ -30,6 +33,7 @@ class _Batch(NamedTuple):
     grads: list[Tensor]
     settings: list[Settings]
     states: list[State]
+    groups: list[tuple[Any, ...]]
 
     def state_values(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self.states)))
@@ -45,21 +49,51 @@ class Stepper:
         self._counters: list[Any] = []
 
     def step(
-        self, params: list[Tensor], settings: list[Settings], states: Mapping[Tensor, State]
+        self,
+        params: list[Tensor],
+        settings: list[Settings],
+        states: Mapping[Tensor, State],
+        first_seed: int = 0,
     ) -> None:
-        """A parameter's position in `params` seeds its rounding. `states` makes missing entries."""
+        """A parameter's position seeds its rounding. `states` makes missing entries."""
         grads: list[Any] = [param.grad for param in params]
         active = [grad is not None for grad in grads]
         if not any(active):
             return
         params = list(compress(params, active))
         batch = _Batch(
-            list(compress(range(len(active)), active)),
+            list(compress(count(first_seed), active)),
             params,
             list(compress(grads, active)),
             list(compress(settings, active)),
             [states[param] for param in params],
+            [()] * len(params),
         )
+        if shards.any_sharded(params):
+            self._step_shards(batch)
+        else:
+            self._step(batch)
+
+    def _step_shards(self, batch: _Batch) -> None:
+        local, to_gather = [], []
+        for item in zip(*batch, strict=True):
+            seed, param, _, settings, state, _ = item
+            if not shards.is_sharded(param):
+                local.append(item)
+            elif shards.steps_alone(param, settings):
+                _add_bookkeeping(state, settings)
+                shard = shards.shard_of(param, state, settings)
+                seed, settings = seed_at(seed, shard.offset), settings.for_shard_of(param)
+                local.append((seed, shard.param, shard.grad, settings, shard.state, shard.groups))
+            else:
+                to_gather.append(item)
+        if local:
+            self._step(_Batch(*map(list, zip(*local, strict=True))))
+        for seed, param, grad, settings, state, _ in to_gather:
+            _step_gathered(seed, param, grad, settings, state)
+        torch.autograd.graph.increment_version(batch.params)
+
+    def _step(self, batch: _Batch) -> None:
         plan = batch.seeds, list(map(attrgetter("job_options"), batch.settings))
         if not (
             self._recorded
@@ -83,27 +117,43 @@ class Stepper:
             counter[()] = step
 
 
+def _step_gathered(seed: int, param: Any, grad: Tensor, settings: Settings, state: State) -> None:
+    """Every rank steps the whole parameter, and keeps its own shard."""
+    whole, whole_state = shards.whole(param), shards.gathered(state)
+    Stepper()._step(_Batch([seed], [whole], [shards.whole(grad)], [settings], [whole_state], [()]))
+    param.to_local().copy_(shards.own_shard(whole, param).to_local())
+    state.clear()
+    state.update(shards.sharded_like(param, whole_state))
+
+
+def _add_bookkeeping(state: State, settings: Settings) -> None:
+    if not is_counter(counter := state.get("step", 0)):
+        state["step"] = new_counter(int(counter))
+    if VERSION_KEY not in state:
+        state[VERSION_KEY] = new_counter(FORMAT_VERSION)
+    if settings.options["percentile_clipping"] < 100:
+        history_of(state)
+
+
 def _jobs_of(batch: _Batch) -> tuple[list[Job], dict[int, Clipping]]:
     jobs: list[Job] = []
     clippings = {}
-    for seed, param, grad, settings, state in zip(*batch, strict=True):
+    for seed, param, grad, settings, state, groups in zip(*batch, strict=True):
         check_operands(param, grad)
         options = settings.options
         if options["is_paged"] and not param.is_cpu:
             raise NotImplementedError(f"state cannot be paged for {param.device}: drop is_paged")
         storage = settings.storage(param)
         tensors = tensors_for_step(state, param, settings, storage)
-        counter = state.get("step", 0)
-        if not is_counter(counter):
-            state["step"] = new_counter(int(counter))
-        if VERSION_KEY not in state:
-            state[VERSION_KEY] = new_counter(FORMAT_VERSION)
+        _add_bookkeeping(state, settings)
         if settings.clips:
             percentile = int(options["percentile_clipping"])
             history = history_of(state) if percentile < 100 else None
             stretch = settings.algorithm.trust_ratio
-            clippings[len(jobs)] = Clipping(options["max_unorm"], stretch, percentile, history)
-        update = settings.update(int(counter) + 1)
+            clippings[len(jobs)] = Clipping(
+                options["max_unorm"], stretch, percentile, history, groups
+            )
+        update = settings.update(int(state["step"]) + 1)
         gate = grad if settings.skip_zeros else None
         jobs.append(Job(update, param, grad, gate, storage, tensors, seed))
     return jobs, clippings

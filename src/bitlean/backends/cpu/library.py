@@ -13,7 +13,7 @@ import torch
 
 import bitlean.backends.cpu
 
-_ABI_VERSION = 2
+_ABI_VERSION = 3
 # Numbered as in api.h. "avx512" has VNNI, and "avx512bw" has not.
 _INSTRUCTION_SETS = ("scalar", "avx2", "avxvnni", "avx512bw", "avx512")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -37,6 +37,9 @@ class Library:
         self.functions.bitlean_optimizer_measure.argtypes = [pointer, pointer, count, pointer]
         self.functions.bitlean_linear.argtypes = [pointer] * 5
         self.functions.bitlean_linear_backward.argtypes = [pointer] * 4
+        self.functions.bitlean_rounded_linear.argtypes = [pointer] * 5
+        self.functions.bitlean_rounded_backward.argtypes = [pointer] * 4
+        self.functions.bitlean_weight_gradient.argtypes = [pointer] * 4
         self.functions.bitlean_quantize_int8.argtypes = [pointer] * 3
         self.functions.bitlean_panel_width.argtypes = [pointer]
         self.functions.bitlean_encode.argtypes = [pointer] * 5

@@ -1,6 +1,7 @@
 """Products with a quantized matrix on the native kernels; the reference backend specifies them."""
 
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from bitlean.formats.weight_format import Parts, WeightFormat
 
 # As in api.h.
 _KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
+_FLOAT_ROWS = 6
 _PARTS = (
     *("codes", "scales", "float_columns", "float_values"),
     *("table", "scale_codes", "scale_table", "scale_offset"),
@@ -26,7 +28,7 @@ _PARALLEL_FROM = 65536
 
 def describe(matrix: Matrix, kind: int | None = None) -> bytes:
     """Return a BitleanWeight. Make it anew for each call: torch may move a tensor's memory."""
-    format, parts, first_row, rows = matrix
+    format, parts, first_row, rows, _ = matrix
     run_norm = format.run_norm if type(format) is Int8Format else 0
     block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
     return WEIGHT.pack(
@@ -45,42 +47,58 @@ class NativeLinear:
 
     def __init__(self, library: Library, instruction_set: str) -> None:
         self._library, self._instruction_set = library, instruction_set
+        self._functions = library.functions
 
     def encode(self, format: WeightFormat, weight: Tensor) -> Parts:
         if not isinstance(format, Int8Format):
             return format.encode(weight)
-        parts, weight = format.parts_without_codes(weight), _dense(weight)
-        rows = ROWS.pack(weight.data_ptr(), DTYPES[weight.dtype], format.rows)
-        status = self._library.functions.bitlean_quantize_int8(
-            self._runtime(weight.numel()), rows, describe(Matrix.whole(format, parts))
-        )
-        check_status(status)
+        parts, weight = format.empty_parts(weight.device, zeroed=False), _dense(weight)
+        runtime, rows = self._runtime(weight.numel()), _rows(weight)
+        target = describe(Matrix.whole(format, parts))
+        check_status(self._functions.bitlean_quantize_int8(runtime, rows, target))
         return parts
 
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-        input, count = _dense(input), input.numel()
-        bias = None if bias is None else _dense(bias)
-        output = input.new_empty(*input.shape[:-1], matrix.rows)
-        status = self._library.functions.bitlean_linear(
-            self._runtime(count * matrix.rows),
-            describe(matrix),
-            ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // matrix.format.columns),
-            None if bias is None else bias.data_ptr(),
-            output.data_ptr(),
+        return self._forward(self._functions.bitlean_linear, input, matrix, bias)
+
+    def rounded_linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        return self._forward(self._functions.bitlean_rounded_linear, input, matrix, bias)
+
+    def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor:
+        function = self._functions.bitlean_linear_backward
+        return self._product(function, input, describe(matrix), matrix.format.columns)
+
+    def rounded_backward(self, input: Tensor, matrix: Matrix) -> Tensor:
+        function = self._functions.bitlean_rounded_backward
+        return self._product(function, input, describe(matrix), matrix.format.columns)
+
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
+        weight, (rows, columns) = _dense(weight), weight.shape
+        sizes = (_FLOAT_ROWS + DTYPES[weight.dtype], 0, rows, rows, columns, 1, 0, 0, 0)
+        floats = WEIGHT.pack(*sizes, weight.data_ptr(), *[0] * (len(_PARTS) - 1))
+        return self._product(self._functions.bitlean_rounded_backward, grad, floats, columns)
+
+    def weight_gradient(self, grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor:
+        grad = _dense(grad)
+        output = grad.new_empty((grad.shape[-1], input.format.columns), dtype=dtype)
+        status = self._functions.bitlean_weight_gradient(
+            self._runtime(output.numel() * input.rows), describe(input), _rows(grad), _rows(output)
         )
         check_status(status)
         return output
 
-    def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor:
-        input, count = _dense(input), input.numel()
-        output = input.new_empty((*input.shape[:-1], matrix.format.columns))
-        status = self._library.functions.bitlean_linear_backward(
-            self._runtime(count * matrix.format.columns),
-            describe(matrix),
-            ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // matrix.rows),
-            output.data_ptr(),
-        )
-        check_status(status)
+    def _forward(self, function: Any, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        bias = None if bias is None else _dense(bias)
+        address = None if bias is None else bias.data_ptr()
+        return self._product(function, input, describe(matrix), matrix.rows, address)
+
+    def _product(
+        self, function: Any, input: Tensor, weight: bytes, width: int, *bias: int | None
+    ) -> Tensor:
+        input = _dense(input)
+        output = input.new_empty(*input.shape[:-1], width)
+        runtime = self._runtime(input.numel() * width)
+        check_status(function(runtime, weight, _rows(input), *bias, output.data_ptr()))
         return output
 
     def _runtime(self, work: int) -> bytes:
@@ -90,3 +108,8 @@ class NativeLinear:
 
 def _dense(tensor: Tensor) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+
+
+def _rows(tensor: Tensor) -> bytes:
+    """Return a BitleanRows."""
+    return ROWS.pack(tensor.data_ptr(), DTYPES[tensor.dtype], tensor.numel() // tensor.shape[-1])

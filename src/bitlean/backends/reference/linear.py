@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.matrix import Matrix
+from bitlean.backends.reference.rounded_products import input_gradient as input_gradient
+from bitlean.backends.reference.rounded_products import rounded_backward as rounded_backward
+from bitlean.backends.reference.rounded_products import rounded_linear as rounded_linear
+from bitlean.backends.reference.rounded_products import weight_gradient as weight_gradient
 from bitlean.formats.int8_codes import round_inputs
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of

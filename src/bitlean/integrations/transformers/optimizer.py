@@ -21,6 +21,8 @@ def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options
         "weight_decay": training_args.weight_decay,
         **options,
     }
+    if options.get("gradient_release"):
+        _check_release(training_args)
     trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
     if not trainable:
         raise ValueError(
@@ -35,4 +37,17 @@ def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options
             "weight_decay": 0.0,
         },
     ]
-    return AdamW8bit(groups, **options)
+    optimizer = AdamW8bit(groups, **options)
+    if optimizer._release:
+        # Trainer reads the gradients' norm for its log, even if it does not clip.
+        optimizer._release.guards_gradients = False
+    return optimizer
+
+
+def _check_release(training_args: TrainingArguments) -> None:
+    needed = {"gradient_accumulation_steps": 1, "max_grad_norm": 0, "fp16": False}
+    if changes := [f"{k}={v}" for k, v in needed.items() if (getattr(training_args, k) or 0) != v]:
+        raise ValueError(
+            "gradient_release frees each gradient at once, before it could be accumulated, clipped "
+            f"or unscaled: set {', '.join(changes)} in the training arguments, or leave it out"
+        )

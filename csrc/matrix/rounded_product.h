@@ -1,0 +1,237 @@
+// The products of training, which round both factors to int8 along whichever dimension is summed.
+// backends/reference/rounded_products.py is the specification.
+#pragma once
+
+#include "matrix/linear.h"
+#include "matrix/strips.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// The right factor is rounded this much at a time, so that the workspace does not grow with it.
+constexpr int64_t kPanelBytesAtOnce = 4 << 20;
+constexpr int64_t kColumnsPerTask = 2 * kSpan;
+
+constexpr int64_t rotation_for(int64_t depth) {
+  const int64_t padded = round_up(depth, kGroup);
+  return least(padded & -padded, kSpan);
+}
+
+// Calls body(first row, first column, strip) for the strips of a matrix, with room for the strip.
+template <class Body>
+bool for_each_strip(const BitleanRuntime& runtime, int64_t rows, int64_t columns,
+                    const Body& body) {
+  const int64_t across = pieces(columns, kColumnsPerTask);
+  return for_each_index(runtime, pieces(rows, kSpan) * across, [&](int64_t index, int64_t) {
+    Strip strip;
+    const int64_t first = index % across * kColumnsPerTask;
+    for (int64_t i = first; i < least(first + kColumnsPerTask, columns); i += kStripWidth) {
+      body(index / across * kSpan, i, strip);
+    }
+  });
+}
+
+// [rows][depth] times [depth][columns].
+class RoundedProduct {
+ public:
+  // `summed` has the depth for its columns, and tells how rows of the left factor are treated.
+  RoundedProduct(const BitleanRuntime& runtime, const BitleanWeight& summed, int64_t rows,
+                 int64_t columns)
+      : runtime_(runtime),
+        summed_(summed),
+        rows_(rows),
+        columns_(columns),
+        depth_(padded_columns(summed)),
+        spans_(pieces(depth_, kSpan)),
+        width_(
+            least(round_up(columns, kSpan), round_up(pieces(kPanelBytesAtOnce, depth_), kSpan))) {
+    if (summed_.rotation == 1) summed_.rotation = right_rotation_ = rotation_for(depth_);
+    summed_.run_norm = kEvenRunNorm;
+  }
+
+  void lay_out(Arena& arena) {
+    left_ = Operand(summed_, least(rows_, kRowsAtOnce), true, arena);
+    right_ = arena.take<PanelSpan>(width_ / kPanel * spans_);
+    scratches_ = arena.take<Scratch>(runtime_.threads);
+  }
+
+  const Operand& left() const { return left_; }
+  int64_t rotation() const { return summed_.rotation; }
+  int span_length(int64_t first) const { return int(least(kSpan, depth_ - first)); }
+
+  // For some rows at a time, put_left(first, count) fills in the left factor, and
+  // finish(first, block, scratch) takes the sums. read_right(row, column, strip) fills a strip.
+  template <class PutLeft, class ReadRight, class Finish>
+  bool run(const PutLeft& put_left, const ReadRight& read_right, const Finish& finish) const {
+    bool ok = true;
+    for (int64_t row = 0; ok && row < rows_; row += kRowsAtOnce) {
+      const int64_t rows = least(kRowsAtOnce, rows_ - row);
+      ok = put_left(row, rows);
+      for (int64_t column = 0; ok && column < columns_; column += width_) {
+        const int64_t columns = least(width_, columns_ - column);
+        auto round_right = [&](int64_t k, int64_t i, Strip& strip) {
+          read_right(k, column + i, strip);
+          strip_to_panels(strip, span_length(k), right_rotation_, span_at(k, i), spans_);
+        };
+        const bool is_rounded = row && width_ >= columns_;
+        ok = is_rounded || for_each_strip(runtime_, depth_, columns, round_right);
+        const Blocks blocks = Blocks::of_whole_spans(rows, columns, runtime_.threads);
+        ok = ok && for_each_index(runtime_, blocks.count(), [&](int64_t index, int64_t worker) {
+               Block block = blocks[index];
+               add_block(block, scratches_[worker]);
+               block.column += column;
+               finish(row, block, scratches_[worker]);
+             });
+      }
+    }
+    return ok;
+  }
+
+ private:
+  PanelSpan* span_at(int64_t k, int64_t column) const {
+    return right_ + column / kPanel * spans_ + k / kSpan;
+  }
+
+  void add_block(const Block& block, Scratch& scratch) const {
+    constexpr int64_t kStep = kPieceBytes / kPanel;
+    clear_sums(block, scratch);
+    for (int64_t k = 0; k < depth_; k += kStep) {
+      const int64_t depth = least(kStep, depth_ - k);
+      // Rotating the result back takes its padding too.
+      for (int64_t first = 0; first < round_up(block.columns, kGroup); first += kPanel) {
+        const PanelSpan* piece = span_at(k, block.column + first);
+        const uintptr_t next = uintptr_t(piece + spans_);
+        Prefetcher ahead{next, next + pieces(depth, kSpan) * sizeof *piece};
+        for (int64_t row = 0; row < block.rows; row += kTileRows) {
+          with_constant<kTileRows>(block.rows - row, [&](auto count) {
+            int8_tile<decltype(count)::value, true>(left_.tile(block.row + row, k),
+                                                    reinterpret_cast<const uint8_t*>(piece), depth,
+                                                    scratch.sums[row] + first, ahead);
+          });
+        }
+      }
+    }
+  }
+
+  const BitleanRuntime& runtime_;
+  BitleanWeight summed_;
+  int64_t rows_, columns_, depth_, spans_, width_;
+  int64_t right_rotation_ = 1;  // none if it is stored rotated
+  Operand left_;
+  PanelSpan* right_ = nullptr;
+  Scratch* scratches_ = nullptr;
+};
+
+inline BitleanWeight as_weight(const void* data, int64_t dtype, int64_t rows, int64_t columns) {
+  BitleanWeight weight{};
+  weight.kind = BITLEAN_FLOAT_ROWS + dtype;
+  weight.rows = weight.stored_rows = rows;
+  weight.columns = columns;
+  weight.rotation = 1;
+  weight.codes = data;
+  return weight;
+}
+
+inline int32_t rounded_linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                              const BitleanRows& input, const void* bias, void* output) {
+  RoundedProduct product(runtime, weight, input.count, weight.rows);
+  auto put_left = [&](int64_t first, int64_t rows) {
+    return for_each_row(runtime, rows, [&](int64_t row, int64_t) {
+      product.left().put_row(row, input.data, input.dtype, (first + row) * weight.columns);
+    });
+  };
+  auto read_right = [&](int64_t k, int64_t row, Strip& strip) {
+    read_transposed_strip(weight, k, row, strip);
+  };
+  auto finish = [&](int64_t first, const Block& block, Scratch& scratch) {
+    const Epilogue epilogue{input.dtype, bias,
+                            address_of(output, input.dtype, first * weight.rows)};
+    finish_block(product.left(), weight, block, epilogue, scratch.sums, true);
+  };
+  return with_workspace([&](Arena& arena) { product.lay_out(arena); },
+                        [&] { return product.run(put_left, read_right, finish); });
+}
+
+inline int32_t rounded_backward(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                                const BitleanRows& input, void* output) {
+  RoundedProduct product(runtime, as_weight(nullptr, 0, 0, weight.rows), input.count,
+                         weight.columns);
+  const int64_t stride = round_up(weight.rows, kGroup);
+  float* floats;
+  ExactColumns* exact;
+  auto lay_out = [&](Arena& arena) {
+    product.lay_out(arena);
+    floats = arena.take<float>(runtime.threads * stride);
+    exact = arena.take<ExactColumns>(least(input.count, kRowsAtOnce));
+  };
+  auto put_left = [&](int64_t first, int64_t rows) {
+    return for_each_row(runtime, rows, [&](int64_t row, int64_t worker) {
+      float* values = floats + worker * stride;
+      read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows, values);
+      multiply_float_columns(values, weight, exact[row]);
+      for (int64_t k = 0; k < stride; k += kSpan) product.left().put_span(row, k, values + k);
+    });
+  };
+  auto read_right = [&](int64_t k, int64_t column, Strip& strip) {
+    read_strip(weight, k, column, nullptr, strip);
+  };
+  auto finish = [&](int64_t first, const Block& block, Scratch& scratch) {
+    finish_backward(exact, weight, block, input.dtype,
+                    address_of(output, input.dtype, first * weight.columns), scratch);
+  };
+  return with_workspace(lay_out, [&] { return product.run(put_left, read_right, finish); });
+}
+
+// The bits of a row's greatest magnitude.
+inline uint32_t peak_of(const BitleanRows& rows, int64_t first, int64_t count) {
+  Ints peaks = splat(0u);
+  alignas(64) float span[kSpan];
+  for (int64_t k = 0; k < count; k += kSpan) {
+    const int64_t length = least(kSpan, count - k);
+    read_floats(rows.data, rows.dtype, first + k, length, span);
+    for (int i = 0; i < length; i += kLanes) peaks = max(peaks, magnitude_bits(load(span + i)));
+  }
+  return reduce_max(peaks);
+}
+
+inline int32_t weight_gradient(const BitleanRuntime& runtime, const BitleanWeight& input,
+                               const BitleanRows& grad, const BitleanRows& output) {
+  const int64_t tokens = grad.count;
+  const BitleanWeight grads = as_weight(grad.data, grad.dtype, tokens, output.count);
+  RoundedProduct product(runtime, as_weight(nullptr, 0, 0, tokens), output.count, input.columns);
+  BitleanWeight balanced = input;
+  float *grad_factors, *scales;
+  auto lay_out = [&](Arena& arena) {
+    product.lay_out(arena);
+    grad_factors = arena.take<float>(tokens);
+    balanced.scales = scales = arena.take<float>(tokens);
+  };
+  auto balance = [&](int64_t token, int64_t) {
+    const uint32_t peak = peak_of(grad, token * output.count, output.count);
+    const float scale = input.scales[token];
+    const int32_t gap =
+        int32_t(reduce_max(magnitude_bits(splat(scale))) >> 23) - int32_t(peak >> 23);
+    const int32_t shift = int32_t(greatest(least(gap >> 1, 126), -126));
+    auto power = [](int32_t n) { return first_lane(from_bits(splat(uint32_t(127 + n) << 23))); };
+    grad_factors[token] = scale == 0 ? 0 : power(shift);
+    scales[token] = scale * (peak == 0 ? 0 : power(-shift));
+  };
+  auto put_left = [&](int64_t first, int64_t rows) {
+    return for_each_strip(runtime, tokens, rows, [&](int64_t k, int64_t row, Strip& strip) {
+      read_strip(grads, k, first + row, grad_factors, strip);
+      strip_to_rows(strip, product.span_length(k), product.rotation(), product.left(), row,
+                    least(kStripWidth, rows - row), k);
+    });
+  };
+  auto read_right = [&](int64_t k, int64_t column, Strip& strip) {
+    read_strip(balanced, k, column, nullptr, strip);
+  };
+  auto finish = [&](int64_t first, const Block& block, Scratch& scratch) {
+    finish_backward(nullptr, input, block, output.dtype,
+                    address_of(output.data, output.dtype, first * input.columns), scratch);
+  };
+  return with_workspace(lay_out, [&] {
+    return for_each_row(runtime, tokens, balance) && product.run(put_left, read_right, finish);
+  });
+}
+
+}  // namespace bitlean::BITLEAN_ISA
