@@ -5,15 +5,21 @@ import json
 import math
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from bitlean.backends.cpu.library import select_kernels
+from bitlean.cli import processes
 from bitlean.cli.columns import ColumnNames
-from bitlean.cli.examples import Dataset, load_dataset
-from bitlean.cli.messages import note, require_hf_extra
+from bitlean.cli.corpus import Corpus, load_corpus
+from bitlean.cli.examples import Dataset, Example, load_dataset
+from bitlean.cli.messages import UserError, note, require_hf_extra
 from bitlean.cli.output_folder import OutputFolder
+from bitlean.formats.schemes import SCHEMES
 
 # The arguments that decide the result, and so must not change when a run resumes.
 _SETTINGS = (
@@ -25,6 +31,10 @@ _SETTINGS = (
     "max_length",
     "seed",
     "optimizer",
+    "task",
+    "precision",
+    "lora",
+    "quant",
 )
 
 
@@ -44,17 +54,24 @@ _POSITIVE = _number(float, lambda value: value > 0, "a number above 0")
 _NON_NEGATIVE = _number(float, lambda value: value >= 0, "a number from 0 up")
 _COUNT = _number(int, lambda value: value > 0, "a whole number above 0")
 _SHARE = _number(float, lambda value: 0 <= value < 1, "from 0 up to, but not including, 1")
+_RANK = _number(int, lambda value: 0 < value <= 4096, "a whole number from 1 to 4096")
 _SEED = _number(int, lambda value: 0 <= value < 2**32, "a whole number from 0 to 4294967295")
 
 
 def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "train a Hugging Face model to classify texts or pairs of texts"
+    summary = "train a Hugging Face model to classify texts, or to write them"
     parser = add_parser("finetune", help=summary, description=summary)
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-    add("data", metavar="DATA", type=Path, help="CSV, TSV or JSON Lines, with text and labels")
+    add("data", metavar="DATA", type=Path, help="a table of texts and labels, or text, or chats")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="where the model goes")
+    add(
+        "--task",
+        choices=["classification", "causal-lm"],
+        default="classification",
+        help="causal-lm learns from plain text or from chats in JSON Lines (classification)",
+    )
 
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on with the run in DIR, if there is one")
@@ -62,7 +79,7 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
 
     data = parser.add_argument_group("data")
     add = data.add_mutually_exclusive_group().add_argument
-    add("--eval", metavar="FILE", type=Path, help="rows to measure the accuracy on")
+    add("--eval", metavar="FILE", type=Path, help="what to measure accuracy or perplexity on")
     add(
         "--holdout", metavar="SHARE", type=_SHARE, default=0.1, help="else this share of DATA (0.1)"
     )
@@ -74,11 +91,16 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", metavar="N", type=_POSITIVE, default=3.0, help="passes over the data (3)")
-    add("--batch-size", metavar="N", type=_COUNT, default=16, help="rows per step (16)")
-    add("--lr", type=_POSITIVE, default=5e-5, help="the peak learning rate (5e-5)")
+    add("--batch-size", metavar="N", type=_COUNT, help="per step and process (16; causal-lm 4)")
+    add("--lr", type=_POSITIVE, help="the peak learning rate (5e-5; with --lora 3e-4)")
     add("--weight-decay", metavar="W", type=_NON_NEGATIVE, default=0.01, help="(0.01)")
     add("--max-length", metavar="N", type=_COUNT, help="tokens kept (the model's limit, up to 512)")
     add("--seed", metavar="N", type=_SEED, default=0, help="(0)")
+    add(
+        "--precision",
+        choices=["int8", "bf16", "fp32"],
+        help="of the matrix products (int8 on a CPU's vector kernels, else fp32)",
+    )
     add(
         "--optimizer",
         choices=["adamw8bit", "torch"],
@@ -89,42 +111,101 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
         "--save-every", metavar="SECONDS", type=_NON_NEGATIVE, default=120, help="checkpoints (120)"
     )
 
+    add = parser.add_argument_group("LoRA").add_argument
+    add("--lora", metavar="RANK", type=_RANK, help="train only an adapter of this rank")
+    add("--quant", choices=list(SCHEMES), help="hold the frozen weights in this scheme")
+    add("--adapter-only", action="store_true", help="do not also save the merged, float model")
+
 
 def _run(arguments: Namespace) -> None:
     started = time.perf_counter()
-    require_hf_extra("finetune")
+    _check_combination(arguments)
+    require_hf_extra("finetune", *["peft"] * bool(arguments.lora))
+    arguments.device = torch.accelerator.current_accelerator(True) or torch.device("cpu")
     folder = OutputFolder(arguments.output)
     folder.check_usable(arguments.resume, arguments.overwrite)
-    named = ColumnNames(arguments.text_column, arguments.text_pair_column, arguments.label_column)
-    dataset = load_dataset(
-        arguments.data, arguments.eval, named, arguments.encoding, arguments.holdout, arguments.seed
-    )
-    settings = {name: getattr(arguments, name) for name in _SETTINGS} | {"data": _digest(dataset)}
+    data = _load_data(arguments)
+    _fill_in_defaults(arguments, folder)
+    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    settings |= {"data": _digest(data), "processes": processes.count()}
     if arguments.resume and folder.is_finished():
         folder.check_same_run(settings)
         note(f"The run in {folder.path} is finished already.")
         return
 
-    with folder.running(settings, arguments.resume):
+    with processes.joined(arguments.device), _holding(folder, settings, arguments.resume):
         from bitlean.cli.training import fine_tune  # imports transformers, which takes seconds
 
-        results = fine_tune(arguments, dataset, folder, written := folder.scratch / "model")
-        folder.publish(written, asdict(results))
+        results = fine_tune(arguments, data, folder, written := folder.scratch / "model")
+        if processes.rank():
+            return
+        folder.publish(written, results)
 
     seconds = time.perf_counter() - started
-    rows = f"{results.evaluated_rows:,} {dataset.evaluation_name}"
-    print(f"accuracy: {results.accuracy:.4f} on {rows}")
-    print(f"time: {seconds:.1f} s, {results.training_seconds:.1f} s of it training")
+    if isinstance(data, Corpus):
+        score = f"perplexity: {results['perplexity']:.2f} on {results['evaluated_tokens']:,}"
+    else:
+        score = f"accuracy: {results['accuracy']:.4f} on {results['evaluated_rows']:,}"
+    print(f"{score} {data.evaluation_name}")
+    print(f"time: {seconds:.1f} s, {results['training_seconds']:.1f} s of it training")
     print(
-        f"optimizer state: {results.optimizer_bytes / 1e6:.1f} MB "
-        f"(fp32 AdamW: {results.fp32_optimizer_bytes / 1e6:.1f} MB)"
+        f"optimizer state: {results['optimizer_bytes'] / 1e6:.1f} MB "
+        f"(fp32 AdamW: {results['fp32_optimizer_bytes'] / 1e6:.1f} MB)"
     )
-    print(f"model: {folder.path}")
+    if arguments.lora:
+        print(f"adapter: {folder.path / 'adapter'}")
+    if not arguments.adapter_only:
+        print(f"model: {folder.path}")
 
 
-def _digest(dataset: Dataset) -> str:
+def _check_combination(arguments: Namespace) -> None:
+    for name in ("quant", "adapter_only"):
+        if getattr(arguments, name) and not arguments.lora:
+            raise UserError(
+                f"--{name.replace('_', '-')} needs an adapter: add --lora RANK, as in 16"
+            )
+    for name in ("text_column", "text_pair_column", "label_column"):
+        if getattr(arguments, name) and arguments.task == "causal-lm":
+            raise UserError(
+                f"--task causal-lm reads no table: leave out --{name.replace('_', '-')}"
+            )
+
+
+def _load_data(arguments: Namespace) -> Dataset | Corpus:
+    reading = arguments.encoding, arguments.holdout, arguments.seed
+    if arguments.task == "causal-lm":
+        return load_corpus(arguments.data, arguments.eval, *reading)
+    named = ColumnNames(arguments.text_column, arguments.text_pair_column, arguments.label_column)
+    return load_dataset(arguments.data, arguments.eval, named, *reading)
+
+
+def _fill_in_defaults(arguments: Namespace, folder: OutputFolder) -> None:
+    arguments.lr = arguments.lr or (3e-4 if arguments.lora else 5e-5)
+    arguments.batch_size = arguments.batch_size or (4 if arguments.task == "causal-lm" else 16)
+    if arguments.resume and (folder.latest_checkpoint() or folder.is_finished()):
+        arguments.precision = arguments.precision or folder.earlier_settings()["precision"]
+    is_fast = arguments.device.type == "cpu" and select_kernels().name not in (
+        "reference",
+        "scalar",
+    )
+    arguments.precision = arguments.precision or ("int8" if is_fast else "fp32")
+
+
+@contextmanager
+def _holding(folder: OutputFolder, settings: dict[str, Any], resume: bool) -> Iterator[None]:
+    """The first process manages the folder, once the others have looked at it."""
+    processes.wait_for_all()
+    with nullcontext() if processes.rank() else folder.running(settings, resume):
+        processes.wait_for_all()
+        folder.own_checkpoint = folder.latest_checkpoint() if resume else None
+        yield
+
+
+def _digest(data: Dataset | Corpus) -> str:
     """Of the rows as read, so that a file saved again in another form still resumes."""
     digest = hashlib.sha256()
-    for example in dataset.train:
-        digest.update(json.dumps([example.texts, example.label]).encode())
+    for row in data.train:
+        digest.update(
+            json.dumps([row.texts, row.label] if isinstance(row, Example) else row).encode()
+        )
     return digest.hexdigest()

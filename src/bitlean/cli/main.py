@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import bitlean
 from bitlean.backends.cpu.library import select_kernels
 from bitlean.cli import convert, embed, finetune, info, predict
-from bitlean.cli.messages import UserError, note
+from bitlean.cli.messages import UserError, note, report
 from bitlean.convert.files import CheckpointError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     except (UserError, CheckpointError, OSError) as error:
-        note(f"bitlean: error: {error}")
+        report(f"bitlean: error: {error}")
         return 1
     except KeyboardInterrupt as interruption:
         note(f"bitlean: interrupted. {interruption}".rstrip())

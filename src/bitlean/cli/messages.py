@@ -4,12 +4,20 @@ import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+from bitlean.cli import processes
+
 
 class UserError(Exception):
     """A problem that the user can mend. It is printed without a traceback."""
 
 
 def note(message: str) -> None:
+    if not processes.rank():
+        report(message)
+
+
+def report(message: str) -> None:
+    """Unlike a note, it may concern only this one of several processes."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -22,8 +30,10 @@ def listed(values: Iterable[str], limit: int = 8) -> str:
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if shown[limit:] else "")
 
 
-def require_hf_extra(command: str) -> None:
-    if missing := [name for name in ("transformers", "accelerate") if find_spec(name) is None]:
+def require_hf_extra(command: str, *more: str) -> None:
+    if missing := [
+        name for name in ("transformers", "accelerate", *more) if find_spec(name) is None
+    ]:
         raise UserError(
             f"{command} needs {' and '.join(missing)}: install bitlean with its hf extra "
             '(in its checkout, pip install ".[hf]")'

@@ -19,6 +19,8 @@ from bitlean.convert.new_folder import publish_model
 
 _FORMAT_VERSION = 1
 _RECORD = "bitlean_finetune.json"
+# What a run had if its record does not say.
+_UNRECORDED = {"task": "classification", "precision": "fp32", "lora": None, "quant": None}
 
 
 class OutputFolder:
@@ -47,8 +49,8 @@ class OutputFolder:
             content = "holds a finished model" if self.is_finished() else "is not empty"
             raise UserError(f"{self.path} {content}: choose another folder, or add --overwrite")
 
-    def check_same_run(self, settings: dict[str, Any]) -> None:
-        """Refuse to resume what was begun, or finished, with other settings."""
+    def earlier_settings(self) -> dict[str, Any]:
+        """Of the run that is there, unfinished or else finished."""
         path = (self._work if self.latest_checkpoint() else self.path) / _RECORD
         try:
             record = json.loads(path.read_text(encoding="utf-8"))
@@ -57,6 +59,11 @@ class OutputFolder:
             raise UserError(f"{path} is damaged: start again with --overwrite") from None
         if version != _FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}: upgrade bitlean to resume it")
+        return _UNRECORDED | earlier
+
+    def check_same_run(self, settings: dict[str, Any]) -> None:
+        """Refuse to resume what was begun, or finished, with other settings."""
+        earlier = self.earlier_settings()
         changes = [
             "data (the rows differ)" if name == "data" else f"{name} ({earlier[name]}, now {value})"
             for name, value in settings.items()

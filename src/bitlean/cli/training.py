@@ -1,13 +1,9 @@
 """The fine-tune itself, on transformers' Trainer."""
 
-import math
-import signal
-import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +11,28 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from tqdm import tqdm
-from transformers import DataCollatorWithPadding, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+import bitlean
+from bitlean.cli import processes
+from bitlean.cli.callbacks import Checkpointer, Diverged, NoStepsLeft, Progress, redraw_gap
 from bitlean.cli.classifier import load_classifier
+from bitlean.cli.corpus import Corpus
 from bitlean.cli.examples import Dataset
+from bitlean.cli.language_model import load_language_model
 from bitlean.cli.messages import UserError, note
 from bitlean.cli.output_folder import OutputFolder
+from bitlean.cli.pretrained import Task
 from bitlean.integrations.transformers import make_optimizer
 
 _WARMUP_SHARE = 0.1
 
 
-@dataclass(frozen=True)
-class Results:
-    accuracy: float
-    evaluated_rows: int
-    training_seconds: float
-    optimizer_bytes: int
-    fp32_optimizer_bytes: int
-
-
-def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target: Path) -> Results:
+def fine_tune(
+    arguments: Namespace, data: Dataset | Corpus, folder: OutputFolder, target: Path
+) -> dict[str, float]:
     """Train, from the folder's checkpoint if it has one, and save the model to `target`."""
     transformers.logging.set_verbosity_error()  # its advice is for those who call it themselves
     transformers.logging.disable_progress_bar()
@@ -45,21 +40,22 @@ def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target:
     checkpoint = folder.own_checkpoint
     note(f"Resuming from {checkpoint}" if checkpoint else f"Loading {arguments.model}")
     # Loading the weights here, and not only in Trainer, also maps old names such as gamma and beta.
-    source, pairs = str(checkpoint or arguments.model), len(data.train[0].texts) == 2
-    classifier = load_classifier(source, data.labels, arguments.max_length, pairs)
-    model = classifier.model
-    train_rows, eval_rows = classifier.encode(data.train), classifier.encode(data.evaluation)
+    source = str(checkpoint) if checkpoint and not arguments.lora else arguments.model
+    if isinstance(data, Corpus):
+        task = load_language_model(source, arguments, data)
+    else:
+        task = load_classifier(source, arguments, data)
+    model = _model_to_train(task, arguments)
 
     training_args = _training_arguments(arguments, folder.scratch)
     optimizer = make_optimizer(model, training_args) if arguments.optimizer == "adamw8bit" else None
-    checkpointer = _Checkpointer(folder, arguments.save_every)
-    progress = _Progress()
+    checkpointer, progress = Checkpointer(folder, arguments.save_every), Progress()
     trainer = _Trainer(
         model,
         training_args,
-        data_collator=DataCollatorWithPadding(classifier.tokenizer),
-        train_dataset=train_rows,
-        processing_class=classifier.tokenizer,
+        data_collator=task.collate,
+        train_dataset=task.train,
+        processing_class=task.pretrained.tokenizer,
         optimizers=(optimizer, None),
         callbacks=[progress, checkpointer],
     )
@@ -67,15 +63,22 @@ def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target:
 
     started = time.perf_counter()
     try:
-        with checkpointer.catching_signals(), suppress(_NoStepsLeft):
+        with checkpointer.catching_signals(), suppress(NoStepsLeft):
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        if not all(param.isfinite().all() for param in model.parameters()):
-            raise _Diverged
-        seconds = time.perf_counter() - started
-        model.save_pretrained(target)
-        classifier.tokenizer.save_pretrained(target)
-    except _Diverged:
-        folder.discard_own_checkpoint()
+        progress.close()
+        if not all(param.isfinite().all() for param in model.parameters() if param.requires_grad):
+            raise Diverged
+        results = {"training_seconds": time.perf_counter() - started, **_state_sizes(trainer)}
+        # The score is that of the model as it is saved: without the rounding of training.
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        _set_int8(model, False)
+        results = _evaluate(task, model, arguments.batch_size) | results
+        if not processes.rank():
+            _save(task, model, arguments, target)
+    except Diverged:
+        if not processes.rank():
+            folder.discard_own_checkpoint()
+        processes.wait_for_all()
         raise UserError("training diverged, so no model was saved: try a lower --lr") from None
     except Exception as error:
         if checkpoint and not progress.has_begun:
@@ -87,15 +90,48 @@ def fine_tune(arguments: Namespace, data: Dataset, folder: OutputFolder, target:
         raise
     finally:
         progress.close()
+    return results
 
-    accuracy = _accuracy(trainer, eval_rows)
+
+def _model_to_train(task: Task, arguments: Namespace) -> Any:
+    model = task.pretrained.model
+    if arguments.lora:
+        from bitlean.cli.adapter import with_adapter  # imports PEFT, which takes a second
+
+        model = with_adapter(task, arguments.lora)
+    if arguments.precision == "int8" and not _set_int8(model, True):
+        note("No layer of this model gains from int8, so it trains in float32")
+    return model
+
+
+def _set_int8(model: Any, enabled: bool) -> bool:
+    """Return whether any layer then multiplies in int8."""
+    with suppress(ValueError):  # it has only layers of other classes, as GPT-2 without a head has
+        bitlean.lora.use_int8_matmuls(model, enabled)
+    return any(layer.scheme for layer in bitlean.summary(model).layers)
+
+
+def _save(task: Task, model: Any, arguments: Namespace, target: Path) -> None:
+    if arguments.lora:
+        from bitlean.cli.adapter import save_adapter
+
+        model = save_adapter(model, target, merge=not arguments.adapter_only)
+    if model is not None:
+        model.save_pretrained(target)
+    task.pretrained.tokenizer.save_pretrained(target)
+
+
+def _state_sizes(trainer: Trainer) -> dict[str, int]:
     assert trainer.optimizer is not None
     states = trainer.optimizer.state
-    held = sum(tensor.nbytes for state in states.values() for tensor in state.values())
-    return Results(accuracy, len(eval_rows), seconds, held, 8 * sum(p.numel() for p in states))
+    return {
+        "optimizer_bytes": sum(t.nbytes for state in states.values() for t in state.values()),
+        "fp32_optimizer_bytes": 8 * sum(param.numel() for param in states),
+    }
 
 
 def _training_arguments(arguments: Namespace, scratch: Path) -> TrainingArguments:
+    on_cpu = arguments.device.type == "cpu"
     return TrainingArguments(
         output_dir=str(scratch),
         num_train_epochs=arguments.epochs,
@@ -104,43 +140,45 @@ def _training_arguments(arguments: Namespace, scratch: Path) -> TrainingArgument
         weight_decay=arguments.weight_decay,
         warmup_steps=_WARMUP_SHARE,
         optim="adamw_torch_fused",
+        bf16=arguments.precision == "bf16",
         seed=arguments.seed,
         save_strategy="no",
         logging_steps=10,
         logging_nan_inf_filter=False,
         disable_tqdm=True,
         report_to="none",
-        dataloader_pin_memory=torch.cuda.is_available(),
+        use_cpu=on_cpu,
+        dataloader_pin_memory=not on_cpu,
+        ddp_backend="gloo" if on_cpu and processes.count() > 1 else None,
+        # With this, DDP also keeps its first buckets, whose layout decides the order of its sums.
+        ddp_find_unused_parameters=True,
     )
 
 
 @torch.no_grad()
-def _accuracy(trainer: Trainer, rows: list[dict[str, Any]]) -> float:
-    model: Any = trainer.model
+def _evaluate(task: Task, model: Any, size: int) -> dict[str, float]:
     model.eval()
-    rows = sorted(rows, key=lambda row: len(row["input_ids"]))
-    size, correct = trainer.args.per_device_train_batch_size, 0
-    for start in tqdm(range(0, len(rows), size), "Evaluating", delay=3, mininterval=_redraw_gap()):
-        batch: Any = trainer.data_collator(rows[start : start + size])
-        batch = batch.to(model.device)
-        labels = batch.pop("labels")
-        correct += int((model(**batch).logits.argmax(dim=-1) == labels).sum())
-    return correct / len(rows)
+    rows, scores = sorted(task.evaluation, key=lambda row: len(row["input_ids"])), [(0.0, 0)]
+    starts = range(0, len(rows), size)[processes.rank() :: processes.count()]
+    quiet = bool(processes.rank())
+    for start in tqdm(starts, "Evaluating", delay=3, mininterval=redraw_gap(), disable=quiet):
+        scores.append(task.score(model, task.collate(rows[start : start + size]).to(model.device)))
+    score, count = processes.total(*map(sum, zip(*scores, strict=True)))
+    return task.results(score / count, int(count))
 
 
 class _RepeatableLengthGroups(LengthGroupedSampler):
     """Batches of like length need little padding. Seeded by the epoch, their order can resume."""
 
-    def __init__(self, batch_size: int, lengths: list[int], seed: int) -> None:
+    def __init__(
+        self, batch_size: int, lengths: list[int], seed: int, epoch: Callable[[], int]
+    ) -> None:
         super().__init__(batch_size, lengths=lengths)
         self._seed = seed
-        self._epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __iter__(self) -> Iterator[int]:
-        self.generator = torch.Generator().manual_seed(self._seed + 1_000_003 * self._epoch)
+        self.generator = torch.Generator().manual_seed(self._seed + 1_000_003 * self._epoch())
         order = list(super().__iter__())
         # Transformers' order runs from long to short over and over; a short batch stays last.
         full_batches, size = len(order) // self.batch_size, self.batch_size
@@ -153,87 +191,9 @@ class _Trainer(Trainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> LengthGroupedSampler:
         rows: Any = self.train_dataset
         lengths = [len(row["input_ids"]) for row in rows]
-        return _RepeatableLengthGroups(self.args.train_batch_size, lengths, self.args.seed)
-
-
-class _Diverged(Exception):
-    pass
-
-
-class _NoStepsLeft(Exception):
-    pass
-
-
-def _redraw_gap() -> float:
-    return 0.1 if sys.stderr.isatty() else 15  # a log file keeps every redraw
-
-
-class _Progress(TrainerCallback):
-    _bar: "tqdm[Any] | None" = None
-
-    @property
-    def has_begun(self) -> bool:
-        return self._bar is not None
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar = tqdm(
-            desc="Training",
-            total=state.max_steps,
-            initial=state.global_step,
-            unit="step",
-            mininterval=_redraw_gap(),
+        size = self.args.train_batch_size
+        # Trainer's own set_epoch does not reach a sampler that is both shared out and resumed.
+        steps = -(-len(rows) // (size * processes.count()))
+        return _RepeatableLengthGroups(
+            size, lengths, self.args.seed, lambda: self.state.global_step // steps
         )
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._bar is not None:
-            self._bar.update()
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self._bar is not None and "loss" in logs:
-            if not math.isfinite(logs["loss"]):
-                raise _Diverged
-            self._bar.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-class _Checkpointer(TrainerCallback):
-    """Saves by the clock, when the process is asked to stop, and after the last step."""
-
-    def __init__(self, folder: OutputFolder, interval: float) -> None:
-        self._folder = folder
-        self._interval = interval
-        self._saved_at = time.monotonic()
-        self._asked_to_stop = False
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def ask_to_stop(*_: object) -> None:
-            if self._asked_to_stop:
-                raise KeyboardInterrupt("Add --resume to go on from the last checkpoint.")
-            self._asked_to_stop = True
-
-        earlier = {
-            kind: signal.signal(kind, ask_to_stop) for kind in (signal.SIGINT, signal.SIGTERM)
-        }
-        try:
-            yield
-        finally:
-            for kind, handler in earlier.items():
-                signal.signal(kind, handler)
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step >= state.max_steps:
-            raise _NoStepsLeft  # in a fractional last epoch, Trainer would take one more
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        is_due = self._asked_to_stop or time.monotonic() - self._saved_at >= self._interval
-        control.should_save = is_due or state.global_step >= state.max_steps
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._folder.keep_checkpoint(self._folder.scratch / f"checkpoint-{state.global_step}")
-        self._saved_at = time.monotonic()
-        if self._asked_to_stop:
-            raise KeyboardInterrupt(f"Step {state.global_step} is saved: add --resume to go on.")

@@ -1,0 +1,43 @@
+"""The LoRA adapter of a fine-tune."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+from torch import nn
+
+import bitlean
+from bitlean.cli.pretrained import Task
+from bitlean.convert.selection import heads_of
+from bitlean.convert.sites import sites_of
+
+FOLDER = "adapter"
+
+
+def with_adapter(task: Task, rank: int) -> Any:
+    """Every linear layer of the body gets one. What starts at random is trained whole."""
+    model = task.pretrained.model
+    whole = {key.rpartition(".")[0] for key in task.pretrained.fresh}
+    heads = heads_of(model)
+    if task.peft_type == "SEQ_CLS":
+        whole |= {site.key.rpartition(".")[0] for site in sites_of(model) if site.module in heads}
+    # PEFT wraps these two by itself, and cannot wrap their parts as well.
+    whole = {name for name in whole if name.partition(".")[0] not in ("classifier", "score")}
+    layers = [s for s in sites_of(model) if s.is_linear and s.name == "weight"]
+    targets = [s for s in layers if s.module not in heads and s.label not in whole]
+    config = peft.LoraConfig(
+        task_type=task.peft_type,
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=[site.label for site in targets],
+        modules_to_save=sorted(whole) or None,
+        fan_in_fan_out=all(site.transposed for site in targets),
+    )
+    return peft.get_peft_model(model, config)
+
+
+def save_adapter(model: Any, target: Path, merge: bool) -> nn.Module | None:
+    """Write the adapter into its folder. Return the merged model, if that is wanted."""
+    model.save_pretrained(target / FOLDER, save_embedding_layers=False)
+    (target / FOLDER / "README.md").unlink(missing_ok=True)  # an empty form
+    return bitlean.lora.merge(model) if merge else None
