@@ -9,7 +9,11 @@ from pathlib import Path
 SUITES = (
     "optimizer_speed",
     "optimizer_accuracy",
+    "training_speed",
+    "training_memory",
     "finetune",
+    "qlora",
+    "from_scratch",
     "layer_speed",
     "language_model",
     "encoder_speed",
@@ -39,7 +43,7 @@ logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 importlib.import_module("benchmarks.report").print_machine()
 for suite in arguments.suites or SUITES:
-    if suite.startswith("encoder") and not arguments.data:
+    if suite.startswith(("encoder", "finetune", "qlora", "from_scratch")) and not arguments.data:
         print(f"\n{suite} needs --data.")
         continue
     importlib.import_module(f"benchmarks.{suite}").run(arguments)

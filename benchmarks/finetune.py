@@ -1,41 +1,46 @@
-"""One epoch of SST-2 with `bitlean finetune`, on AdamW8bit and on torch's AdamW."""
+"""One epoch of SST-2 with `bitlean finetune`, as it runs by default and on plain torch."""
 
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks.report import print_table
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FLAGS = {
+    "int8, AdamW8bit": ["--precision", "int8"],
+    "fp32, torch's AdamW": ["--precision", "fp32", "--optimizer", "torch"],
+}
 
 
-def finetune(data, optimizer, seed):
+def finetune(data, flags, seed):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "bitlean", "finetune", MODEL, data / "sst2_train.tsv"]
         command += ["--eval", data / "sst2_dev.tsv", "-o", folder, "--epochs", "1"]
-        command += ["--optimizer", optimizer, "--seed", str(seed)]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        return json.loads(Path(folder, "bitlean_finetune.json").read_text())["results"]
+        started = time.perf_counter()
+        subprocess.run([*command, *flags, "--seed", str(seed)], check=True, stdout=sys.stderr)
+        record = json.loads(Path(folder, "bitlean_finetune.json").read_text())
+        return record["results"] | {"seconds": time.perf_counter() - started}
 
 
 def run(arguments):
-    if arguments.data is None:
-        print("\nThe fine-tune is skipped: it needs SST-2, in the folder that --data names.")
-        return
-    runs = {"adamw8bit": [], "torch": []}
+    runs = {name: [] for name in FLAGS}
     for seed in range(arguments.seeds):
-        for optimizer, results in runs.items():
-            results.append(finetune(arguments.data, optimizer, seed))
+        for name, results in runs.items():
+            results.append(finetune(arguments.data, FLAGS[name], seed))
     rows = [
         [
-            optimizer,
+            name,
             ", ".join(f"{result['accuracy']:.4f}" for result in results),
             f"{statistics.mean(result['accuracy'] for result in results):.4f}",
+            ", ".join(f"{result['seconds']:.0f}" for result in results),
             f"{results[0]['optimizer_bytes'] / 1e6:.1f} MB",
         ]
-        for optimizer, results in runs.items()
+        for name, results in runs.items()
     ]
-    print_table("MiniLM on SST-2", ["--optimizer", "Accuracy by seed", "Mean", "State"], rows)
+    header = ["", "Accuracy by seed", "Mean", "Seconds of the command", "State"]
+    print_table("MiniLM on SST-2", header, rows)

@@ -52,8 +52,8 @@ def build(makers, shapes, dtype):
     return optimizers
 
 
-def step_times(optimizers):
-    return time_in_turns({name: optimizer.step for name, optimizer in optimizers.items()})
+def step_times(optimizers, rounds=120):
+    return time_in_turns({name: optimizer.step for name, optimizer in optimizers.items()}, rounds)
 
 
 def bytes_per_weight(optimizer):

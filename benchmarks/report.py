@@ -6,6 +6,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -40,6 +41,21 @@ def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> Non
     print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:
         print(f"| {' | '.join(row)} |", flush=True)
+
+
+@contextmanager
+def new_plot(name: str, columns: int = 1):
+    """Yield axes, and save their figure among the docs."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5 * columns, 3.6), layout="constrained")
+    yield figure.subplots(1, columns)
+    (path := Path(__file__).parents[1] / "docs" / "plots" / f"{name}.svg").parent.mkdir(
+        exist_ok=True
+    )
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def time_in_turns(

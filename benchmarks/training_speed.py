@@ -1,0 +1,97 @@
+"""A training step of bert-base, of SmolLM2 with QLoRA, and of the further optimizers."""
+
+import copy
+from functools import partial
+
+import bitsandbytes
+import torch
+import torchao.optim
+from torch import nn
+from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
+from torchao.quantization import quantize_
+from transformers import AutoModelForSequenceClassification, logging
+
+import bitlean
+from benchmarks import qlora
+from benchmarks.optimizer_speed import bert_shapes, build, bytes_per_weight, step_times
+from benchmarks.report import beside_bitlean, print_table, time_in_turns
+
+
+def with_bitsandbytes(model):
+    for parent in list(model.bert.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear:
+                layer = bitsandbytes.nn.Linear8bitLt(child.in_features, child.out_features)
+                layer.load_state_dict(child.state_dict())
+                setattr(parent, name, layer)
+    return model
+
+
+def with_torchao(model):
+    quantize_(model.bert, Int8MixedPrecisionTrainingConfig(module_swap=True))
+    return model
+
+
+def forward_and_backward(model, ids, labels, autocast=False):
+    model.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = model(ids, labels=labels).loss
+    loss.backward()
+
+
+def bert_rows():
+    exact = AutoModelForSequenceClassification.from_pretrained("bert-base-uncased").train()
+    batch = torch.randint(1000, 20000, (8, 64)), torch.randint(2, (8,))
+    rounded = bitlean.quantize(copy.deepcopy(exact), "int8", trainable=True)
+    calls = {
+        "bitlean": partial(forward_and_backward, rounded, *batch),
+        "torch fp32": partial(forward_and_backward, exact, *batch),
+        "torch bf16 autocast": partial(forward_and_backward, exact, *batch, autocast=True),
+        "bitsandbytes int8": partial(
+            forward_and_backward, with_bitsandbytes(copy.deepcopy(exact)), *batch
+        ),
+        "torchao int8": partial(forward_and_backward, with_torchao(copy.deepcopy(exact)), *batch),
+    }
+    times = time_in_turns(calls, rounds=9, slow=6.0, warm_ups=1)
+    return [[name, beside_bitlean(times, name)] for name in calls]
+
+
+def qlora_rows():
+    ids = torch.randint(1000, 20000, (4, 128))
+    calls = {name: partial(qlora.step, *make(), ids) for name, make in qlora.CONTENDERS.items()}
+    times = time_in_turns(calls, rounds=7, slow=10.0, warm_ups=1)
+    return [[name, beside_bitlean(times, name)] for name in calls]
+
+
+def optimizer_rows():
+    matrices = [shape for shape in bert_shapes(layers=2) if len(shape) == 2][3:]
+    contests = {
+        "AdamW4bit, 41M": (
+            bert_shapes(),
+            (
+                bitlean.optim.AdamW4bit,
+                partial(torch.optim.AdamW, fused=True),
+                torchao.optim.AdamW4bit,
+            ),
+        ),
+        "Muon8bit, 6M": (matrices, (bitlean.optim.Muon8bit, torch.optim.Muon)),
+    }
+    for title, (shapes, makers) in contests.items():
+        names = ("bitlean", "torch", "torchao")
+        optimizers = build(dict(zip(names, makers, strict=False)), shapes, torch.float32)
+        times = step_times(optimizers, rounds=40)
+        yield [
+            title,
+            *(beside_bitlean(times, n) for n in names),
+            bytes_per_weight(optimizers["bitlean"]),
+        ]
+
+
+def run(arguments):
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    torch._dynamo.config.recompile_limit = 64
+    print_table("bert-base, forward and backward, 8 by 64 tokens", ["", "Time"], bert_rows())
+    print_table("SmolLM2-135M, a QLoRA step of 4 by 128 tokens", ["", "Time"], qlora_rows())
+    header = ["Optimizer", "bitlean", "torch, 32 bits", "torchao", "bitlean's bytes per weight"]
+    print_table("One step in float32", header, optimizer_rows())
