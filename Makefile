@@ -8,7 +8,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxproc
 TORCH := torch==2.13.0
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 install
+.PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 gpu-check install
 
 test: lint
 	$(PYTEST)
@@ -30,6 +30,16 @@ bench:
 
 run-benchmarks: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In the environment of $(PYTHON), which must have bitlean with its test extra, so that it needs no network.
+gpu-check:
+	@$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
+	@bash -o pipefail -c '{ \
+		echo "~~~"; $(PYTHON) -m bitlean info; \
+		timeout 330 $(PYTHON) -m pytest -q --tb=short --numprocesses auto --maxprocesses 8 tests/backends/triton; \
+		tests=$$?; echo "~~~"; \
+		HF_HUB_OFFLINE=1 timeout 240 $(PYTHON) -u -m benchmarks gpu_speed && exit $$tests; \
+	} 2>&1 | tee gpu-report.md'
 
 # For x86 CPUs without AVX-512. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512: install

@@ -19,6 +19,7 @@ SUITES = (
     "encoder_speed",
     "encoder_accuracy",
     "encoder_memory",
+    "gpu_speed",
     "exchange",
     "tensorlist",
 )

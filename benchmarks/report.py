@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ def print_machine() -> None:
     )
     peers = (
         "torch",
+        "triton",
         "transformers",
         "bitsandbytes",
         "torchao",
@@ -34,7 +36,7 @@ def print_machine() -> None:
         "openvino",
         "ctranslate2",
     )
-    print(", ".join(f"{name} {version(name)}" for name in peers))
+    print(", ".join(f"{name} {version(name)}" for name in peers if find_spec(name)))
 
 
 def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
@@ -95,7 +97,7 @@ def ratio(times: dict[str, dict[int, float]], peer: str, ours: str) -> str:
 
 def milliseconds(times: dict[int, float]) -> str:
     median = statistics.median(times.values()) * 1e3
-    return f"{median:,.{2 if median < 10 else 1}f} ms"
+    return f"{median:,.{3 if median < 0.1 else 2 if median < 10 else 1}f} ms"
 
 
 def beside_bitlean(times: dict[str, dict[int, float]], name: str) -> str:

@@ -17,11 +17,18 @@ from benchmarks.optimizer_speed import bert_shapes, build, bytes_per_weight, ste
 from benchmarks.report import beside_bitlean, print_table, time_in_turns
 
 
+class FlatLinear8bitLt(bitsandbytes.nn.Linear8bitLt):
+    """On a CPU, its weight gradient fails for inputs of three dimensions."""
+
+    def forward(self, input):
+        return super().forward(input.flatten(0, -2)).unflatten(0, input.shape[:-1])
+
+
 def with_bitsandbytes(model):
     for parent in list(model.bert.modules()):
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear:
-                layer = bitsandbytes.nn.Linear8bitLt(child.in_features, child.out_features)
+                layer = FlatLinear8bitLt(child.in_features, child.out_features)
                 layer.load_state_dict(child.state_dict())
                 setattr(parent, name, layer)
     return model

@@ -10,6 +10,9 @@ from tests.helpers import KERNELS, OPTIMIZER_SETS, use_kernels
 # Tests build their own tiny models, so any download is a bug.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Triton reads this when it is imported, which torch may do at any time.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

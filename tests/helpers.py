@@ -45,7 +45,7 @@ def make(variant, params, **options):
 
 @contextmanager
 def use_kernels(name):
-    backend, cap = ("reference", "") if name == "reference" else ("", name)
+    backend, cap = (name, "") if name in ("reference", "triton") else ("", name)
     with mock.patch.dict(os.environ, BITLEAN_BACKEND=backend, BITLEAN_ISA=cap):
         yield
 
@@ -87,7 +87,7 @@ def train(optimizer, steps):
         for group in optimizer.param_groups:
             for param in group["params"]:
                 noise = torch.randn(param.shape, generator=generator)
-                param.grad = (0.01 * (noise + 0.3)).to(param.dtype)
+                param.grad = (0.01 * (noise + 0.3)).to(param.device, param.dtype)
         optimizer.step()
 
 

@@ -18,7 +18,8 @@ from bitlean.formats import dynamic_map
 from bitlean.formats.blocks import Storage
 from bitlean.formats.dynamic_map import create_dynamic_map
 from bitlean.formats.state_codes import zero_unstorable
-from bitlean.ops.optimizer_step import Clipping, check_operands, optimizer_step
+from bitlean.ops.clipping import Clipping
+from bitlean.ops.optimizer_step import check_operands, optimizer_step
 from bitlean.optim.algorithm import Settings
 from bitlean.optim.by_name import algorithm_named
 from bitlean.optim.options import SHARED_DEFAULTS, checked
@@ -90,7 +91,7 @@ def optimizer_update_32bit(
     for state, values in zip(states, dense, strict=True):
         state.copy_(values)
     if unorm_vec is not None and squared_norms:
-        unorm_vec.fill_(squared_norms[0])
+        unorm_vec.copy_(squared_norms[0])
 
 
 @torch.no_grad()

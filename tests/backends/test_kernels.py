@@ -38,17 +38,26 @@ def awkward_gradient(shape, generator, step):
     return grad * (step != 0 or len(shape) != 2)
 
 
-def outcome(kernels, variant, dtype, options, shapes=SHAPES, layout=lambda tensor: tensor):
+def outcome(
+    kernels,
+    variant,
+    dtype,
+    options,
+    shapes=SHAPES,
+    layout=lambda tensor: tensor,
+    device="cpu",
+    steps=range(6),
+):
     generator = torch.Generator().manual_seed(0)
     params = [
-        torch.nn.Parameter(layout(torch.randn(shape, generator=generator).to(dtype)))
+        torch.nn.Parameter(layout(torch.randn(shape, generator=generator).to(device, dtype)))
         for shape in shapes
     ]
     with use_kernels(kernels):
         optimizer = make(variant, params, min_8bit_size=0, **options)
-        for step in range(6):
+        for step in steps:
             for param in params:
-                param.grad = awkward_gradient(param.shape, generator, step).to(dtype)
+                param.grad = awkward_gradient(param.shape, generator, step).to(device, dtype)
             optimizer.step()
     return params, optimizer.state_dict()["state"]
 

@@ -7,6 +7,14 @@ from torch import Tensor
 
 from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
 
+# In the order in which kernels take them.
+PARTS = (
+    *("codes", "scales", "float_columns", "float_values"),
+    *("table", "scale_codes", "scale_table", "scale_offset"),
+)
+# For fewer rows, rounding a weight anew takes longer than its product in float.
+MIN_ROWS_TO_ROUND = 48
+
 
 class Matrix(NamedTuple):
     """Some consecutive rows of it. Whoever makes one has checked the sizes of its parts."""

@@ -1,8 +1,8 @@
 """What a backend is told about an optimizer step."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +38,9 @@ class Update:
 
     A `transform` maps the whole direction to another before the weight moves. No backend sees one:
     ops/optimizer_step.py splits such a job in two.
+
+    Where steps are counted on the device, any number may be a tensor there: one value, or one for
+    each `lane` of the jobs.
     """
 
     rule: Rule
@@ -50,6 +53,8 @@ class Update:
     retention: float = 1.0
     stochastic_rounding: bool = True
     step: int = 1
+    unscale: float = 1.0  # undoes a GradScaler; it multiplies grad_scale
+    skipped: bool = False
     transform: Callable[[Tensor], Tensor] | None = None
 
 
@@ -63,10 +68,47 @@ class Job(NamedTuple):
     storage: Storage
     state: Sequence[Tensor]  # contiguous, as `tensor_specs` lists them
     seed: int
+    lane: int = 0
+    factors: Tensor | None = None  # of grad_scale and of rate, in float64 on the device
+    paged: bool = False  # the state is in host memory
 
 
-class SquaredNorms(NamedTuple):
-    """Sums of squares. Squares that are not finite are left out."""
+def on_host(job: Job) -> Job:
+    """Return the job with plain numbers in its update. For a GPU's tensors, this waits."""
+    update = job.update
+    if isinstance(update.step, Tensor):
 
-    param: float
-    direction: float
+        def plain(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return (value[job.lane] if value.ndim else value).item()
+            return tuple(map(plain, value)) if isinstance(value, tuple) else value
+
+        update = Update(**{name: plain(value) for name, value in vars(update).items()})
+    elif job.factors is None:
+        return job
+    of_grad, of_rate = (1.0, 1.0) if job.factors is None else job.factors.tolist()
+    grad_scale, rate = update.grad_scale * of_grad * update.unscale, update.rate * of_rate
+    return job._replace(
+        update=replace(update, grad_scale=grad_scale, rate=rate, unscale=1.0), factors=None
+    )
+
+
+def check_memory(job: Job) -> None:
+    for tensor in (job.param, job.grad, *job.state):
+        # A view of freed memory has its offset for an address, which `addresses_of` lets pass.
+        if not tensor.untyped_storage().nbytes():
+            raise _no_memory(tensor)
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+    addresses = list(map(Tensor.data_ptr, tensors))
+    if not all(addresses):
+        raise _no_memory(tensors[addresses.index(0)])
+    return addresses
+
+
+def _no_memory(tensor: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"a tensor of shape {tuple(tensor.shape)} has no memory behind it: load or gather "
+        "parameters, gradients and state before the step"
+    )

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from bitlean.cli.devices import add_device_argument
 from bitlean.cli.messages import UserError, note, require_hf_extra
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 from bitlean.convert.new_folder import check_replaceable, new_model_folder
@@ -44,6 +45,7 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
         help="tensorrt-llm: of the weights (float16, or the model's bfloat16)",
     )
     add("--overwrite", action="store_true", help="replace the model in DIR")
+    add_device_argument(parser, "cpu", "cpu; only the layout transformers quantizes elsewhere")
 
 
 def _run(arguments: Namespace) -> None:
@@ -52,6 +54,8 @@ def _run(arguments: Namespace) -> None:
             raise UserError(
                 f"--layout {arguments.layout} takes no --{name}: leave out one of the two"
             )
+    if arguments.device.type != "cpu" and arguments.layout != "transformers":
+        raise UserError(f"--layout {arguments.layout} is written on the CPU: leave out --device")
     if Path(arguments.model).expanduser().resolve() == arguments.output.resolve():
         raise UserError("converting in place would lose the original: give -o another folder")
     check_replaceable(arguments.output, arguments.overwrite)

@@ -10,12 +10,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from bitlean.backends.cpu.library import select_kernels
 from bitlean.cli import processes
 from bitlean.cli.columns import ColumnNames
 from bitlean.cli.corpus import Corpus, load_corpus
+from bitlean.cli.devices import add_device_argument, best_device
 from bitlean.cli.examples import Dataset, Example, load_dataset
 from bitlean.cli.messages import UserError, note, require_hf_extra
 from bitlean.cli.output_folder import OutputFolder
@@ -72,6 +71,7 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
         default="classification",
         help="causal-lm learns from plain text or from chats in JSON Lines (classification)",
     )
+    add_device_argument(parser, None, "a GPU if there is one; under torchrun, one for each process")
 
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on with the run in DIR, if there is one")
@@ -121,7 +121,7 @@ def _run(arguments: Namespace) -> None:
     started = time.perf_counter()
     _check_combination(arguments)
     require_hf_extra("finetune", *["peft"] * bool(arguments.lora))
-    arguments.device = torch.accelerator.current_accelerator(True) or torch.device("cpu")
+    arguments.device = arguments.device or best_device()
     folder = OutputFolder(arguments.output)
     folder.check_usable(arguments.resume, arguments.overwrite)
     data = _load_data(arguments)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqdm import tqdm
 
 from bitlean.cli.columns import ColumnNames, find_text_columns
+from bitlean.cli.devices import add_device_argument
 from bitlean.cli.examples import cell_text
 from bitlean.cli.messages import UserError, note
 from bitlean.cli.table_streams import stream_tables
@@ -53,6 +54,7 @@ def add_input_arguments(parser: ArgumentParser) -> None:
     add("--text-column", metavar="NAME", help="the column of a table that holds the text")
     add("--encoding", help="FILE's, if it is not Unicode or Windows-1252")
     add("--overwrite", action="store_true", help="replace the output file")
+    add_device_argument(parser, "cpu", "cpu")
 
 
 @contextmanager
@@ -78,7 +80,9 @@ def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
     try:
         with warnings.catch_warnings(action="always", category=TruncationWarning):
             warnings.showwarning = show_once  # type: ignore[assignment]
-            yield Encoder.from_pretrained(arguments.model, max_length=arguments.max_length, **quant)
+            yield Encoder.from_pretrained(
+                arguments.model, device=arguments.device, max_length=arguments.max_length, **quant
+            )
     except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
         raise UserError(str(error)) from error
 

@@ -34,6 +34,8 @@ def _load_quantized(source: Path, arguments: Namespace) -> Any:
     config = read_json(source / "config.json")
     existing = config.get("quantization_config") or {}
     options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    if arguments.device.type != "cpu":
+        options["device_map"] = arguments.device
     # transformers raises many kinds of error for a model that it cannot read.
     try:
         model_class = _model_class(config)

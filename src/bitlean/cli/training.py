@@ -1,9 +1,11 @@
 """The fine-tune itself, on transformers' Trainer."""
 
+import os
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -130,10 +132,35 @@ def _state_sizes(trainer: Trainer) -> dict[str, int]:
     }
 
 
+@dataclass
+class _OnOneDevice(TrainingArguments):
+    """Left alone, Trainer takes the first GPU, and copies the model to all others at each step."""
+
+    chosen_device: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.chosen_device:
+            os.environ["ACCELERATE_TORCH_DEVICE"] = self.chosen_device
+        super().__post_init__()
+
+    @property
+    def device(self) -> torch.device:
+        usual = super().device
+        if self.chosen_device and torch.accelerator.device_count() > 1:
+            torch.accelerator.set_device_index(self.chosen_device)
+            return torch.device(self.chosen_device)
+        return usual
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
 def _training_arguments(arguments: Namespace, scratch: Path) -> TrainingArguments:
     on_cpu = arguments.device.type == "cpu"
-    return TrainingArguments(
+    return _OnOneDevice(
         output_dir=str(scratch),
+        chosen_device=None if on_cpu or processes.count() > 1 else str(arguments.device),
         num_train_epochs=arguments.epochs,
         per_device_train_batch_size=arguments.batch_size,
         learning_rate=arguments.lr,

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bitlean.backends.encoder import Floats
+from bitlean.backends.gpu import checked_device, wants_triton
 from bitlean.convert.new_folder import new_model_folder
 from bitlean.encoder import spans
 from bitlean.encoder.config import BERTConfig
@@ -79,6 +80,7 @@ class Encoder:
         mapping: Mapping | None = None,
         *,
         device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
         max_length: int | None = None,
         token_budget: int = 8192,
     ) -> Self:
@@ -88,11 +90,17 @@ class Encoder:
             quant: a scheme of `bitlean.quantize`, a QuantConfig, or None for float. A
                 folder of `save_pretrained` keeps the scheme that it was saved in.
             mapping: for tensor parallelism, on every process that torchrun starts.
+            dtype: of the activations on a GPU; by default the config's. A CPU uses float32.
             max_length: the tokens that are read of a text, if not as many as the model says.
             token_budget: the tokens of one batch. It bounds memory, and changes no result.
         """
         quantization = Quantization.of(quant)
-        mapping, device = mapping or Mapping(), torch.device(device)
+        mapping, device = mapping or Mapping(), checked_device(device)
+        allowed = [torch.float32] + [torch.float16, torch.bfloat16] * (
+            device.type != "cpu" or wants_triton(device)
+        )
+        if dtype not in (None, *allowed):
+            raise ValueError(f"on {device}, dtype must be None or one of {allowed}, not {dtype!r}")
         check_mapping(mapping)
         for name, value in (("token_budget", token_budget), ("max_length", max_length or 1)):
             if type(value) is not int or value < 1:
@@ -119,7 +127,7 @@ class Encoder:
             )
             config.mapping = ranks.mapping if ranks else mapping
             config.quantization = quant if isinstance(quant, QuantConfig) else QuantConfig()
-            network = Network(config, body, head, device, ranks, token_budget)
+            network = Network(config, body, head, device, dtype, ranks, token_budget)
         return cls(
             config, quantization.scheme, network, Metadata(folder, network.engine), max_length
         )

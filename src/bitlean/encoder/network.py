@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bitlean.backends import gpu
 from bitlean.backends.cpu.encoder import NativeEngine
 from bitlean.backends.cpu.library import kernels_in_use
 from bitlean.backends.encoder import Architecture, Batch, Engine, Floats, Weight
@@ -30,6 +31,7 @@ class Network:
         body: dict[str, Weight],
         head: dict[str, Tensor],
         device: torch.device,
+        dtype: torch.dtype | None,
         ranks: Ranks | None,
         token_budget: int,
     ) -> None:
@@ -56,10 +58,14 @@ class Network:
             ranks.sum if ranks else None,
         )
         self.engine: Engine
-        if device.type == "cpu" and (kernels := kernels_in_use()).library:
+        dtype = dtype or (torch.float32 if device.type == "cpu" else DTYPES[config.dtype])
+        if gpu.wants_triton(device):
+            from bitlean.backends.gpu_encoder import GpuEngine  # its attention is slow to import
+
+            self.engine = GpuEngine(architecture, body, device, dtype)
+        elif device.type == "cpu" and (kernels := kernels_in_use()).library:
             self.engine = NativeEngine(architecture, body, kernels.library, kernels.name)
         else:
-            dtype = torch.float32 if device.type == "cpu" else DTYPES[config.dtype]
             self.engine = ReferenceEngine(architecture, body, device, dtype)
         self._head = [
             self.engine.float_layer(head[f"{module.name}.weight"], head[f"{module.name}.bias"])

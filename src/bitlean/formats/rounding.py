@@ -19,6 +19,10 @@ def noise_phase(step: int) -> int:
     return step * _PHASE_PER_STEP & _MASK
 
 
+def seed_term(seed: int) -> int:
+    return seed * _SEED_STRIDE & _MASK
+
+
 def seed_at(seed: int, offset: int) -> int:
     """The seed that gives a shard the bits of the whole tensor's elements from `offset` on."""
     return seed + offset * pow(_SEED_STRIDE, -1, _MASK + 1) & _MASK
@@ -39,7 +43,7 @@ def noise_like(tensor: Tensor, row_length: int, seed: int, step: int) -> Tensor:
     device = tensor.device
     row_starts = torch.arange(0, tensor.numel(), row_length, device=device)[:, None]
     first_indices = row_starts + torch.arange(0, row_length, BLOCK_SIZE, device=device)
-    keys = _hash((first_indices + (seed * _SEED_STRIDE & _MASK)) & _MASK)
+    keys = _hash((first_indices + seed_term(seed)) & _MASK)
     table = _hash(torch.arange(1, 2 * BLOCK_SIZE + 1, device=device))
     windows = table.unfold(0, min(BLOCK_SIZE, row_length), 1)[keys % BLOCK_SIZE]
     noise = (windows + (keys + noise_phase(step))[..., None]) & _MASK

@@ -57,7 +57,7 @@ def fits_nibbles(slots: Sequence[Slot]) -> bool:
     return [slot.code for slot in slots] == [LinearCode(8), LogCode(8)]
 
 
-def _codes_of(slots: Sequence[Slot], storage: Storage) -> Sequence[BlockCode]:
+def codes_of(slots: Sequence[Slot], storage: Storage) -> Sequence[BlockCode]:
     return _NIBBLE_CODES if storage is Storage.NIBBLE_PAIRS else [slot.code for slot in slots]
 
 
@@ -68,7 +68,7 @@ def decode(slots: Sequence[Slot], tensors: Sequence[Tensor], storage: Storage) -
     stored, all_codes = [], tensors[::2]
     if storage is Storage.NIBBLE_PAIRS:
         all_codes = [tensors[0] >> 4, tensors[0] & 15]
-    for code, codes, grids in zip(_codes_of(slots, storage), all_codes, tensors[1::2], strict=True):
+    for code, codes, grids in zip(codes_of(slots, storage), all_codes, tensors[1::2], strict=True):
         blocks = blocks_of(codes.shape, storage)
         values = code.decode(blocks.split(codes).int(), grids.reshape(-1, 1).int())
         stored.append(blocks.join(values, codes.shape))
@@ -82,7 +82,7 @@ def encode(
     if storage is Storage.FLOAT:
         return list(stored)
     tensors = []
-    for code, values in zip(_codes_of(slots, storage), stored, strict=True):
+    for code, values in zip(codes_of(slots, storage), stored, strict=True):
         blocks = blocks_of(values.shape, storage)
         split = zero_unstorable(blocks.split(values))
         dither = torch.tensor(NEAREST, device=values.device)[None, None]

@@ -86,7 +86,7 @@ class WeightFormat(ABC):
         peaks = torch.maximum(weight.amax(0), -weight.amin(0))
         columns = peaks.argsort(descending=True, stable=True)[: self.float_count].sort().values
         parts["float_columns"][:] = columns
-        parts["float_values"][:] = weight[:, columns].T.flatten()
+        parts["float_values"][:] = weight.index_select(1, columns).T.flatten()
 
     def encode(self, weight: Tensor) -> Parts:
         """Quantize a matrix of any float dtype and strides."""

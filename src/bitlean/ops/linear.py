@@ -10,21 +10,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from bitlean.backends import gpu
 from bitlean.backends.cpu.library import DTYPES, Library, kernels_in_use
 from bitlean.backends.cpu.linear import NativeLinear, has_kernel
-from bitlean.backends.matrix import Matrix
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.backends.reference import linear as reference
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.schemes import from_text, to_text
 from bitlean.formats.weight_format import Parts, WeightFormat
 
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
-# For fewer, rounding the weight anew takes longer than its product in float.
-MIN_ROWS_TO_ROUND = 48
 
 
 class _Backend(Protocol):
     def encode(self, format: WeightFormat, weight: Tensor) -> Parts: ...
+    def encode_for_step(self, format: WeightFormat, weight: Tensor) -> Parts: ...
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
     def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
     def rounded_linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
@@ -34,11 +34,12 @@ class _Backend(Protocol):
 
 
 def backend_for(tensor: Tensor, format: WeightFormat) -> _Backend:
-    if tensor.is_cpu and tensor.dtype in DTYPES and has_kernel(format):
-        kernels = kernels_in_use()
-        if kernels.library:
-            return _native(kernels.library, kernels.name)
-    return reference
+    if tensor.dtype not in DTYPES or not has_kernel(format):
+        return reference
+    if tensor.is_cpu and (kernels := kernels_in_use()).library:
+        return _native(kernels.library, kernels.name)
+    on_gpu: _Backend | None = gpu.linear_backend(tensor.device, format, tensor.dtype)
+    return on_gpu or reference
 
 
 @cache

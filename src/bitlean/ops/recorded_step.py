@@ -1,4 +1,4 @@
-"""Repeats a native optimizer step without checking and describing each tensor again.
+"""Repeats an optimizer step without checking and describing each tensor again.
 
 With thousands of small tensors that work takes longer than the kernels. It need not be redone as
 long as every tensor keeps its place and its layout, which a few calls over whole lists can tell.
@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.library import select_kernels
-from bitlean.backends.cpu.optimizer_step import JobTable
 from bitlean.backends.step import Job, Update
-from bitlean.ops.optimizer_step import native_backend
+from bitlean.ops.step_dispatch import Table, by_backend
 
 
 class RecordedStep:
     """It keeps no tensor alive."""
 
-    def __init__(self, table: JobTable, jobs: Sequence[Job], state: list[Tensor]) -> None:
+    def __init__(self, table: Table, jobs: Sequence[Job], state: list[Tensor]) -> None:
         self._table = table
         self._positions = [index for index, job in enumerate(jobs) if job.param.numel()]
         self._state = list(map(weakref.ref, state))
@@ -29,21 +28,18 @@ class RecordedStep:
 
     @classmethod
     def of(cls, jobs: Sequence[Job], state: list[Any]) -> "RecordedStep | None":
-        """Record unclipped jobs that have been checked, if they all run on the native kernels.
+        """Record unclipped jobs that have been checked, if they all run on the same kernels.
 
         `state` holds their state tensors, and any others whose replacement must be noticed.
         """
-        native = native_backend()
-        filled = [job for job in jobs if job.param.numel()]
-        if (
-            native
-            and filled
-            and all(native.accepts(job) for job in jobs)
-            and not any(job.grad.is_sparse or job.update.transform for job in jobs)
-            and all(type(value) is Tensor for value in state)
-        ):
-            return cls(JobTable(native, filled), jobs, state)
-        return None
+        if any(job.grad.is_sparse or job.update.transform or job.paged for job in jobs):
+            return None
+        shares = list(by_backend(jobs))
+        if len(shares) != 1 or not all(type(value) is Tensor for value in state):
+            return None
+        backend, _, filled = shares[0]
+        table = backend.record(filled)
+        return cls(table, jobs, state) if table else None
 
     def holds_for(self, params: list[Tensor], grads: list[Tensor], state: list[Any]) -> bool:
         if len(state) != len(self._state) or not all(map(is_, map(call, self._state), state)):
@@ -73,5 +69,8 @@ def _facts(params: list[Tensor], grads: list[Tensor], state: list[Tensor]) -> li
         list(map(attrgetter("dtype"), operands)),
         # An address that stays the same vouches for the rest, but gradients move at every step.
         list(map(Tensor.data_ptr, params + state)),
-        *(list(map(read, grads)) for read in (type, attrgetter("is_cpu"), Tensor.is_neg)),
+        *(
+            list(map(read, grads))
+            for read in (type, attrgetter("is_cpu"), Tensor.get_device, Tensor.is_neg)
+        ),
     ]

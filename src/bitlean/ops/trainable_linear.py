@@ -10,15 +10,13 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from bitlean.backends.cpu.library import DTYPES
-from bitlean.backends.matrix import Matrix
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.formats.int8_codes import GROUP
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.ops.linear import (
-    MIN_ROWS_TO_ROUND,
     backend_for,
     check_input,
     checked_bias,
-    encode,
     in_autocast_dtype,
     is_traced,
     linear_now,
@@ -61,6 +59,10 @@ def _input_format(tokens: int, columns: int) -> Int8Format:
     return replace(Int8Format.for_shape("int8-weight", tokens, columns), float_count=0)
 
 
+def _encoded(format: Int8Format, values: Tensor) -> Matrix:
+    return Matrix.whole(format, backend_for(values, format).encode_for_step(format, values))
+
+
 def _as_matrix(codes: Tensor, scales: Tensor, columns: int) -> Matrix:
     format, parts = _input_format(len(scales), columns), {"codes": codes, "scales": scales}
     format.check_sizes(parts)
@@ -75,11 +77,11 @@ def _forward(
     The stand-in is a zero of the input's shape whose gradient goes to the input. Added to the
     decoded codes, it lets a second derivative reach an input that was not kept.
     """
-    output = linear_now(input, encode(_weight_format(*weight.shape, threshold), weight), bias)
+    output = linear_now(input, _encoded(_weight_format(*weight.shape, threshold), weight), bias)
     if not keeps_input:
         return output, *_room_for(input, 0)
     rows = input.reshape(-1, weight.shape[1])
-    parts = encode(_input_format(*rows.shape), rows).parts
+    parts = _encoded(_input_format(*rows.shape), rows).parts
     return output, parts["codes"], parts["scales"], input.new_zeros(()).expand(input.shape)
 
 

@@ -9,6 +9,7 @@ from bitlean.optim.lars import LARS, LARS8bit, LARS32bit
 from bitlean.optim.lion import Lion, Lion8bit, Lion32bit
 from bitlean.optim.muon import Muon8bit
 from bitlean.optim.overrides import GlobalOptimManager
+from bitlean.optim.paged import PagedAdam8bit, PagedAdamW8bit, PagedAdamW32bit, PagedLion8bit
 from bitlean.optim.rmsprop import RMSprop, RMSprop8bit, RMSprop32bit
 from bitlean.optim.sgd import SGD, SGD8bit, SGD32bit
 
@@ -40,6 +41,10 @@ __all__ = [
     "Muon8bit",
     "Optimizer1State",
     "Optimizer2State",
+    "PagedAdam8bit",
+    "PagedAdamW8bit",
+    "PagedAdamW32bit",
+    "PagedLion8bit",
     "RMSprop",
     "RMSprop8bit",
     "RMSprop32bit",

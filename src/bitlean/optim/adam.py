@@ -1,6 +1,5 @@
 """Adam (Kingma and Ba, 2015), with AMSGrad and decoupled weight decay, as torch has them."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,9 +14,9 @@ from bitlean.backends.step import Rule, Update
 from bitlean.formats.rounding import exact_sqrt
 from bitlean.formats.state_codes import LinearCode, LogCode
 from bitlean.formats.state_slots import Slot
-from bitlean.optim.algorithm import Algorithm, average, weights_of
+from bitlean.optim.algorithm import Algorithm, average, root, weights_of
 from bitlean.optim.base import FusedOptimizer
-from bitlean.optim.options import Options, SharedOptions, betas_of
+from bitlean.optim.options import Options, OptionsBesideCapturable, betas_of
 
 # For beta1 ** 2 < beta2, m / sqrt(v) is bounded, so one outlier cannot crowd out its block.
 FIRST_MOMENT = Slot("exp_avg", LinearCode(), divisor=1)
@@ -65,7 +64,7 @@ def corrected_update(rule: Rule, options: Options, betas: Sequence[float], step:
     beta1, beta2 = betas
     if beta1**2 > 1.01 * beta2 and options["optim_bits"] < 32:
         _warn_of_unbounded_ratio()
-    root_correction = math.sqrt(1 - beta2**step)
+    root_correction = root(1 - beta2**step)
     gain = root_correction / (1 - beta1**step)
     coefficients = (*weights_of(beta1), *weights_of(beta2), options["eps"] * root_correction)
     return Update(rule, options["lr"] * gain, coefficients, gain)
@@ -111,7 +110,7 @@ class Adam(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool | None = None,
-        **shared: Unpack[SharedOptions],
+        **shared: Unpack[OptionsBesideCapturable],
     ) -> None:
         defaults = {
             "lr": lr,
@@ -163,7 +162,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **shared: Unpack[SharedOptions],
+        **shared: Unpack[OptionsBesideCapturable],
     ) -> None:
         super().__init__(
             params,

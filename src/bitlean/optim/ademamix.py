@@ -19,7 +19,7 @@ from bitlean.optim.adam import (
     advance_moments,
     corrected_update,
 )
-from bitlean.optim.algorithm import Algorithm, average, weights_of
+from bitlean.optim.algorithm import Algorithm, average, up_to_one, weights_of
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of
 
@@ -46,9 +46,9 @@ def _update(options: Options, step: int) -> Update:
     beta1, beta2, beta3 = betas_of(options, 3)
     lr, alpha = options["lr"], options["alpha"]
     if options["t_alpha"]:
-        alpha *= min(step / options["t_alpha"], 1)
-    if options["t_beta3"] and step < options["t_beta3"] and beta3 > beta1:
-        progress = step / options["t_beta3"]
+        alpha = alpha * up_to_one(step / options["t_alpha"])
+    if options["t_beta3"] and beta3 > beta1:
+        progress = up_to_one(step / options["t_beta3"])
         beta3 = 0.5 ** (1 / ((1 - progress) * _half_life(beta1) + progress * _half_life(beta3)))
     update = corrected_update(_RULE, options, (beta1, beta2), step)
     # The gain corrects the fast average's bias, and the slow one is to have no such correction.

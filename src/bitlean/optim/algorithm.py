@@ -1,6 +1,7 @@
 """What sets one optimizer apart from the others."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,10 @@ from bitlean.optim.options import Options
 @dataclass(frozen=True)
 class Algorithm:
     update: Callable[[Options, int], Update]
-    """The rule and its scalars for a step, counted from 1. Raises for options that conflict."""
+    """The rule and its scalars for a step, counted from 1. Raises for options that conflict.
+
+    The step and the learning rate may be tensors, so it must not branch on them.
+    """
 
     from_bitsandbytes: Callable[[Options], dict[str, Any]]
     """This algorithm's options for those of a bitsandbytes group, beyond lr and weight_decay."""
@@ -33,13 +37,20 @@ class Algorithm:
 class Settings:
     """An algorithm under checked options: all that parameters with those options share."""
 
-    def __init__(self, algorithm: Algorithm, options: Options) -> None:
+    def __init__(
+        self, algorithm: Algorithm, options: Options, device_lr: Tensor | None = None
+    ) -> None:
+        """`device_lr` beats the options' learning rate, where steps are counted on the device."""
+        self.device_lr = device_lr
         self.algorithm = algorithm
         self.options = options
         self._updates: dict[int, Update] = {}
         self.rule = self.update(1).rule
         self.skip_zeros: bool = options["skip_zeros"]
         self.clips: bool = options["max_unorm"] > 0 or options["percentile_clipping"] < 100
+        self.capturable = bool(options.get("capturable"))
+        if self.capturable and options["is_paged"]:
+            raise ValueError("paged state cannot be captured: leave out is_paged or capturable")
         self._min_8bit_size: int = max(options["min_8bit_size"], 1)
         self._large_storage = Storage.FLOAT
         if options["optim_bits"] == 8 and self.rule.slots:
@@ -57,19 +68,34 @@ class Settings:
             self._min_8bit_size,
             self.skip_zeros,
             self.clips,
+            options["is_paged"],
             self.update(1).transform is None,
         )
 
     def update(self, step: int) -> Update:
         if step not in self._updates:
-            update = self.algorithm.update(self.options, step)
-            self._updates[step] = replace(
-                update,
-                grad_scale=update.grad_scale * (-1 if self.options.get("maximize") else 1),
-                stochastic_rounding=bool(self.options["stochastic_rounding"]),
-                step=step,
-            )
+            self._updates[step] = self._update(self.options, step)
         return self._updates[step]
+
+    def update_on_device(self, steps: Any) -> Update:
+        """For a tensor of float64 steps."""
+        lr = self.options["lr"] if self.device_lr is None else self.device_lr.to(steps).reshape(())
+        return self._update({**self.options, "lr": lr}, steps)
+
+    def _update(self, options: Options, step: int) -> Update:
+        update = self.algorithm.update(options, step)
+        return replace(
+            update,
+            grad_scale=update.grad_scale * (-1 if options.get("maximize") else 1),
+            stochastic_rounding=bool(options["stochastic_rounding"]),
+            step=step,
+        )
+
+    def is_paged(self, param: Tensor) -> bool:
+        return bool(self.options["is_paged"]) and not param.is_cpu
+
+    def state_device(self, param: Tensor) -> torch.device:
+        return torch.device("cpu") if self.is_paged(param) else param.device
 
     def storage(self, param: Tensor) -> Storage:
         return self._large_storage if param.numel() >= self._min_8bit_size else Storage.FLOAT
@@ -89,3 +115,11 @@ def average(old: Tensor, fresh: Tensor, weights: Sequence[float]) -> Tensor:
 def weights_of(beta: float) -> tuple[float, float]:
     """Both weights of a moving average, so that 1 - beta is worked out before any rounding."""
     return beta, 1 - beta
+
+
+def root(value: Any) -> Any:
+    return value.sqrt() if isinstance(value, Tensor) else math.sqrt(value)
+
+
+def up_to_one(value: Any) -> Any:
+    return value.clamp(max=1) if isinstance(value, Tensor) else min(value, 1)

@@ -1,5 +1,6 @@
 """The torch optimizer that every algorithm plugs into."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, overload
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
+from bitlean.backends.gpu import wants_triton
 from bitlean.optim import shards, state_dicts
 from bitlean.optim.algorithm import Algorithm, Settings
+from bitlean.optim.device_counts import Scaling
 from bitlean.optim.gradient_release import GradientRelease
-from bitlean.optim.options import SHARED_DEFAULTS, Options, SharedOptions, checked
+from bitlean.optim.options import SHARED_DEFAULTS, Options, OptionsBesideCapturable, checked
 from bitlean.optim.overrides import GlobalOptimManager, current_overrides
-from bitlean.optim.state import State
+from bitlean.optim.state import State, is_on_host
 from bitlean.optim.stepping import Stepper
 
 
@@ -23,9 +26,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _algorithm: Algorithm
     _fixed_bits: ClassVar[int | None] = None
+    _always_paged: ClassVar[bool] = False
     _release: GradientRelease | None = None
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], shared: SharedOptions) -> None:
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], shared: OptionsBesideCapturable
+    ) -> None:
         name = type(self).__name__
         options: dict[str, Any] = dict(shared)
         if options.pop("args", None) is not None:
@@ -33,13 +39,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         release = options.pop("gradient_release", False)
         if release not in (True, False):
             raise ValueError(f"gradient_release must be True or False; got {release!r}")
-        for unknown in options.keys() - SHARED_DEFAULTS.keys():
+        if self._always_paged and not options.setdefault("is_paged", True):
+            raise ValueError(f"{name} is paged: drop is_paged, or use {name.removeprefix('Paged')}")
+        for unknown in options.keys() - SHARED_DEFAULTS.keys() - {"capturable"}:
             raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
         if (
             self._fixed_bits
             and options.setdefault("optim_bits", self._fixed_bits) != self._fixed_bits
         ):
-            family = type(self).__mro__[1].__name__.removeprefix("FusedOptimizer")
+            family = (
+                "" if type(self).__base__ is FusedOptimizer else re.sub(r"^Paged|\d+bit$", "", name)
+            )
             raise ValueError(
                 f"{name} has optim_bits={self._fixed_bits}: drop optim_bits="
                 f"{options['optim_bits']!r}" + f", or use {family}" * bool(family)
@@ -59,6 +69,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError("gradient_release holds for all groups: give it to the optimizer")
             Settings(self._algorithm, checked({**self.defaults, **param_group}))  # raises if bad
         super().add_param_group(param_group)
+        if param_group.get("capturable") and not all(
+            wants_triton(p.device) or p.is_cuda for p in param_group["params"]
+        ):
+            self.param_groups.pop()
+            raise ValueError("capturable must be False, since only steps on CUDA can be captured")
         if self._release:
             self._release_gradients()
 
@@ -82,12 +97,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._release:
             self._release.finish()
             self._release_gradients()  # some may have been unfrozen
-        self._stepper.step(*self._plan())
+        # GradScaler sets these for the length of a step.
+        scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        self._stepper.step(*self._plan(), scaling=scaling)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Else GradScaler unscales, and waits for the device to learn whether to step."""
+        return not self._release and all(group.get("capturable") for group in self.param_groups)
 
     def _plan(self) -> tuple[list[Tensor], list[Settings], Mapping[Tensor, State]]:
         return *self._parameters_and_settings(self.param_groups), self.state
 
     def _settings(self, options: Options) -> Settings:
+        lr = options["lr"]
+        if options.get("capturable") and isinstance(lr, Tensor):  # reading it would wait
+            return Settings(self._algorithm, checked({**options, "lr": 0.0}, in_a_run=True), lr)
         return Settings(self._algorithm, checked(options, in_a_run=True))
 
     def _parameters_and_settings(
@@ -107,15 +132,27 @@ class FusedOptimizer(torch.optim.Optimizer):
                         f"an override sets {unknown!r}, but {type(self).__name__} has only these "
                         f"options: {', '.join(sorted(self.defaults))}"
                     )
-                settings[identity] = self._settings({**settings[identity].options, **options})
+                old = settings[identity]
+                lr = old.options["lr"] if old.device_lr is None else old.device_lr
+                settings[identity] = self._settings({**old.options, "lr": lr, **options})
         return list(params.values()), list(settings.values())
 
     def state_dict(self) -> dict[str, Any]:
+        self._wait_for_pages()
         packed = super().state_dict()
         if shards.any_sharded(list(self.state)):
             for key, state in packed["state"].items():
                 packed["state"][key] = {name: shards.sendable(v) for name, v in state.items()}
         return packed
+
+    def _wait_for_pages(self) -> None:
+        """Paged state may still be on its way back from the last step."""
+        for device in {
+            param.device
+            for param, state in self.state.items()
+            if param.is_cuda and is_on_host(state)
+        }:
+            torch.cuda.synchronize(device)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """Return a state that the torch optimizer of the same name loads and goes on from."""
@@ -151,6 +188,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has new parameter objects, which need the overrides of the old ones.
+        self._wait_for_pages()
         overrides = current_overrides()
         params = (param for group in self.param_groups for param in group["params"])
         own = [(param, overrides[id(param)]) for param in params if id(param) in overrides]

@@ -117,7 +117,7 @@ class Muon8bit(FusedOptimizer):
         self, groups: list[dict[str, Any]]
     ) -> tuple[list[Tensor], list[Settings]]:
         params, settings = super()._parameters_and_settings(groups)
-        as_adam = {muon: Settings(_ADAMW, muon.options) for muon in set(settings)}
+        as_adam = {muon: Settings(_ADAMW, muon.options, muon.device_lr) for muon in set(settings)}
         return params, [
             muon if param.ndim == 2 and muon.options["use_muon"] else as_adam[muon]
             for param, muon in zip(params, settings, strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 Options = Mapping[str, Any]
 
 
-class SharedOptions(TypedDict, total=False):
+class OptionsBesideCapturable(TypedDict, total=False):
     optim_bits: int
     min_8bit_size: int
     block_wise: bool
@@ -21,6 +21,12 @@ class SharedOptions(TypedDict, total=False):
     is_paged: bool
     gradient_release: bool
     args: None
+
+
+class SharedOptions(OptionsBesideCapturable, total=False):
+    """For optimizers that do not list `capturable` themselves."""
+
+    capturable: bool
 
 
 SHARED_DEFAULTS = {
@@ -83,6 +89,7 @@ _CHECKS: dict[str, _Check] = {
             "skip_zeros",
             "stochastic_rounding",
             "is_paged",
+            "capturable",
         ],
         _FLAG,
     ),
@@ -98,7 +105,6 @@ _CHECKS: dict[str, _Check] = {
     "t_beta3": _STEPS,
     "optim_bits": (lambda value: value in (4, 8, 32), "8 or 32, or 4 for Adam"),
     "percentile_clipping": (lambda value: value in range(101), "a whole number from 0 to 100"),
-    "capturable": (lambda value: not value, "False, since steps cannot be captured in a graph"),
     "differentiable": (lambda value: not value, "False, since autograd cannot follow the kernels"),
 }
 # A schedule may end a little below zero, as torch's LinearLR and OneCycleLR do.

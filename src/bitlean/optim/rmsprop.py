@@ -14,7 +14,7 @@ from bitlean.formats.state_codes import LogCode, MinifloatCode
 from bitlean.formats.state_slots import Slot
 from bitlean.optim.algorithm import Algorithm, average, weights_of
 from bitlean.optim.base import FusedOptimizer
-from bitlean.optim.options import Options, SharedOptions, betas_of
+from bitlean.optim.options import Options, OptionsBesideCapturable, betas_of
 from bitlean.optim.sgd import MOMENTUM_BUFFER
 
 _SQUARE_AVERAGE = Slot("square_avg", LogCode(8), root=True)
@@ -75,7 +75,7 @@ class RMSprop(FusedOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **shared: Unpack[SharedOptions],
+        **shared: Unpack[OptionsBesideCapturable],
     ) -> None:
         defaults = {
             "lr": lr,

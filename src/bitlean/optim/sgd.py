@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 from bitlean.backends.step import Rule, Update
 from bitlean.formats.state_codes import MinifloatCode
 from bitlean.formats.state_slots import Slot
-from bitlean.ops.optimizer_step import DESCENT
-from bitlean.optim.algorithm import Algorithm, average
+from bitlean.ops.clipping import DESCENT
+from bitlean.optim.algorithm import Algorithm, average, up_to_one
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of
 
@@ -37,7 +37,7 @@ def _update(options: Options, step: int) -> Update:
         raise ValueError("nesterov=True needs a momentum above 0 and a dampening of 0")
     rule = NESTEROV_RULE if options["nesterov"] else MOMENTUM_RULE if momentum else DESCENT
     # The buffer starts as the first gradient, undamped.
-    weights = (momentum, 1 - dampening if step > 1 else 1.0)
+    weights = (momentum, 1 - dampening * up_to_one(step - 1))
     return Update(rule, options["lr"], weights, l2=options["weight_decay"])
 
 

@@ -11,7 +11,8 @@ from bitlean.backends.step import Rule
 from bitlean.formats import state_slots
 from bitlean.formats.blocks import Storage
 from bitlean.formats.state_slots import NIBBLE_PAIRS_KEY, Slot, TensorSpec, tensor_specs
-from bitlean.ops.optimizer_step import HISTORY_LENGTH
+from bitlean.ops.clipping import HISTORY_LENGTH
+from bitlean.ops.step_dispatch import sums_device
 from bitlean.optim.algorithm import Settings
 
 State = dict[str, Any]
@@ -27,16 +28,25 @@ def new_counter(value: int) -> Tensor:
     return torch.tensor(value, dtype=torch.int64, device="cpu")
 
 
-def is_counter(value: Any) -> bool:
+def is_counter(value: Any, device: torch.device) -> bool:
     return (
-        isinstance(value, Tensor) and value.is_cpu and value.dtype is torch.int64 and not value.ndim
+        isinstance(value, Tensor)
+        and value.device == device
+        and value.dtype is torch.int64
+        and not value.ndim
     )
 
 
-def history_of(state: State) -> Tensor:
-    """The recent gradient norms that percentile clipping goes by. They stay on the CPU."""
-    history: Tensor = state.get(HISTORY.key, torch.zeros(HISTORY.shape, device="cpu"))
-    history = state[HISTORY.key] = history.to("cpu", HISTORY.dtype)
+def is_on_host(state: State) -> bool:
+    return any(isinstance(v, Tensor) and v.is_cpu and v.ndim for v in state.values())
+
+
+def history_of(state: State, param: Tensor) -> Tensor:
+    """The recent gradient norms that percentile clipping goes by."""
+    if HISTORY.key not in state:
+        state[HISTORY.key] = torch.zeros(HISTORY.shape, device=sums_device(param))
+    history: Tensor = state[HISTORY.key].to(sums_device(param), HISTORY.dtype)
+    state[HISTORY.key] = history
     return history
 
 
@@ -49,7 +59,7 @@ def tensors_for_step(
     state: State, param: Tensor, settings: Settings, storage: Storage
 ) -> list[Tensor]:
     """Return state tensors that a kernel can safely take, making or converting them if need be."""
-    device = param.device
+    device, is_pinned = settings.state_device(param), settings.is_paged(param) and param.is_cuda
     tensors = []
     for key, dtype, shape in _specs(settings.rule, param.shape, storage):
         tensor = state.get(key)
@@ -59,6 +69,7 @@ def tensors_for_step(
             or tensor.shape != shape
             or tensor.device != device
             or not tensor.is_contiguous()
+            or (is_pinned and tensor.numel() and not tensor.is_pinned())
         ):
             return conform(state, param, settings)
         tensors.append(tensor)
@@ -66,28 +77,32 @@ def tensors_for_step(
 
 
 def conform(state: State, param: Tensor, settings: Settings) -> list[Tensor]:
-    """Bring the state to the storage that the settings ask for, and to the parameter's device."""
+    """Bring the state to the storage and the device that the settings ask for."""
     slots, storage = settings.rule.slots, settings.storage(param)
+    device, is_pinned = settings.state_device(param), settings.is_paged(param) and param.is_cuda
+    if param.is_cuda and is_on_host(state):
+        torch.cuda.synchronize(param.device)  # it may still be on its way back
     specs = tensor_specs(slots, param.shape, storage)
     present = slots_in(state, slots)
     old_storage = storage_of(state, present)
     old_specs = tensor_specs(present, param.shape, old_storage)
-    old = [checked_tensor(state, spec).to(param.device) for spec in old_specs]
+    old = [checked_tensor(state, spec).to(device) for spec in old_specs]
     initial_value = settings.algorithm.initial_value(settings.options)
 
     if old_specs == specs:
         tensors = old
     elif not present and not initial_value:
-        tensors = [torch.zeros(s.shape, dtype=s.dtype, device=param.device) for s in specs]
+        tensors = [torch.zeros(s.shape, dtype=s.dtype, device=device) for s in specs]
     else:
         known = dict(zip(present, _natural_values(present, old, old_storage), strict=True))
-        initial = torch.full(param.shape, initial_value, dtype=torch.float32, device=param.device)
+        initial = torch.full(param.shape, initial_value, dtype=torch.float32, device=device)
         natural = [known[slot] if slot in known else initial.clone() for slot in slots]
         tensors = state_slots.encode(slots, state_slots.to_stored(slots, natural, storage), storage)
 
+    tensors = [t.contiguous().pin_memory() if is_pinned else t.contiguous() for t in tensors]
     for key in {spec.key for spec in old_specs}:
         del state[key]
-    state.update((s.key, tensor.contiguous()) for s, tensor in zip(specs, tensors, strict=True))
+    state.update((s.key, tensor) for s, tensor in zip(specs, tensors, strict=True))
     return [state[spec.key] for spec in specs]
 
 

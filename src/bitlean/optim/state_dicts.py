@@ -128,7 +128,7 @@ class SavedState:
             VERSION_KEY: new_counter(FORMAT_VERSION),
         }
         for spec in tensor_specs(slots, param.shape, storage_of(saved, slots)):
-            state[spec.key] = _copy_to(checked_tensor(saved, spec), param.device)
+            state[spec.key] = _copy_to(checked_tensor(saved, spec), settings.state_device(param))
         if HISTORY.key in saved:
             state[HISTORY.key] = _copy_to(checked_tensor(saved, HISTORY), torch.device("cpu"))
         for slot in slots:

@@ -65,10 +65,11 @@ def check_status(status: int) -> None:
 class Kernels(NamedTuple):
     """What CPU tensors run on."""
 
-    name: str  # an instruction set, or "reference"
+    name: str  # an instruction set, "reference" or "triton"
     reason: str
     library: Library | None = None
     failed: bool = False  # the library was wanted, and could not be loaded
+    is_forced: bool = False  # to be the reference, on every device
 
 
 def select_kernels() -> Kernels:
@@ -90,12 +91,19 @@ def _warn_of_slow_path(reason: str) -> None:
 
 @cache
 def _select(backend: str, cap: str) -> Kernels:
-    if backend.lower() not in ("", "reference"):
+    if backend.lower() not in ("", "reference", "triton"):
         raise ValueError(f"BITLEAN_BACKEND is {backend!r}: set it to 'reference' or unset it")
     if cap and cap.lower() not in _CAPS:
         raise ValueError(f"BITLEAN_ISA is {cap!r}: set it to one of {', '.join(_CAPS)} or unset it")
+    if backend.lower() == "triton":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(
+                "BITLEAN_BACKEND=triton is for tests: set TRITON_INTERPRET=1 or unset it"
+            )
+        return Kernels("triton", "BITLEAN_BACKEND=triton runs the GPU's kernels in an interpreter")
     if backend:
-        return Kernels("reference", "BITLEAN_BACKEND=reference asks for plain PyTorch")
+        reason = "BITLEAN_BACKEND=reference asks for plain PyTorch"
+        return Kernels("reference", reason, is_forced=True)
     try:
         library = Library(_library_path())
     except (OSError, AttributeError) as error:

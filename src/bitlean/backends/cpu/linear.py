@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.library import DTYPES, Library, check_status
-from bitlean.backends.matrix import Matrix
+from bitlean.backends.matrix import PARTS, Matrix
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.weight_format import Parts, WeightFormat
@@ -15,11 +15,7 @@ from bitlean.formats.weight_format import Parts, WeightFormat
 # As in api.h.
 _KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
 _FLOAT_ROWS = 6
-_PARTS = (
-    *("codes", "scales", "float_columns", "float_values"),
-    *("table", "scale_codes", "scale_table", "scale_offset"),
-)
-WEIGHT = struct.Struct(f"9q{len(_PARTS)}P")
+WEIGHT = struct.Struct(f"9q{len(PARTS)}P")
 ROWS = struct.Struct("Pqq")
 
 # Smaller products take a few microseconds, too little to share out.
@@ -34,7 +30,7 @@ def describe(matrix: Matrix, kind: int | None = None) -> bytes:
     return WEIGHT.pack(
         *(kind or _KINDS[format.scheme], first_row, rows, format.rows, format.columns),
         *(format.rotation, run_norm, block_shift, format.float_count),
-        *[parts[name].data_ptr() if name in parts else 0 for name in _PARTS],
+        *[parts[name].data_ptr() if name in parts else 0 for name in PARTS],
     )
 
 
@@ -58,6 +54,8 @@ class NativeLinear:
         check_status(self._functions.bitlean_quantize_int8(runtime, rows, target))
         return parts
 
+    encode_for_step = encode
+
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return self._forward(self._functions.bitlean_linear, input, matrix, bias)
 
@@ -75,7 +73,7 @@ class NativeLinear:
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         weight, (rows, columns) = _dense(weight), weight.shape
         sizes = (_FLOAT_ROWS + DTYPES[weight.dtype], 0, rows, rows, columns, 1, 0, 0, 0)
-        floats = WEIGHT.pack(*sizes, weight.data_ptr(), *[0] * (len(_PARTS) - 1))
+        floats = WEIGHT.pack(*sizes, weight.data_ptr(), *[0] * (len(PARTS) - 1))
         return self._product(self._functions.bitlean_rounded_backward, grad, floats, columns)
 
     def weight_gradient(self, grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor:

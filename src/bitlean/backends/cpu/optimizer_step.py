@@ -1,6 +1,5 @@
 """The optimizer step on the native kernels: one call for all tensors."""
 
-import ctypes
 import struct
 from array import array
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.library import DTYPES, Library, check_status
-from bitlean.backends.step import Job, Rule, SquaredNorms, Update
+from bitlean.backends.step import Job, Rule, Update, addresses_of, check_memory
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import noise_phase
 
@@ -40,10 +39,13 @@ class NativeStep:
             and _rule_number(self.library, job.update.rule) >= 0
         )
 
+    def record(self, jobs: Sequence[Job]) -> "JobTable":
+        return JobTable(self, jobs)
+
     def step(self, jobs: Sequence[Job]) -> None:
         JobTable(self, jobs).step([job.update for job in jobs], [job.grad for job in jobs])
 
-    def measure(self, jobs: Sequence[Job]) -> list[SquaredNorms]:
+    def measure(self, jobs: Sequence[Job]) -> Tensor:
         return JobTable(self, jobs).measure([j.update for j in jobs], [j.grad for j in jobs])
 
 
@@ -63,23 +65,21 @@ class JobTable:
     def step(self, updates: Sequence[Update], grads: Sequence[Tensor]) -> None:
         self._call("bitlean_optimizer_step", updates, grads)
 
-    def measure(self, updates: Sequence[Update], grads: Sequence[Tensor]) -> list[SquaredNorms]:
-        sums = (ctypes.c_double * (2 * len(updates)))()
-        self._call("bitlean_optimizer_measure", updates, grads, sums)
-        return list(map(SquaredNorms, sums[::2], sums[1::2]))
+    def measure(self, updates: Sequence[Update], grads: Sequence[Tensor]) -> Tensor:
+        sums = np.empty((len(updates), 2))
+        self._call("bitlean_optimizer_measure", updates, grads, sums.ctypes.data)
+        sums[:, 1] *= [update.gain**2 for update in updates]
+        return torch.from_numpy(sums)
 
     def _row(self, job: Job) -> list[int]:
-        _, param, grad, gate, storage, state, seed = job
+        _, param, grad, gate, storage, state, seed = job[:7]
         geometry = 0
         if not (param.is_contiguous() and grad.is_contiguous()):
             self._geometries.append(_geometry(param, grad))
             geometry = self._geometries[-1].buffer_info()[0]
         rows, row_length, _, _ = blocks_of(param.shape, storage)
-        for tensor in (param, grad, *state):
-            # A view of freed memory has its offset for an address, which passes the quick check.
-            if not tensor.untyped_storage().nbytes():
-                raise _no_memory(tensor)
-        address, *state_addresses = _addresses([param, *state])
+        check_memory(job)
+        address, *state_addresses = addresses_of([param, *state])
         gate_address = 0 if gate is None else gate.data_ptr()
         row = [0, 0, gate_address, address, geometry, DTYPES[param.dtype], storage, seed]
         row += [rows, row_length] + [0] * (2 * _MAX_SLOTS)
@@ -94,27 +94,13 @@ class JobTable:
         packed = {update: _pack(library, update) for update in set(updates)}
         address_of = {update: buffer.buffer_info()[0] for update, buffer in packed.items()}
         self._table[:, _UPDATE] = list(map(address_of.__getitem__, updates))
-        self._table[:, _GRAD] = _addresses(grads)
+        self._table[:, _GRAD] = addresses_of(grads)
         self._table[self._gated_by_grad, _GATE] = self._table[self._gated_by_grad, _GRAD]
 
         threads = torch.get_num_threads() if self._weights >= _PARALLEL_FROM else 1
         runtime = library.runtime(self._backend.instruction_set, threads)
         native = getattr(library.functions, function)
         check_status(native(runtime, self._table.ctypes.data, len(self._table), *results))
-
-
-def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    addresses = list(map(Tensor.data_ptr, tensors))
-    if not all(addresses):
-        raise _no_memory(tensors[addresses.index(0)])
-    return addresses
-
-
-def _no_memory(tensor: Tensor) -> RuntimeError:
-    return RuntimeError(
-        f"a tensor of shape {tuple(tensor.shape)} has no memory behind it: load or gather "
-        "parameters, gradients and state before the step"
-    )
 
 
 def _pack(library: Library, update: Update) -> "array[int]":

@@ -11,6 +11,7 @@ from torch.nn import functional
 from bitlean.backends.encoder import EMBEDDING_NORM, TABLES, Architecture, Batch, Floats, Weight
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference.linear import linear
+from bitlean.backends.uploads import upload
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -52,22 +53,25 @@ class ReferenceEngine:
         with torch.autocast(self._device.type, enabled=False):
             states = self._states(batch).float()
         if poolings:
-            sequences = states.split(np.diff(batch.starts).tolist())
-            pooled = [[_pool(name, rows, unpooled) for name in poolings] for rows in sequences]
-            states = torch.stack([torch.cat(pieces) for pieces in pooled])
+            states = torch.cat(
+                [self._pooled(name, states, batch, unpooled) for name in poolings], 1
+            )
         return states.cpu().numpy()
 
+    def _pooled(self, name: str, states: Tensor, batch: Batch, unpooled: int) -> Tensor:
+        sequences = states.split(np.diff(batch.starts).tolist())
+        return torch.stack([_pool(name, rows, unpooled) for rows in sequences])
+
     def _states(self, batch: Batch) -> Tensor:
-        indices = [torch.tensor(numbers, device=self._device) for numbers in batch[:3]]
+        *indices, starts = (upload(numbers, np.int32, self._device) for numbers in batch)
         words, positions, types = (
             self._floats[f"{table}.weight"][index].to(self._dtype)
             for table, index in zip(TABLES, indices, strict=True)
         )
         hidden = self._norm(EMBEDDING_NORM, words + types + positions)
-        lengths = np.diff(batch.starts).tolist()
         for layer in (f"layers.{index}" for index in range(self._architecture.layers)):
             qkv = self._linear(f"{layer}.attention.qkv", hidden)
-            context = torch.cat([self._attend(rows) for rows in qkv.split(lengths)])
+            context = self._attention(qkv, batch, starts)
             hidden = self._add_product(f"{layer}.attention.dense", context, hidden)
             hidden = self._norm(f"{layer}.input_layernorm", hidden)
             activate = _ACTIVATIONS[self._architecture.activation]
@@ -79,8 +83,11 @@ class ReferenceEngine:
     def _linear(self, name: str, rows: Tensor, with_bias: bool = True) -> Tensor:
         bias = self._floats[f"{name}.bias"] if with_bias else None
         if matrix := self._matrices.get(f"{name}.weight"):
-            return linear(rows, matrix, bias)
+            return self._product(rows, matrix, bias)
         return functional.linear(rows, self._floats[f"{name}.weight"], bias)
+
+    def _product(self, rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        return linear(rows, matrix, bias)
 
     def _add_product(self, name: str, rows: Tensor, residual: Tensor) -> Tensor:
         """Each rank has a part of the product; the first adds the bias and the residual."""
@@ -95,6 +102,10 @@ class ReferenceEngine:
     def _norm(self, name: str, rows: Tensor) -> Tensor:
         gain, bias = self._floats[f"{name}.weight"], self._floats[f"{name}.bias"]
         return functional.layer_norm(rows, gain.shape, gain, bias, self._architecture.epsilon)
+
+    def _attention(self, qkv: Tensor, batch: Batch, starts: Tensor) -> Tensor:
+        """`starts` is the batch's, on the device."""
+        return torch.cat([self._attend(rows) for rows in qkv.split(np.diff(batch.starts).tolist())])
 
     def _attend(self, qkv: Tensor) -> Tensor:
         by_head = qkv.view(1, len(qkv), 3, self._architecture.heads, -1).permute(2, 0, 3, 1, 4)

@@ -17,6 +17,9 @@ def encode(format: WeightFormat, weight: Tensor) -> Parts:
     return format.encode(weight)
 
 
+encode_for_step = encode
+
+
 def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     """Return input * matrix^T + bias, summed in float32."""
     format, parts = matrix.format, matrix.parts

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job, SquaredNorms
+from bitlean.backends.step import Job
 from bitlean.formats import state_slots
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import noise_like, round_stochastically
+
+
+def record(jobs: Sequence[Job]) -> None:
+    """Nothing here is prepared that a later step could use again."""
 
 
 def step(jobs: Sequence[Job]) -> None:
@@ -28,11 +32,14 @@ def step(jobs: Sequence[Job]) -> None:
             old.copy_(new)
 
 
-def measure(jobs: Sequence[Job]) -> list[SquaredNorms]:
-    return [
-        SquaredNorms(_sum_of_squares(job.param.float()), _sum_of_squares(_advance(job)[0]))
+def measure(jobs: Sequence[Job]) -> Tensor:
+    """Return each job's sums of squares, [jobs, 2]: of the weight, and of the direction times its
+    gain. Squares that are not finite are left out."""
+    sums = [
+        (_sum_of_squares(job.param.float()), _sum_of_squares(_advance(job)[0]) * job.update.gain**2)
         for job in jobs
     ]
+    return torch.tensor(sums, dtype=torch.float64, device="cpu")
 
 
 def _advance(job: Job) -> tuple[Tensor, Tensor, list[Tensor]]:

@@ -1,0 +1,67 @@
+"""Sharing out optimizer jobs among the backends."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitlean.backends import gpu
+from bitlean.backends.cpu.library import kernels_in_use
+from bitlean.backends.cpu.optimizer_step import NativeStep
+from bitlean.backends.reference import optimizer_step as reference
+from bitlean.backends.step import Job, Update, on_host
+from bitlean.backends.uploads import upload
+
+
+class Table(Protocol):
+    def step(self, updates: Sequence[Update], grads: Sequence[Tensor]) -> None: ...
+
+
+class Backend(Protocol):
+    def record(self, jobs: Sequence[Job]) -> Table | None: ...
+    def step(self, jobs: Sequence[Job]) -> None: ...
+    def measure(self, jobs: Sequence[Job]) -> Tensor: ...
+
+
+def step(jobs: Sequence[Job]) -> None:
+    for backend, _, share in by_backend(jobs):
+        backend.step(share)
+
+
+def measure(jobs: Sequence[Job]) -> Tensor:
+    """As the reference's, for jobs of one device. The result is on `sums_device`."""
+    device = sums_device(jobs[0].param)
+    sums = torch.zeros(len(jobs), 2, dtype=torch.float64, device=device)
+    for backend, indices, share in by_backend(jobs):
+        sums.index_copy_(0, upload(indices, np.int64, device), backend.measure(share).to(device))
+    return sums
+
+
+def sums_device(param: Tensor) -> torch.device:
+    """Other accelerators may have no float64."""
+    return param.device if param.is_cuda else torch.device("cpu")
+
+
+def by_backend(jobs: Sequence[Job]) -> Iterator[tuple[Backend, list[int], list[Job]]]:
+    """Yield each backend with positions in `jobs`, and with those jobs. Idle ones are left out."""
+    shares: dict[tuple[Any, torch.device], list[tuple[int, Job]]] = defaultdict(list)
+    native = (
+        native_backend() if any(job.param.is_cpu and job.param.numel() for job in jobs) else None
+    )
+    for index, job in enumerate(jobs):
+        if not job.param.numel():
+            continue
+        backend = native if native and native.accepts(job) else gpu.optimizer_backend(job)
+        if backend in (native, None) and (job := on_host(job)).update.skipped:
+            continue
+        shares[backend or reference, job.param.device].append((index, job))
+    for (backend, _), share in shares.items():
+        yield backend, [index for index, _ in share], [job for _, job in share]
+
+
+def native_backend() -> NativeStep | None:
+    kernels = kernels_in_use()
+    return NativeStep(kernels.library, kernels.name) if kernels.library else None

@@ -1,0 +1,17 @@
+"""`make gpu-check` is seldom run, so its benchmark is kept working here, at toy sizes."""
+
+import transformers
+
+from benchmarks import gpu_speed
+from tests.backends.triton.devices import DEVICE
+
+
+def test_it_prints_every_table(unchecked, capsys, monkeypatch):
+    monkeypatch.setattr("bitlean.backends.gpu.has_packed_attention", lambda *_: False)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    gpu_speed.optimizers(DEVICE, 4, 1)
+    gpu_speed.layers(DEVICE, 32, 1)
+    gpu_speed.encoder(
+        DEVICE, transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes), 1
+    )
+    assert capsys.readouterr().out.count("###") == 7
