@@ -5,10 +5,11 @@ MAKEFLAGS += --no-print-directory
 BIN := $(VENV)/bin
 # Idle threads must not spin, since the workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
-TORCH := torch==2.13.0
+CHECK_FLAGS := -O1 -DBITLEAN_QUICK_BUILD
+TORCH ?= torch==2.13.0
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 gpu-check install
+.PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 test-sanitizers test-packages gpu-check install
 
 test: lint
 	$(PYTEST)
@@ -36,22 +37,37 @@ gpu-check:
 	@$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
 	@bash -o pipefail -c '{ \
 		echo "~~~"; $(PYTHON) -m bitlean info; \
-		timeout 330 $(PYTHON) -m pytest -q --tb=short --numprocesses auto --maxprocesses 8 tests/backends/triton; \
+		timeout -s INT -k 15 320 $(PYTHON) -m pytest -q --tb=short --numprocesses auto --maxprocesses 8 \
+			tests/backends/triton --ignore tests/backends/triton/test_compilation.py; \
 		tests=$$?; echo "~~~"; \
 		HF_HUB_OFFLINE=1 timeout 240 $(PYTHON) -u -m benchmarks gpu_speed && exit $$tests; \
 	} 2>&1 | tee gpu-report.md'
 
 # For x86 CPUs without AVX-512. Needs SIMDe's headers (Debian: libsimde-dev).
-test-avx512: install
-	cmake -S . -B build/emulated -DBITLEAN_EMULATE_AVX512=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
-	cmake --build build/emulated --parallel 2
-	TEST_LIBRARY=build/emulated/libbitlean.so $(PYTEST) tests/backends
+test-avx512:
+	$(call build_checks,emulated,,-DBITLEAN_EMULATE_AVX512=ON)
+	build/emulated/check_kernels 4
 
-# Only builds. Needs a cross-compiler (Debian: g++-aarch64-linux-gnu).
+# Needs a cross-compiler and an emulator (Debian: g++-aarch64-linux-gnu, qemu-user).
 test-aarch64:
-	cmake -S . -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-Werror
-	cmake --build build/aarch64 --parallel 2
+	$(call build_checks,aarch64,-Werror,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu max build/aarch64/check_kernels 3
+	qemu-aarch64 -cpu cortex-a53 build/aarch64/check_kernels 1
+
+test-sanitizers:
+	$(call build_checks,sanitized,-O0 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+	build/sanitized/check_kernels
+
+# From an sdist's wheel, from git, and without a compiler. The last two take what is committed.
+test-packages: install
+	tests/packages/check.sh $(BIN)/python wheel git no-compiler
+
+# Takes a folder's name, compiler flags and CMake's.
+define build_checks
+	cmake -S . -B build/$(1) -DBITLEAN_NATIVE_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE="$(CHECK_FLAGS) $(2)" $(3)
+	cmake --build build/$(1) --parallel 2 --target check_kernels
+endef
 
 install: $(VENV)/.installed
 

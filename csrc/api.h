@@ -3,12 +3,25 @@
 
 #include <stdint.h>
 
+#ifdef _WIN32
+#define BITLEAN_API extern "C" __declspec(dllexport)
+#else
 #define BITLEAN_API extern "C" __attribute__((visibility("default")))
+#endif
 
 // Raise it, here and in library.py, with any change to this file.
 enum { BITLEAN_ABI_VERSION = 3 };
 
-enum BitleanIsa { BITLEAN_SCALAR, BITLEAN_AVX2, BITLEAN_AVXVNNI, BITLEAN_AVX512BW, BITLEAN_AVX512 };
+enum BitleanIsa {
+  BITLEAN_SCALAR,
+  BITLEAN_AVX2,
+  BITLEAN_AVXVNNI,
+  BITLEAN_AVX512BW,
+  BITLEAN_AVX512,
+  BITLEAN_NEON_BASE,
+  BITLEAN_NEON_DOT,
+  BITLEAN_NEON
+};
 enum BitleanDtype { BITLEAN_FLOAT32, BITLEAN_BFLOAT16, BITLEAN_FLOAT16 };
 enum BitleanStorage { BITLEAN_FLOAT, BITLEAN_BLOCKWISE, BITLEAN_TENSORWISE, BITLEAN_NIBBLE_PAIRS };
 enum BitleanStatus {

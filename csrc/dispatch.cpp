@@ -6,6 +6,8 @@ const OptimizerKernels& optimizer_kernels_for([[maybe_unused]] int32_t isa) {
 #ifdef BITLEAN_X86
   if (isa >= BITLEAN_AVX512BW) return avx512bw::optimizer_kernels;
   if (isa >= BITLEAN_AVX2) return avx2::optimizer_kernels;
+#elif defined(BITLEAN_ARM)
+  if (isa >= BITLEAN_NEON_BASE) return neon_base::optimizer_kernels;
 #endif
   return scalar::optimizer_kernels;
 }
@@ -16,41 +18,17 @@ static const MatrixKernels& matrix_kernels_for([[maybe_unused]] int32_t isa) {
   if (isa == BITLEAN_AVX512BW) return avx512bw::matrix_kernels;
   if (isa == BITLEAN_AVXVNNI) return avxvnni::matrix_kernels;
   if (isa == BITLEAN_AVX2) return avx2::matrix_kernels;
+#elif defined(BITLEAN_ARM)
+  if (isa == BITLEAN_NEON) return neon::matrix_kernels;
+  if (isa == BITLEAN_NEON_DOT) return neon_dot::matrix_kernels;
+  if (isa == BITLEAN_NEON_BASE) return neon_base::matrix_kernels;
 #endif
   return scalar::matrix_kernels;
 }
 
 }  // namespace bitlean
 
-#ifdef BITLEAN_X86
-#include <cpuid.h>
-
-// Older compilers' __builtin_cpu_supports does not know it.
-[[maybe_unused]] static bool has_avx_vnni() {
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
-}
-#endif
-
 int32_t bitlean_abi_version() { return BITLEAN_ABI_VERSION; }
-
-int32_t bitlean_supports_isa(int32_t isa) {
-#ifdef BITLEAN_X86
-  // These also ask whether the operating system saves the registers. F16C predates AVX2.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (isa == BITLEAN_AVX2) return avx2;
-#ifdef BITLEAN_EMULATE_AVX512
-  if (isa > BITLEAN_AVX2) return avx2;
-#else
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (isa == BITLEAN_AVXVNNI) return avx2 && has_avx_vnni();
-  if (isa == BITLEAN_AVX512BW) return avx512;
-  if (isa == BITLEAN_AVX512) return avx512 && __builtin_cpu_supports("avx512vnni");
-#endif
-#endif
-  return isa == BITLEAN_SCALAR;
-}
 
 int32_t bitlean_find_rule(const char* name) {
   return bitlean::scalar::optimizer_kernels.find_rule(name);

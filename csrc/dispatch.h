@@ -50,25 +50,20 @@ struct MatrixKernels {
   int32_t panel_width;
 };
 
-// VNNI adds nothing to the optimizers, so they are built without it.
-namespace scalar {
-extern const OptimizerKernels optimizer_kernels;
-extern const MatrixKernels matrix_kernels;
-}  // namespace scalar
-namespace avx2 {
-extern const OptimizerKernels optimizer_kernels;
-extern const MatrixKernels matrix_kernels;
-}  // namespace avx2
-namespace avxvnni {
-extern const MatrixKernels matrix_kernels;
-}
-namespace avx512bw {
-extern const OptimizerKernels optimizer_kernels;
-extern const MatrixKernels matrix_kernels;
-}  // namespace avx512bw
-namespace avx512 {
-extern const MatrixKernels matrix_kernels;
-}
+// Dot products of bytes add nothing to the optimizers, so those are built only without them.
+#define BITLEAN_DECLARE_KERNELS(isa)               \
+  namespace isa {                                  \
+  extern const OptimizerKernels optimizer_kernels; \
+  extern const MatrixKernels matrix_kernels;       \
+  }
+BITLEAN_DECLARE_KERNELS(scalar)
+BITLEAN_DECLARE_KERNELS(avx2)
+BITLEAN_DECLARE_KERNELS(avxvnni)
+BITLEAN_DECLARE_KERNELS(avx512bw)
+BITLEAN_DECLARE_KERNELS(avx512)
+BITLEAN_DECLARE_KERNELS(neon_base)
+BITLEAN_DECLARE_KERNELS(neon_dot)
+BITLEAN_DECLARE_KERNELS(neon)
 
 const OptimizerKernels& optimizer_kernels_for(int32_t isa);
 

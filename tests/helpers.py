@@ -7,7 +7,6 @@ import torch
 
 import bitlean
 from bitlean import optim
-from bitlean.backends.cpu import library
 from bitlean.backends.cpu.library import select_kernels
 from bitlean.formats.schemes import format_for
 from bitlean.nn.quantized_weight import QuantizedWeight
@@ -50,16 +49,12 @@ def use_kernels(name):
         yield
 
 
-# `make test-avx512` runs the tests on another build of the library.
-if other_build := os.environ.get("TEST_LIBRARY"):
-    library._library_path = lambda: other_build
-
 with use_kernels(""):
     assert not select_kernels().failed, select_kernels().reason
     INSTRUCTION_SETS = select_kernels().library.instruction_sets
 KERNELS = ["reference", *INSTRUCTION_SETS]
-# VNNI adds nothing to the optimizers.
-OPTIMIZER_SETS = [name for name in INSTRUCTION_SETS if name not in ("avxvnni", "avx512")]
+# The other sets share their optimizers with one of these.
+OPTIMIZER_SETS = [n for n in INSTRUCTION_SETS if n in ("scalar", "avx2", "avx512bw", "neon-base")]
 
 
 @contextmanager

@@ -63,7 +63,9 @@ __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* pa
     if constexpr (kHasScales) panel += sizeof(PanelSpan::scales);
     Ints totals[kRows][kTileVectors];
     auto start = [&](int64_t group) __attribute__((always_inline)) {
-      for_each_vector<kRows>([&](int r, int v) { totals[r][v] = splat(tile->starts[r][group]); });
+      for_each_vector<kRows>([&](int r, int v) {
+        totals[r][v] = splat(kSumsHaveOffset ? tile->starts[r][group] : 0);
+      });
     };
     Ints wide[kRows][kTileVectors];
     start(0);

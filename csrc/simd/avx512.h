@@ -143,6 +143,7 @@ BITLEAN_INLINE void transpose(Floats* rows) {
 
 BITLEAN_INLINE Ints load_quads(const void* p) { return {_mm512_loadu_si512(p)}; }
 
+constexpr bool kSumsHaveOffset = true;
 #ifdef BITLEAN_VNNI
 constexpr bool kNarrowSums = false;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {

@@ -4,10 +4,12 @@
 #include <stdint.h>
 #include <string.h>
 
-#define BITLEAN_INLINE inline __attribute__((always_inline))
-#ifdef BITLEAN_EMULATED
-#define BITLEAN_UNROLL  // it would only lengthen the build
+// Builds for tests compile several times as fast without these.
+#ifdef BITLEAN_QUICK_BUILD
+#define BITLEAN_INLINE inline
+#define BITLEAN_UNROLL
 #else
+#define BITLEAN_INLINE inline __attribute__((always_inline))
 #define BITLEAN_UNROLL _Pragma("GCC unroll 16")
 #endif
 

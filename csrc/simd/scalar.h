@@ -135,6 +135,8 @@ BITLEAN_INLINE Ints load_quads(const void* p) {
 // Bytes are multiplied in quads, unsigned by signed, and each lane sums its products. Where sums
 // are narrow, a lane is two sums of 16 bits that wrap: one of bytes 0 and 1, one of bytes 2 and 3.
 constexpr bool kNarrowSums = false;
+// If not, 128 is first taken off each unsigned byte.
+constexpr bool kSumsHaveOffset = true;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
   for (int shift = 0; shift < 32; shift += 8) {
     sums.v += uint8_t(unsigned_quads.v >> shift) * int8_t(signed_quads.v >> shift);

@@ -14,12 +14,17 @@ import torch
 import bitlean.backends.cpu
 
 _ABI_VERSION = 3
-# Numbered as in api.h. "avx512" has VNNI, and "avx512bw" has not.
-_INSTRUCTION_SETS = ("scalar", "avx2", "avxvnni", "avx512bw", "avx512")
+# Numbered as in api.h. "avx512" has VNNI and "neon" i8mm, which those before them have not.
+_X86, _ARM = ("avx2", "avxvnni", "avx512bw", "avx512"), ("neon-base", "neon-dot", "neon")
+_INSTRUCTION_SETS = ("scalar", *_X86, *_ARM)
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OUT_OF_MEMORY = 1
-# There are no NEON kernels, so that cap leaves the scalar ones.
-_CAPS = {name: number for number, name in enumerate(_INSTRUCTION_SETS)} | {"neon": 0}
+# What each cap admits. That of another kind of processor leaves the scalar kernels.
+_CAPS: dict[str, tuple[str, ...]] = {"scalar": ("scalar",)} | {
+    name: ("scalar", *family[: index + 1])
+    for family in (_X86, _ARM)
+    for index, name in enumerate(family)
+}
 _TORCH_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 _RUNTIME = struct.Struct("Pii")
 
@@ -107,11 +112,11 @@ def _select(backend: str, cap: str) -> Kernels:
     try:
         library = Library(_library_path())
     except (OSError, AttributeError) as error:
-        reason = f"the native library did not load ({error}); reinstall bitlean to rebuild it"
+        remedy = "reinstall bitlean with g++ or clang++ at hand"
+        reason = f"the native library did not load ({error}); {remedy}"
         return Kernels("reference", reason, failed=True)
     best = library.instruction_sets[-1]
-    ceiling = _CAPS[cap.lower() or best]
-    chosen = [name for name in library.instruction_sets if _CAPS[name] <= ceiling][-1]
+    chosen = [name for name in library.instruction_sets if name in _CAPS[cap.lower() or best]][-1]
     if chosen != best:
         return Kernels(chosen, f"capped by BITLEAN_ISA={cap}; this CPU could run {best}", library)
     return Kernels(best, "the best instruction set that both this CPU and this build have", library)
@@ -122,7 +127,7 @@ def _library_path() -> Path:
     for folder in bitlean.backends.cpu.__path__:
         if (path := Path(folder, "libbitlean.so")).exists():
             return path
-    raise OSError("libbitlean.so is missing from the package")
+    raise OSError("bitlean was installed without a C++ compiler")
 
 
 def _address_of_parallel_for() -> int | None:

@@ -1,0 +1,60 @@
+// Which instruction sets this processor, and its operating system, can run.
+#include "api.h"
+
+#ifdef BITLEAN_X86
+#include <cpuid.h>
+
+// __builtin_cpu_supports needs a runtime library that not every compiler links, and lags behind.
+static bool supports(int32_t isa) {
+  auto has_all = [](unsigned found, unsigned wanted) { return (found & wanted) == wanted; };
+  unsigned a, b, c, d;
+  constexpr unsigned kFma = 1 << 12, kSavesRegisters = 1 << 27, kF16c = 1 << 29;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, kFma | kSavesRegisters | kF16c)) return false;
+  unsigned saved;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  if (!has_all(saved, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, 1 << 5))
+    return false;
+  if (isa == BITLEAN_AVX2) return true;
+#ifdef BITLEAN_EMULATE_AVX512
+  return isa <= BITLEAN_AVX512;
+#else
+  constexpr unsigned kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31, kVnni = 1 << 11;
+  const bool avx512 = has_all(saved, 0xE0) && has_all(b, kF | kDq | kBw | kVl);
+  if (isa == BITLEAN_AVX512BW) return avx512;
+  if (isa == BITLEAN_AVX512) return avx512 && has_all(c, kVnni);
+  return isa == BITLEAN_AVXVNNI && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) &&
+         has_all(a, 1 << 4);
+#endif
+}
+
+#elif defined(BITLEAN_ARM)
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+static bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+}
+static bool has_dot() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+static bool has_i8mm() { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+#elif defined(__linux__)
+#include <sys/auxv.h>
+
+static bool has_dot() { return getauxval(AT_HWCAP) >> 20 & 1; }
+static bool has_i8mm() { return getauxval(AT_HWCAP2) >> 13 & 1; }
+#else
+static bool has_dot() { return false; }
+static bool has_i8mm() { return false; }
+#endif
+
+static bool supports(int32_t isa) {
+  if (isa == BITLEAN_NEON) return has_dot() && has_i8mm();
+  return isa == BITLEAN_NEON_BASE || (isa == BITLEAN_NEON_DOT && has_dot());
+}
+
+#else
+static bool supports(int32_t) { return false; }
+#endif
+
+int32_t bitlean_supports_isa(int32_t isa) { return isa == BITLEAN_SCALAR || supports(isa); }

@@ -1,0 +1,101 @@
+#include "check.h"
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace {
+
+std::vector<int32_t> instruction_sets;
+int comparisons = 0;
+
+// Each worker in turn, the last first: it shows up a worker's buffers that are too few.
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                     void* context) {
+  for (int64_t i = end - 1; i >= begin; --i) body(i, i + 1, context);
+  return 0;
+}
+
+}  // namespace
+
+Floats normal(int64_t count, float deviation) {
+  Floats values(count);
+  std::normal_distribution<float> distribution(0, deviation);
+  for (float& value : values) value = distribution(generator);
+  return values;
+}
+
+int size_of(int64_t dtype) { return dtype == BITLEAN_FLOAT32 ? 4 : 2; }
+
+Bytes to_bytes(const Floats& values, int64_t dtype) {
+  Bytes bytes(values.size() * size_of(dtype));
+  for (size_t i = 0; i < values.size(); ++i) {
+    uint32_t bits;
+    const float value = dtype == BITLEAN_FLOAT16 ? values[i] * 0x1p-112f : values[i];
+    memcpy(&bits, &value, 4);
+    if (dtype == BITLEAN_BFLOAT16) bits >>= 16;
+    if (dtype == BITLEAN_FLOAT16) bits = (bits >> 16 & 0x8000) | (bits >> 13 & 0x7FFF);
+    memcpy(&bytes[i * size_of(dtype)], &bits, size_of(dtype));
+  }
+  return bytes;
+}
+
+Floats to_floats(const Bytes& bytes, int64_t dtype) {
+  Floats values(bytes.size() / size_of(dtype));
+  for (size_t i = 0; i < values.size(); ++i) {
+    uint32_t bits = 0;
+    memcpy(&bits, &bytes[i * size_of(dtype)], size_of(dtype));
+    if (dtype == BITLEAN_BFLOAT16) bits <<= 16;
+    if (dtype == BITLEAN_FLOAT16) {
+      bits = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13 |
+             ((bits & 0x7C00) == 0x7C00 ? 0x7F800000 : 0);
+    }
+    memcpy(&values[i], &bits, 4);
+    if (dtype == BITLEAN_FLOAT16) values[i] *= 0x1p112f;
+  }
+  return values;
+}
+
+void require_ok(int32_t status) {
+  if (status == BITLEAN_OK) return;
+  printf("a kernel returned status %d\n", status);
+  exit(1);
+}
+
+void compare(const std::string& name, float tolerance,
+             const std::function<Floats(const BitleanRuntime&)>& work) {
+  const int32_t threads = one_of({1, 3});
+  const std::mt19937 start = generator;
+  const Floats expected = work({parallel_for, threads, BITLEAN_SCALAR});
+  float peak = 0;
+  for (float value : expected)
+    peak = std::isfinite(value) ? std::fmax(peak, std::fabs(value)) : peak;
+  for (int32_t isa : instruction_sets) {
+    generator = start;
+    const Floats actual = work({parallel_for, threads, isa});
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const float a = actual.at(i), b = expected[i];
+      if (a == b || std::fabs(a - b) <= tolerance * peak || (a != a && b != b)) continue;
+      printf("%s: set %d has %.9g at %zu, and the scalar kernel %.9g\n", name.c_str(), isa, a, i,
+             b);
+      exit(1);
+    }
+  }
+  ++comparisons;
+}
+
+// An argument is the number of vector instruction sets that must be found.
+int main(int count, char** arguments) {
+  for (int32_t isa = BITLEAN_AVX2; isa <= BITLEAN_NEON; ++isa) {
+    if (bitlean_supports_isa(isa)) instruction_sets.push_back(isa);
+  }
+  if (count > 1 && instruction_sets.size() != size_t(atoi(arguments[1]))) {
+    printf("found %zu instruction sets, not %s\n", instruction_sets.size(), arguments[1]);
+    return 1;
+  }
+  check_optimizers();
+  check_products();
+  check_encoder();
+  printf("%d cases agree on %zu instruction sets\n", comparisons, instruction_sets.size());
+}

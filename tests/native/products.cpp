@@ -1,0 +1,139 @@
+#include <algorithm>
+
+#include "check.h"
+
+Weight::Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs) {
+  const int64_t padded = (columns + 31) / 32 * 32, blocks = (rows * columns + 63) / 64;
+  const bool is_nibbles = kind == BITLEAN_NIBBLES, is_nested = is_nibbles && generator() % 2;
+  const int64_t rotation = kind == BITLEAN_INT8 ? std::min<int64_t>(padded & -padded, 128) : 1;
+  codes = Bytes(is_nibbles ? blocks * 32 : rows * padded);
+  // Without this bit, no fp8 code is NaN or infinite.
+  for (uint8_t& code : codes) code = generator() & (is_nibbles ? 0xFF : 0xBF);
+  scales = normal(!is_nibbles ? rows : is_nested ? (blocks + 255) / 256 : blocks, 0.1f);
+  scale_codes = Bytes(is_nested * blocks);
+  for (uint8_t& code : scale_codes) code = generator();
+  table = normal(16), scale_table = normal(256), scale_offset = {0};
+  if (columns > 64) float_columns = {1, int32_t(columns - 1)};
+  float_values = normal(rows * float_columns.size(), 0.1f);
+  view = {kind,
+          0,
+          rows,
+          rows,
+          columns,
+          rotation,
+          int8_inputs ? 181 : 0,
+          6,
+          int64_t(float_columns.size()),
+          codes.data(),
+          scales.data(),
+          float_columns.data(),
+          float_values.data(),
+          table.data(),
+          is_nested ? scale_codes.data() : nullptr,
+          scale_table.data(),
+          scale_offset.data()};
+}
+
+void Weight::quantize(const BitleanRuntime& runtime, Bytes source, int64_t dtype) {
+  const BitleanRows rows{source.data(), dtype, view.rows};
+  require_ok(bitlean_quantize_int8(&runtime, &rows, &view));
+}
+
+void Weight::pack(const BitleanRuntime& runtime) {
+  const int64_t width = bitlean_panel_width(&runtime), padded = codes.size() / view.rows;
+  Bytes panels((view.rows + width - 1) / width * width * padded);
+  for (int64_t row = 0; row < view.rows; ++row) {
+    for (int64_t k = 0; k < padded; ++k) {
+      panels[row / width * width * padded + k / 4 * 4 * width + row % width * 4 + k % 4] =
+          codes[row * padded + k] ^ 128;
+    }
+  }
+  codes = std::move(panels);
+  view.kind = BITLEAN_INT8_PANELS, view.codes = codes.data();
+}
+
+namespace {
+
+struct Sizes {
+  int64_t rows, inputs, outputs;
+};
+
+Floats codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
+  Weight weight(BITLEAN_INT8, sizes.outputs, sizes.inputs, generator() % 2);
+  weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype);
+  Floats results = weight.scales;
+  results.insert(results.end(), weight.codes.begin(), weight.codes.end());
+  results.insert(results.end(), weight.float_values.begin(), weight.float_values.end());
+  return results;
+}
+
+Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, int64_t kind,
+                   bool int8_inputs) {
+  const auto [rows, inputs, outputs] = sizes;
+  // Equal values give the greatest sums, which would show an overflow.
+  const bool is_constant = generator() % 4 == 0;
+  auto draw = [&](int64_t count) {
+    return to_bytes(is_constant ? Floats(count, 1) : normal(count), dtype);
+  };
+  Bytes input = draw(rows * inputs), grad = draw(rows * outputs), floats = draw(outputs * inputs);
+  const Bytes bias = draw(outputs);
+  Weight weight(kind, outputs, inputs, int8_inputs), kept(BITLEAN_INT8, rows, inputs, false);
+  if (kind == BITLEAN_INT8) weight.quantize(runtime, floats, dtype);
+  kept.view.float_count = 0;
+  kept.quantize(runtime, input, dtype);
+  BitleanWeight plain{};
+  plain.kind = BITLEAN_FLOAT_ROWS + dtype, plain.rows = plain.stored_rows = outputs;
+  plain.columns = inputs, plain.rotation = 1, plain.codes = floats.data();
+
+  const BitleanRows input_rows{input.data(), dtype, rows}, grad_rows{grad.data(), dtype, rows};
+  Floats results;
+  auto collect = [&](int64_t count, const std::function<int32_t(void*)>& product) {
+    Bytes output(count * size_of(dtype));
+    require_ok(product(output.data()));
+    const Floats values = to_floats(output, dtype);
+    results.insert(results.end(), values.begin(), values.end());
+  };
+  for (auto forward : {bitlean_linear, bitlean_rounded_linear}) {
+    collect(rows * outputs, [&](void* to) {
+      return forward(&runtime, &weight.view, &input_rows, bias.data(), to);
+    });
+  }
+  for (auto backward : {bitlean_linear_backward, bitlean_rounded_backward}) {
+    collect(rows * inputs,
+            [&](void* to) { return backward(&runtime, &weight.view, &grad_rows, to); });
+  }
+  collect(rows * inputs,
+          [&](void* to) { return bitlean_rounded_backward(&runtime, &plain, &grad_rows, to); });
+  collect(outputs * inputs, [&](void* to) {
+    const BitleanRows output{to, dtype, outputs};
+    return bitlean_weight_gradient(&runtime, &kept.view, &grad_rows, &output);
+  });
+  return results;
+}
+
+}  // namespace
+
+void check_products() {
+  std::vector<Sizes> all = {{1540, 3, 2}, {2, 3, 1540}, {5, 2100, 9}};
+  while (all.size() < 40) {
+    all.push_back({one_of({1, 2, 4, 7, 13, 33}), one_of({1, 31, 32, 64, 97, 128, 160, 258}),
+                   one_of({1, 5, 17, 64, 131})});
+  }
+  for (const Sizes& sizes : all) {
+    const std::string name = std::to_string(sizes.rows) + " rows of " +
+                             std::to_string(sizes.inputs) + " to " + std::to_string(sizes.outputs);
+    const int64_t dtype = generator() % 3;
+    compare("codes of " + name, 0,
+            [&](const BitleanRuntime& runtime) { return codes_of(runtime, sizes, dtype); });
+    const float tolerance = dtype == BITLEAN_FLOAT32   ? 1e-5f
+                            : dtype == BITLEAN_FLOAT16 ? 1e-3f
+                                                       : 8e-3f;
+    // The last turn is int8 again, with int8 inputs.
+    for (int64_t turn = BITLEAN_INT8; turn <= BITLEAN_E5M2 + 1; ++turn) {
+      compare(name + ", turn " + std::to_string(turn), tolerance,
+              [&](const BitleanRuntime& runtime) {
+                return products_of(runtime, sizes, dtype, turn % 4, turn == 4);
+              });
+    }
+  }
+}
