@@ -101,6 +101,35 @@ def test_qlora_resumes_to_the_same_bits(command, tmp_path, monkeypatch):
     name = "adapter/adapter_model.safetensors"
     assert_same(load_file(tmp_path / "out" / name), load_file(tmp_path / "straight" / name))
     assert not (tmp_path / "out/model.safetensors").exists()
+    assert main(command(*flags, "--resume")) == 1  # it cannot add the merged model
+    labels = json.loads((tmp_path / "out/adapter/labels.json").read_text())
+    load = peft.AutoPeftModelForSequenceClassification.from_pretrained
+    assert load(tmp_path / "out/adapter", **labels).config.label2id == {"disliked": 0, "liked": 1}
+    assert main(command("--overwrite")) == 0
+    assert not (tmp_path / "out/adapter").exists()
+
+
+def test_an_adapter_does_not_replace_its_own_base(command, files):
+    assert main(command("--lora", 4, "--adapter-only", "--overwrite", out=files / "bert")) == 1
+    assert (files / "bert/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "records"),
+    [
+        ("a.txt", {"id": 1, "messages": chat("q", "a")}),
+        ("a.jsonl", {"prompt": chat("q"), "completion": chat("q", "a")[1:]}),
+        (
+            "a.json",
+            [{"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}],
+        ),
+    ],
+)
+def test_other_forms_of_a_chat(tmp_path, name, records):
+    (path := tmp_path / name).write_text(
+        json.dumps(records, indent=1 if name == "a.json" else None)
+    )
+    assert load_corpus(path, None, None, 0, 0).train == [chat("q", "a")]
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
@@ -120,6 +149,7 @@ def test_the_perplexity_is_that_of_the_saved_model(command, tmp_path):
     (other := tmp_path / "other.txt").write_text("a book was awful")
     main(command("--task", "causal-lm", "--eval", other, model="llama", data="text.txt"))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert model.config.use_cache
     loss = model(ids := torch.tensor([[11, 7, 9, 5, 3]]), labels=ids).loss.item()
     assert record(tmp_path / "out")["results"]["perplexity"] == pytest.approx(math.exp(loss), 1e-4)
 

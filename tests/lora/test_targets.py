@@ -95,6 +95,11 @@ def test_diffusers_wan_animate_trains_and_merges():
     torch.testing.assert_close(bitlean.lora.merge(model)(**inputs).sample, after, atol=1e-4, rtol=0)
 
 
+def test_a_start_that_rewrites_quantized_weights_is_refused():
+    with pytest.raises(ValueError, match="pissa rewrites"):
+        get_loraconfig(bitlean.quantize(with_linears(["blocks.0"])), init_lora_weights="pissa")
+
+
 def test_other_words():
     model = with_linears(["layers.0.q", "layers.0.mlp", "stem.q", "head"])
     config = get_loraconfig(model, include=["layers", "stem"], exclude="mlp")

@@ -81,6 +81,14 @@ def test_it_ends_with_its_optimizer_and_follows_copies_and_loads():
     assert len(twins_optimizer.state) == 3
 
 
+def test_it_can_be_switched_off():
+    optimizer = optim.AdamW8bit((model := TiedModel()).parameters(), gradient_release=True)
+    optimizer.gradient_release = False
+    backward(model)
+    assert model.body.weight.grad.any()
+    assert not optimizer.state
+
+
 def test_later_groups_and_unfrozen_parameters_step_too():
     model = TiedModel()
     model.body.bias.requires_grad_(False)

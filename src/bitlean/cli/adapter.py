@@ -1,5 +1,6 @@
 """The LoRA adapter of a fine-tune."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -40,4 +41,9 @@ def save_adapter(model: Any, target: Path, merge: bool) -> nn.Module | None:
     """Write the adapter into its folder. Return the merged model, if that is wanted."""
     model.save_pretrained(target / FOLDER, save_embedding_layers=False)
     (target / FOLDER / "README.md").unlink(missing_ok=True)  # an empty form
+    if model.active_peft_config.task_type == "SEQ_CLS":  # PEFT keeps no config of the base
+        labels = {
+            key: getattr(model.config, key) for key in ("id2label", "label2id", "pad_token_id")
+        }
+        (target / FOLDER / "labels.json").write_text(json.dumps(labels, indent=2) + "\n")
     return bitlean.lora.merge(model) if merge else None

@@ -3,11 +3,13 @@
 import json
 import random
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bitlean.cli.messages import UserError, listed, note, quoted
+from bitlean.cli.tables import JSON_SUFFIXES
 from bitlean.cli.text_files import read_text
 
 Chat = list[dict[str, str]]
@@ -15,6 +17,7 @@ Document = str | Chat
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "developer": "system"}
+_KEYS = ("messages", "conversations", "prompt", "text")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_HELD_OUT_DOCUMENTS, _MAX_HELD_OUT_CHARACTERS = 500, 200_000
 _SHAPES = (
@@ -57,36 +60,51 @@ def _documents_of(path: Path, encoding: str | None) -> list[Document]:
             f"{path} is a table, and --task causal-lm reads plain text or JSON Lines: save the "
             "texts in a .txt or .jsonl file"
         )
-    is_named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if not (is_named_json or re.match(r'\s*\{\s*"(messages|conversations|prompt|text)"\s*:', text)):
+    if not (path.suffix.lower() in JSON_SUFFIXES or _starts_with_record(text)):
         note(f"{path}: {len(text):,} characters of plain text")
         return [text]
     documents = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for place, record in _records(text):
         try:
-            documents += [_document(_parsed(line))] if line.strip() else []
+            documents.append(_document(record))
         except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
+            raise UserError(f"{path}, {place}: {error}") from None
+    if not documents:
+        raise UserError(f"{path} is an empty list: fill it with {_SHAPES}")
     chats = sum(not isinstance(document, str) for document in documents)
     note(f"{path}: {chats:,} chats and {len(documents) - chats:,} texts")
     return documents
 
 
-def _parsed(line: str) -> Any:
+def _starts_with_record(text: str) -> bool:
+    first = _parsed(text.lstrip().partition("\n")[0])
+    return isinstance(first, dict) and not first.keys().isdisjoint(_KEYS)
+
+
+def _records(text: str) -> Iterable[tuple[str, Any]]:
+    """Of JSON Lines, or of one JSON array."""
+    if text.lstrip().startswith("[") and isinstance(items := _parsed(text), list):
+        return ((f"item {number}", item) for number, item in enumerate(items, 1))
+    lines = enumerate(text.split("\n"), 1)
+    return ((f"line {number}", _parsed(line)) for number, line in lines if line.strip())
+
+
+def _parsed(text: str) -> Any:
     try:
-        return json.loads(line)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        raise ValueError(
-            "this is not one whole JSON object. Put each on a line of its own"
-        ) from None
+        return None
 
 
 def _document(record: Any) -> Document:
-    fields = record if isinstance(record, dict) else {}
+    if not isinstance(fields := record, dict):
+        raise ValueError("this is not one whole JSON object. Put each on a line of its own")
     messages = fields.get("messages") or fields.get("conversations")
     if messages is None and "prompt" in fields and "completion" in fields:
         turns = {"user": fields["prompt"], "assistant": fields["completion"]}
-        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        messages = []
+        for role, turn in turns.items():
+            messages += turn if isinstance(turn, list) else [{"role": role, "content": turn}]
     if messages is None and "text" in fields:
         if not (text := _text(fields["text"], "'text'")).strip():
             raise ValueError("'text' is empty. Fill it in or delete the line")
@@ -107,6 +125,8 @@ def _message(message: dict[str, Any]) -> dict[str, str]:
         raise ValueError(f"a message has the role {quoted(name)}. Use {listed(_ROLES, 4)}")
     if message.get("tool_calls"):
         raise ValueError("a message has tool_calls. Write them into its content")
+    if message.get("weight", 1) != 1:
+        raise ValueError("a message has a weight, and all answers count alike here. Delete it")
     content = message.get("content", message.get("value"))
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "".join(_text(part.get("text"), "a part of a message") for part in content)

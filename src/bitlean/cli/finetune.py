@@ -130,6 +130,11 @@ def _run(arguments: Namespace) -> None:
     settings |= {"data": _digest(data), "processes": processes.count()}
     if arguments.resume and folder.is_finished():
         folder.check_same_run(settings)
+        if not (arguments.adapter_only or (folder.path / "config.json").exists()):
+            raise UserError(
+                f"the run in {folder.path} is finished, and saved only its adapter: load that with "
+                "PEFT, and merge it with bitlean.lora.merge"
+            )
         note(f"The run in {folder.path} is finished already.")
         return
 
@@ -159,6 +164,10 @@ def _run(arguments: Namespace) -> None:
 
 
 def _check_combination(arguments: Namespace) -> None:
+    if arguments.lora and Path(arguments.model).resolve() == arguments.output.resolve():
+        raise UserError("an adapter needs its base model as it is: give -o another folder")
+    if processes.count() > 1 and arguments.device and arguments.device.index:
+        raise UserError("torchrun gives each process a GPU: choose them with CUDA_VISIBLE_DEVICES")
     for name in ("quant", "adapter_only"):
         if getattr(arguments, name) and not arguments.lora:
             raise UserError(

@@ -10,6 +10,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from bitlean.cli.messages import UserError, listed
+from bitlean.cli.model_sizes import check_sizes
+from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 from bitlean.integrations.transformers import BitleanConfig
 
 _DEFAULT_MAX_LENGTH = 512
@@ -46,6 +48,7 @@ def load_pretrained(
         )
     # The libraries raise many kinds of error for a model that they cannot find or read.
     try:
+        check_sizes(model_folder(name, SIDE_FILES + WEIGHT_FILES))
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         configure(config)

@@ -8,6 +8,7 @@ import transformers
 
 import bitlean
 from bitlean.cli.messages import UserError, listed, note
+from bitlean.cli.model_sizes import check_sizes
 from bitlean.convert.files import CheckpointError, read_json, weight_files
 from bitlean.convert.hub import side_files
 from bitlean.convert.new_folder import copy_files, new_model_folder
@@ -39,6 +40,7 @@ def _load_quantized(source: Path, arguments: Namespace) -> Any:
     # transformers raises many kinds of error for a model that it cannot read.
     try:
         model_class = _model_class(config)
+        check_sizes(source)
         if existing:
             _check_can_keep(existing, arguments)
             model, loading = load_bitsandbytes(model_class, source, **options)

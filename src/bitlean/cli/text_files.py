@@ -106,7 +106,9 @@ def _telling_sample(file: BufferedReader) -> bytes:
 def _choose_encoding(path: Path, data: bytes, named: str | None) -> str:
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
-            raise UserError(f"{path} is {kind}: save its table as CSV, TSV or JSON Lines")
+            raise UserError(
+                f"{path} is {kind}: save its table as CSV, TSV or JSON Lines, or its text as it is"
+            )
     marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
     encoding = marked or named or _guess_encoding(path, data)
     try:

@@ -19,6 +19,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import bitlean
 from bitlean.cli import processes
+from bitlean.cli.allocator import keep_freed_memory
 from bitlean.cli.callbacks import Checkpointer, Diverged, NoStepsLeft, Progress, redraw_gap
 from bitlean.cli.classifier import load_classifier
 from bitlean.cli.corpus import Corpus
@@ -49,6 +50,7 @@ def fine_tune(
         task = load_classifier(source, arguments, data)
     model = _model_to_train(task, arguments)
 
+    uses_cache = getattr(model.config, "use_cache", None)
     training_args = _training_arguments(arguments, folder.scratch)
     optimizer = make_optimizer(model, training_args) if arguments.optimizer == "adamw8bit" else None
     checkpointer, progress = Checkpointer(folder, arguments.save_every), Progress()
@@ -62,7 +64,11 @@ def fine_tune(
         callbacks=[progress, checkpointer],
     )
     trainer.remove_callback(PrinterCallback)
+    # Trainer turns it off in the config, and with that in each model that it saves.
+    if uses_cache is not None:
+        model.config.use_cache = uses_cache
 
+    keep_freed_memory()
     started = time.perf_counter()
     try:
         with checkpointer.catching_signals(), suppress(NoStepsLeft):
@@ -215,6 +221,11 @@ class _RepeatableLengthGroups(LengthGroupedSampler):
 
 
 class _Trainer(Trainer):
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        model: Any = self.model
+        no_cache = {"use_cache": False} if model.can_generate() else {}
+        return {**super()._prepare_inputs(inputs), **no_cache}
+
     def _get_train_sampler(self, train_dataset: Any = None) -> LengthGroupedSampler:
         rows: Any = self.train_dataset
         lengths = [len(row["input_ids"]) for row in rows]

@@ -15,6 +15,7 @@ _MODEL_FILES = (
     "model.safetensors.index.json",
     "adapter_config.json",
     "adapter/adapter_config.json",
+    "adapter/labels.json",
     "adapter/adapter_model.safetensors",
     "tokenizer.json",
     "added_tokens.json",
@@ -59,12 +60,16 @@ def publish_model(written: Path, folder: Path) -> None:
     for path in files:
         flush(path)
     # The config leaves first and comes back last: a mix of two models must not load.
-    held_model = (folder / "config.json").exists()
+    held_model = any(
+        (folder / name).exists() for name in ("config.json", "adapter/adapter_config.json")
+    )
     (folder / "config.json").unlink(missing_ok=True)
     for pattern in _MODEL_FILES + _TOKENIZER_FILES * held_model:
-        for stale in folder.glob(pattern):
+        for stale in list(folder.glob(pattern)):
             if not (written / stale.relative_to(folder)).exists():
                 stale.unlink()
+                if stale.parent != folder and not any(stale.parent.iterdir()):
+                    stale.parent.rmdir()
     for path in sorted(files, key=lambda path: path == written / "config.json"):
         target = folder / path.relative_to(written)
         target.parent.mkdir(exist_ok=True)

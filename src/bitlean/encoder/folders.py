@@ -54,7 +54,11 @@ class ModelFolder:
         patterns = (*SIDE_FILES, *WEIGHT_FILES, OWN_FILE, "rank*.safetensors")
         self.path = model_folder(name, patterns)
         if not (self.path / "config.json").is_file():
-            raise FileNotFoundError(f"{self.path} has no config.json: give the folder of a model")
+            is_adapter = any(
+                (self.path / sub / "adapter_config.json").exists() for sub in ("", "adapter")
+            )
+            remedy = "merge its adapter first" if is_adapter else "give the folder of a model"
+            raise FileNotFoundError(f"{self.path} has no config.json: {remedy}")
         self.values: dict[str, Any] = read_json(self.path / "config.json")
         self._has_ranks = "architecture" in self.values and "model_type" not in self.values
         with naming(self.path / "config.json"):

@@ -9,6 +9,7 @@ from torch import nn
 
 from bitlean.convert.sites import sites_of
 from bitlean.lora.peft_import import import_peft
+from bitlean.nn.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -44,6 +45,12 @@ def get_loraconfig(
         raise ValueError(
             f"no linear layer has any of {wanted} in its name and none of {unwanted}: choose other "
             f"words with include= and exclude=. The candidates are {_candidates(layers)}"
+        )
+    edits_base = str(init_lora_weights).startswith(("pissa", "olora", "loftq", "corda", "lora_ga"))
+    if edits_base and any(isinstance(layers[name].weight, QuantizedWeight) for name in targets):
+        raise ValueError(
+            f"{init_lora_weights} rewrites the base weights, and these are quantized: choose "
+            'init_lora_weights="gaussian", or quantize after get_peft_model'
         )
     # PEFT takes a name for a suffix, so "blocks.0.q" would also fit "face.blocks.0.q".
     suffixes, names = tuple(f".{t}" for t in targets), dict(transformer.named_modules()).keys()

@@ -79,7 +79,13 @@ class Settings:
 
     def update_on_device(self, steps: Any) -> Update:
         """For a tensor of float64 steps."""
-        lr = self.options["lr"] if self.device_lr is None else self.device_lr.to(steps).reshape(())
+        lr = self.options["lr"]
+        if self.device_lr is not None:
+            if self.device_lr.device != steps.device:
+                raise ValueError(
+                    f"with capturable=True, a tensor lr must be on {steps.device}: move it"
+                )
+            lr = self.device_lr.double().reshape(())
         return self._update({**self.options, "lr": lr}, steps)
 
     def _update(self, options: Options, step: int) -> Update:

@@ -59,6 +59,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         if release:
             self._release_gradients()
 
+    @property
+    def gradient_release(self) -> bool:
+        """Whether parameters step during backward. It can be changed between steps."""
+        return bool(self._release)
+
+    @gradient_release.setter
+    def gradient_release(self, enabled: bool) -> None:
+        if enabled:
+            self._release_gradients()
+        elif self._release:
+            self._release.finish()
+            self._release = None
+
     def _release_gradients(self) -> None:
         self._release = self._release or GradientRelease(self._plan)
         self._release.watch([param for group in self.param_groups for param in group["params"]])

@@ -40,7 +40,9 @@ class _Released(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _refuse(
             "gradients cannot be accumulated, clipped by their global norm, unscaled or read",
-            "Call step() after each backward, clip with percentile_clipping",
+            "Call step() after each backward, clip with percentile_clipping, set "
+            "gradient_release = "
+            "False on an optimizer that is no longer used",
         )
 
 
@@ -78,7 +80,10 @@ class GradientRelease:
         if id(param) in self._stepped:
             _refuse("a second backward cannot add to the first", "Call step() after each backward")
         if type(param.grad) is _Released:
-            _refuse("two optimizers cannot share a parameter", "Delete the older one")
+            _refuse(
+                "two optimizers cannot share a parameter",
+                "Set gradient_release = False on the older",
+            )
         if torch.is_grad_enabled():
             _refuse("create_graph=True has no gradient to keep", "Use torch.autograd.grad")
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -1,9 +1,8 @@
 """The options that all optimizers share, and the checks on every option's value."""
 
-import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from torch import Tensor
 
@@ -44,7 +43,7 @@ EXECUTION_OPTIONS = frozenset(["foreach", "fused", "capturable", "differentiable
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and abs(cast(float, value)) < 2**1000
 
 
 def _are_betas(value: Any) -> bool:
@@ -115,6 +114,8 @@ KNOWN_OPTIONS = frozenset(_CHECKS)
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
+    if type(value) is int and 2**63 <= abs(value) < 2**1000:  # torch takes no such integer
+        return float(value)
     return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 

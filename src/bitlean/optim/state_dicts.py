@@ -3,7 +3,7 @@
 import copy
 import enum
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -68,8 +68,12 @@ class SavedState:
             and all(isinstance(item, Mapping) for item in [*states.values(), *saved_groups])
         ):
             raise ValueError("it needs a dict under 'state' and a list under 'param_groups'")
+        for group in saved_groups:
+            keys = group.get("params")
+            if not (isinstance(keys, list | tuple) and all(isinstance(k, Hashable) for k in keys)):
+                raise ValueError("each of its groups needs a list of keys under 'params'")
         sizes = [len(group["params"]) for group in optimizer.param_groups]
-        saved_sizes = [len(group.get("params", ())) for group in saved_groups]
+        saved_sizes = [len(group["params"]) for group in saved_groups]
         if saved_sizes != sizes:
             raise ValueError(f"its groups have {saved_sizes} parameters, the optimizer's {sizes}")
         for state in states.values():

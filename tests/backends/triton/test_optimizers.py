@@ -48,6 +48,17 @@ def test_many_shapes_in_one_launch(options):
     assert_like_reference("adamw", torch.bfloat16, OPTIONS[options], shapes)
 
 
+def test_a_program_that_takes_several_turns(monkeypatch):
+    """As on a GPU. The interpreter otherwise takes all of a program's blocks at once."""
+    from bitlean.backends.triton import optimizer_step
+
+    constants = optimizer_step._constants
+    monkeypatch.setattr(
+        optimizer_step, "_constants", lambda *kind: constants(*kind) | {"BLOCKS": 4}
+    )
+    assert_like_reference("adamw", torch.bfloat16, {"max_unorm": 0.01}, [(5, 300)])
+
+
 def test_strided_parameters():
     assert_like_reference(
         "adamw", torch.float32, OPTIONS["nearest"], layout=lambda t: t.T.contiguous().T

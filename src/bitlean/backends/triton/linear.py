@@ -21,7 +21,6 @@ from bitlean.backends.triton.products import (
     product,
     rotated,
     rounded,
-    signs_of,
 )
 from bitlean.formats.int8_codes import GROUP
 from bitlean.formats.nibble_weights import NibbleFormat
@@ -118,7 +117,7 @@ def decode(matrix: Matrix, dtype: torch.dtype) -> Tensor:
         weight_kernels.decode_rows,
         cdiv(matrix.rows, height) * cdiv(format.columns + format.padding, span),
         device,
-        *(*describe(matrix), signs_of(format.rotation, device), as_elements(target)),
+        *(*describe(matrix), as_elements(target)),
         KIND=_kind(format),
         WHOLE_GROUPS=format.columns % GROUP == 0,
         ROTATION=format.rotation,

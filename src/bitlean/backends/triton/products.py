@@ -1,7 +1,7 @@
 """Rounding matrices on a CUDA device, and multiplying them by whichever way is faster there."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from bitlean.formats.int8_codes import GROUP
 MAX_DEPTH = 2**17  # 127 * 128 times this fits 32 bits
 _FP8 = torch.float8_e4m3fn
 _TIMED_CALLS = 5
+# From here on, a second pass over the sums is short beside cuBLAS's product.
+_LARGE_FP8_PRODUCT = 2**36
 _torch_is_faster: dict[tuple[Any, ...], bool] = {}
 
 
@@ -31,16 +33,6 @@ class FloatColumns(NamedTuple):
     values: Tensor  # [numbers, outputs]
 
 
-@cache
-def signs_of(size: int, device: torch.device) -> Tensor:
-    """The Hadamard matrix."""
-    with torch.inference_mode(False):
-        signs = torch.ones(1, 1, dtype=torch.int8, device="cpu")
-        while len(signs) < size:
-            signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
-        return signs.to(device)
-
-
 def _pass(
     name: str,
     rows: Tensor,
@@ -50,17 +42,18 @@ def _pass(
     *results: Tensor | None,
 ) -> None:
     count, columns = rows.shape
-    width, span, height = columns + -columns % GROUP, rotation if rotation > 1 else 128, 64
+    width, span = columns + -columns % GROUP, rotation if rotation > 1 else 128
     # Factors can take a float16 out of its range, and the interpreter cannot multiply bfloat16.
     dot = tl.float16 if rows.dtype is torch.float16 and factors is None else tl.float32
     dot = tl.bfloat16 if rows.dtype is torch.bfloat16 and not IS_INTERPRETED else dot
+    height = 64 if dot is tl.float32 else 128  # what fits into shared memory beside the rotation
     launch(
         rounding_kernels.round_rows,
         cdiv(count, height) * cdiv(width, span),
         rows.device,
         *(as_elements(rows), *rows.stride(), count, columns, width, factors),
         *(float_columns, 0 if float_columns is None else len(float_columns)),
-        *(signs_of(rotation, rows.device), *results),
+        *results,
         PASS=name,
         ROTATION=rotation,
         DOT=dot,
@@ -119,7 +112,10 @@ def product(
     # torch's products want more than 16 rows, and columns in sixteens.
     if device.type != "cuda" or rows <= 16 or columns % 16 or right.codes.data_ptr() % 16:
         return run(False)
-    key = device, left.codes.dtype, dtype, *(size.bit_length() for size in (rows, columns, depth))
+    # Timing chooses only between ways that give the same bits, which those of fp8 do not.
+    if left.codes.dtype is not torch.int8:
+        return run(rows * columns * depth >= _LARGE_FP8_PRODUCT)
+    key = device, dtype, *(size.bit_length() for size in (rows, columns, depth))
     if key not in _torch_is_faster and not is_capturing(device):
         _torch_is_faster[key] = _seconds(partial(run, True), device) < _seconds(
             partial(run, False), device

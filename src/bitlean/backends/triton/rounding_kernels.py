@@ -7,10 +7,13 @@ from bitlean.backends.triton.elements import bits_of, from_bits, load_floats, st
 
 
 @triton.jit
-def rotate(values: tl.tensor, signs: tl.tensor, SIZE: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
-    """On the tensor cores. `signs` is the Hadamard matrix, and DOT a type that holds the values."""
+def rotate(values: tl.tensor, SIZE: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
+    """On the tensor cores. DOT is a type that holds the values."""
     sides = tl.arange(0, SIZE)
-    matrix = tl.load(signs + sides[:, None] * SIZE + sides[None, :]).to(tl.float32)
+    # An entry is negative where row and column share an odd number of bits.
+    shared = sides[:, None] & sides[None, :]
+    parities = tl.full((1, 1), 0x6996, tl.int32) >> ((shared ^ shared >> 4) & 15)
+    matrix = from_bits(parities << 31 | 0x3F800000)
     return tl.dot(values.to(DOT), matrix.to(DOT)) * SIZE**-0.5
 
 
@@ -40,7 +43,6 @@ def round_rows(
     factors: tl.tensor,
     float_columns: tl.tensor,
     float_count: tl.tensor,
-    signs: tl.tensor,
     peaks: tl.tensor,
     target: tl.tensor,
     scales: tl.tensor,
@@ -67,7 +69,7 @@ def round_rows(
             is_float |= column == tl.load(float_columns + i, i < float_count, other=-1)
         values = tl.where(is_float[None, :], 0.0, values)
     if ROTATION > 1:
-        values = rotate(values, signs, ROTATION, DOT)
+        values = rotate(values, ROTATION, DOT)
 
     if PASS == "peaks":
         tl.atomic_max(

@@ -40,7 +40,8 @@ def _nibble_groups(
     weight: tl.tuple, starts: tl.tensor, mask: tl.tensor, block_shift: tl.tensor
 ) -> tl.tuple:
     """Of the 32 weights from each of `starts`, the even and the odd ones, and their scale."""
-    bytes = (starts >> 5) * 16 + tl.arange(0, 16)[None, None, :]
+    # A thread then holds as many weights as inputs, and none passes through shared memory.
+    bytes = tl.max_contiguous((starts >> 5) * 16 + tl.arange(0, 16)[None, None, :], (1, 1, 4))
     pairs = tl.load(weight[0] + bytes, mask, other=0).to(tl.int32)
     even, odd = tl.load(weight[4] + (pairs >> 4)), tl.load(weight[4] + (pairs & 15))
     return even, odd, _block_scales(weight, starts >> block_shift, mask)
@@ -56,7 +57,6 @@ def decode_rows(
     width: tl.tensor,
     block_shift: tl.tensor,
     float_count: tl.tensor,
-    signs: tl.tensor,
     target: tl.tensor,
     KIND: tl.constexpr,
     WHOLE_GROUPS: tl.constexpr,
@@ -73,7 +73,7 @@ def decode_rows(
     if KIND != "nibbles":
         values = _byte_values(tl.load(weight[0] + places, mask, other=0), KIND)
         if ROTATION > 1:
-            values = rotate(values, signs, ROTATION, tl.float16)  # which holds any code
+            values = rotate(values, ROTATION, tl.float16)  # which holds any code
         values *= tl.load(weight[1] + stored, has_row, other=0.0)[:, None]
     elif WHOLE_GROUPS:
         group = first + 32 * tl.arange(0, SPAN // 32)[None, :, None]
@@ -135,13 +135,17 @@ def multiply_few_rows(
         for first in range(0, width, DEPTH):
             column = first + tl.arange(0, DEPTH)[None, :]
             mask = has_row[:, None] & (column < width)
-            codes = tl.load(weight[0] + stored[:, None] * width + column, mask, other=0)
+            places = tl.max_contiguous(
+                stored[:, None] * width + column,
+                (1, 128 // values.dtype.element_ty.primitive_bitwidth),
+            )
+            codes = tl.load(weight[0] + places, mask, other=0)
             products += _byte_values(codes, KIND) * load_floats(values + column, column < width)
         sums = tl.sum(products, 1) * tl.load(weight[1] + stored, has_row, other=0.0)
     if weight[2] is not None:
         each = tl.arange(0, 8)[None, :]
-        places = tl.load(weight[2] + each, each < float_count, other=0)
-        kept = load_floats(input + token * columns + places, each < float_count)
+        numbers = tl.load(weight[2] + each, each < float_count, other=0)
+        kept = load_floats(input + token * columns + numbers, each < float_count)
         exact = weight[3] + each * stored_rows + stored[:, None]
         sums += tl.sum(kept * tl.load(exact, has_row[:, None] & (each < float_count), other=0.0), 1)
     if bias is not None:

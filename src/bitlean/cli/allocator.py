@@ -1,0 +1,14 @@
+"""Keeping freed memory in a process that only trains."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each step's gradients back to the system, and the next faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_TRIM_THRESHOLD, 2**30)
