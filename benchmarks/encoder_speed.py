@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import data
 from benchmarks.encoder_peers import PEERS, THREADS, embed
-from benchmarks.report import print_table, ratio, time_in_turns
+from benchmarks.report import new_plot, print_table, ratio, time_in_turns
 from bitlean.encoder import Encoder
 
 # And how many of the sentences and passages make a turn.
@@ -44,6 +44,22 @@ def at_its_best(runs, splitter, texts, alone):
     ]
 
 
+def plot(model, points):
+    with new_plot("speed_against_error") as axes:
+        axes.axhline(points.pop("transformers fp32")[1], color="grey", linestyle=":")
+        del points["bitlean float"]
+        for name, point in points.items():
+            axes.scatter(*point, s=60, color="C0" if name == "bitlean" else "grey")
+            axes.annotate(name, point, (0, 8), textcoords="offset points", ha="center")
+        axes.set(
+            xscale="log", xlim=(2e-4, 3e-2), ylim=(0, 1.15 * max(y for _, y in points.values()))
+        )
+        axes.set(xlabel="Error: 1 - cosine to float32", ylabel="Tokens per second")
+        axes.set_title(
+            f"{model.partition('/')[2]} in int8; dotted: transformers in float32", size=9
+        )
+
+
 def run(arguments):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -66,6 +82,7 @@ def run(arguments):
         peers = {peer: make(name, calibration) for peer, make in PEERS.items()}
         torch.set_num_threads(THREADS)  # a peer shares torch's OpenMP, and changes its setting
 
+        points = {}
         table = {contender: [contender] for contender in [*ours, *peers]}
         for workload, texts in workloads.items():
             alone = workload == "one sentence"
@@ -87,8 +104,10 @@ def run(arguments):
                     else f"{figure} ({ratio(times, contender, 'bitlean')})"
                 )
                 if workload == "sentences":
-                    row.insert(
-                        1, f"{cosines(vectors[contender], vectors['transformers fp32']).mean():.4f}"
-                    )
+                    cosine = cosines(vectors[contender], vectors["transformers fp32"]).mean()
+                    row.insert(1, f"{cosine:.4f}")
+                    points[contender] = 1 - cosine, tokens / seconds
         header = ["Runtime", "Cosine", "Sentences, tokens/s", "Passages, tokens/s", "One sentence"]
         print_table(name, header, table.values())
+        if name == next(iter(MODELS)):
+            plot(name, points)

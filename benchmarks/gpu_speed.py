@@ -31,7 +31,15 @@ def timed(calls, device, repeats=1, graphed=False):
         return lambda: (run(), torch.get_device_module(device).synchronize(device))
 
     rounds = 15 if device.type == "cuda" else 1
-    times = time_in_turns({name: runner(c) for name, c in calls.items()}, rounds, warm_ups=0)
+    runs = {}
+    for name, call in calls.items():
+        try:
+            runs[name] = runner(call)
+        except Exception as error:
+            if not name.startswith(("bitsandbytes", "torchao")):
+                raise
+            print(f"\n{name} failed, and is left out: {error!r}")
+    times = time_in_turns(runs, rounds, warm_ups=0)
     return {name: {turn: t / repeats for turn, t in own.items()} for name, own in times.items()}
 
 
