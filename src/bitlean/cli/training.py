@@ -155,7 +155,8 @@ class _OnOneDevice(TrainingArguments):
         if self.chosen_device and torch.accelerator.device_count() > 1:
             torch.accelerator.set_device_index(self.chosen_device)
             return torch.device(self.chosen_device)
-        return usual
+        # Older releases load a checkpoint to "cpu:0", which torch does not know.
+        return torch.device("cpu") if usual.type == "cpu" else usual
 
     @property
     def n_gpu(self) -> int:

@@ -1,6 +1,7 @@
 """Quantized linear layers, with bitsandbytes' constructors."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,10 @@ class QuantizedLinear(nn.Linear):
         add_state_hooks(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        # Module.__getattr__ is slow, but a parametrized or pruned tensor is found only there.
+        own = self._parameters
+        weight: Any = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         if (
             torch.compiler.is_compiling()
             or type(weight) is not QuantizedWeight

@@ -19,6 +19,7 @@ from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.schemes import from_text, to_text
 from bitlean.formats.weight_format import Parts, WeightFormat
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
 
 
@@ -241,11 +242,11 @@ def in_autocast_dtype(input: Tensor) -> Tensor:
 def is_traced(*tensors: Tensor) -> bool:
     """Whether anything but autograd must see operations on these, so that kernels cannot be called
     directly."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+            return True
     return bool(
-        any(
-            type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta for tensor in tensors
-        )
-        or torch._C._len_torch_dispatch_stack()
+        torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )

@@ -14,12 +14,12 @@ def _on_triton(monkeypatch):
         pytest.skip("Triton is not installed")
     monkeypatch.setattr(gpu, "_failures", {})
     if not HAS_GPU:
-        _hasten_the_interpreter(monkeypatch)
+        _adjust_the_interpreter(monkeypatch)
     with use_kernels(TRITON), np.errstate(all="ignore"):
         yield
 
 
-def _hasten_the_interpreter(monkeypatch):
+def _adjust_the_interpreter(monkeypatch):
     """It spends most of its time patching the language again, at each call within a kernel."""
     from triton.runtime import interpreter
 
@@ -35,6 +35,13 @@ def _hasten_the_interpreter(monkeypatch):
         patched.clear()
         return launch(*args, **kwargs)
 
+    def patch_tensor(tensor, scope):
+        """Triton 3.6 makes an index in a way that NumPy 2.4 refuses."""
+        usual_patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    usual_patch_tensor = interpreter._patch_lang_tensor
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
 

@@ -26,6 +26,7 @@ _CAPS: dict[str, tuple[str, ...]] = {"scalar": ("scalar",)} | {
     for index, name in enumerate(family)
 }
 _TORCH_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
+_BACKEND_KEY, _ISA_KEY = map(os.environ.encodekey, ("BITLEAN_BACKEND", "BITLEAN_ISA"))
 _RUNTIME = struct.Struct("Pii")
 
 
@@ -78,6 +79,10 @@ class Kernels(NamedTuple):
 
 
 def select_kernels() -> Kernels:
+    # Every product asks, and os.environ.get takes microseconds for a variable that is not set.
+    encoded = os.environ._data  # type: ignore[attr-defined]
+    if _BACKEND_KEY not in encoded and _ISA_KEY not in encoded:
+        return _select("", "")
     return _select(os.environ.get("BITLEAN_BACKEND", ""), os.environ.get("BITLEAN_ISA", ""))
 
 

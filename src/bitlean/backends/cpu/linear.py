@@ -15,6 +15,7 @@ from bitlean.formats.weight_format import Parts, WeightFormat
 # As in api.h.
 _KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
 _FLOAT_ROWS = 6
+_PLACES = {name: place for place, name in enumerate(PARTS)}
 WEIGHT = struct.Struct(f"9q{len(PARTS)}P")
 ROWS = struct.Struct("Pqq")
 
@@ -27,11 +28,13 @@ def describe(matrix: Matrix, kind: int | None = None) -> bytes:
     format, parts, first_row, rows, _ = matrix
     run_norm = format.run_norm if type(format) is Int8Format else 0
     block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
+    addresses = [0] * len(PARTS)
+    for name, part in parts.items():
+        addresses[_PLACES[name]] = part.data_ptr()
     return WEIGHT.pack(
-        *(kind or _KINDS[format.scheme], first_row, rows, format.rows, format.columns),
-        *(format.rotation, run_norm, block_shift, format.float_count),
-        *[parts[name].data_ptr() if name in parts else 0 for name in PARTS],
-    )
+        kind or _KINDS[format.scheme], first_row, rows, format.rows, format.columns,
+        format.rotation, run_norm, block_shift, format.float_count, *addresses,
+    )  # fmt: skip
 
 
 def has_kernel(format: WeightFormat) -> bool:
@@ -93,10 +96,10 @@ class NativeLinear:
     def _product(
         self, function: Any, input: Tensor, weight: bytes, width: int, *bias: int | None
     ) -> Tensor:
-        input = _dense(input)
-        output = input.new_empty(*input.shape[:-1], width)
-        runtime = self._runtime(input.numel() * width)
-        check_status(function(runtime, weight, _rows(input), *bias, output.data_ptr()))
+        input, count, (*batch, depth) = _dense(input), input.numel(), input.shape
+        output = input.new_empty(*batch, width)
+        rows = ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // depth)
+        check_status(function(self._runtime(count * width), weight, rows, *bias, output.data_ptr()))
         return output
 
     def _runtime(self, work: int) -> bytes:

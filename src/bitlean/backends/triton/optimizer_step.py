@@ -167,6 +167,8 @@ def _constants(
         slots.append(
             (_KINDS[type(code)], code.bits, slot.root, divisor, code_type, _TYPES[code.grid_dtype])
         )
+    if not IS_INTERPRETED:  # the compiler of Triton 3.6 takes nothing else inside a nested tuple
+        slots = [tuple(map(tl.constexpr, slot)) for slot in slots]
     return {
         "RULE": rule.name,
         "SLOTS": tuple(slots),
