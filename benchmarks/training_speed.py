@@ -35,6 +35,12 @@ def with_bitsandbytes(model):
 
 
 def with_torchao(model):
+    def with_contiguous_gradient(module, inputs, output):  # which it needs
+        output.register_hook(torch.Tensor.contiguous)
+
+    for module in model.bert.modules():
+        if type(module) is nn.Linear:
+            module.register_forward_hook(with_contiguous_gradient)
     quantize_(model.bert, Int8MixedPrecisionTrainingConfig(module_swap=True))
     return model
 
@@ -59,14 +65,18 @@ def bert_rows():
         ),
         "torchao int8": partial(forward_and_backward, with_torchao(copy.deepcopy(exact)), *batch),
     }
-    times = time_in_turns(calls, rounds=9, slow=6.0, warm_ups=1)
+    for call in calls.values():  # a short warm-up, since some take a minute a step
+        call.func(call.args[0], batch[0][:2, :16], batch[1][:2], **call.keywords)
+    times = time_in_turns(calls, rounds=9, slow=6.0, warm_ups=0)
     return [[name, beside_bitlean(times, name)] for name in calls]
 
 
 def qlora_rows():
     ids = torch.randint(1000, 20000, (4, 128))
     calls = {name: partial(qlora.step, *make(), ids) for name, make in qlora.CONTENDERS.items()}
-    times = time_in_turns(calls, rounds=7, slow=10.0, warm_ups=1)
+    for call in calls.values():
+        call.func(*call.args[:2], ids[:1, :48])
+    times = time_in_turns(calls, rounds=7, slow=10.0, warm_ups=0)
     return [[name, beside_bitlean(times, name)] for name in calls]
 
 

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+NOT_READY_FOR_CAPTURE = (
+    "to capture a step in a CUDA graph, pass capturable=True and step once before"
+)
 _RESERVE = 2**22  # bytes, enough for the tables of some ten thousand tensors
 
 # A CUDA graph reads its tables from host memory at each replay, and none can be pinned while it is
@@ -33,8 +36,6 @@ def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor
     if not is_capturing(device):
         return host.pin_memory().to(device, non_blocking=True)
     if (size := -(-host.nbytes // 16) * 16) > _reserved():
-        raise RuntimeError(
-            "to capture a step in a CUDA graph, pass capturable=True and step once before"
-        )
+        raise RuntimeError(NOT_READY_FOR_CAPTURE)
     pinned, _reserves[-1] = _reserves[-1][: host.nbytes], _reserves[-1][size:]
     return pinned.view(host.dtype).view(host.shape).copy_(host).to(device, non_blocking=True)

@@ -1,13 +1,12 @@
 """A command's output file, which appears whole or not at all."""
 
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from bitlean.cli.messages import UserError
+from bitlean.convert.files import replacing
 
 
 def check_output(path: Path, input: Path, overwrite: bool) -> None:
@@ -27,10 +26,5 @@ def check_output(path: Path, input: Path, overwrite: bool) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    path = path.resolve()  # a link stays one
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as work:
-        with (written := Path(work, path.name)).open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        written.replace(path)
+    with replacing(path.resolve()) as written, written.open("wb") as file:  # a link stays one
+        yield file

@@ -144,8 +144,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     record = {"version": FORMAT_VERSION, "crc32": checksums, "aliases": aliases}
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as work:
-        written = Path(work, path.name)
+    with replacing(path) as written:
         written.touch()
         mode = written.stat().st_mode  # safetensors makes files that only their owner can read
         try:
@@ -153,6 +152,13 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
         written.chmod(mode)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, whose file then takes the place of `path`, whole or not at all."""
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as work:
+        yield (written := Path(work, path.name))
         flush(written)
         written.replace(path)
 

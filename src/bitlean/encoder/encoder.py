@@ -194,9 +194,9 @@ class Encoder:
     def classify(self, texts: Any) -> Any:
         """Return a Prediction for each text, or for each pair of texts."""
         self._require_head("sequence", "classify")
-        predictions = []
+        predictions, score = [], self._metadata.label_function()
         for logits in self._sequence_logits(checked_texts(texts, pairs=True)):
-            scores, best = self._metadata.label_function()(logits).tolist(), int(logits.argmax())
+            scores, best = score(logits).tolist(), int(logits.argmax())
             by_label = dict(zip(self.labels, scores, strict=True))
             predictions.append(
                 Prediction(label=self.labels[best], score=scores[best], scores=by_label)

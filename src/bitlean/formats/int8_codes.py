@@ -4,7 +4,7 @@ Without VNNI, x86 multiplies bytes quickly only into 16-bit lanes. Of every 32 c
 sums the 16 products of columns 0, 1, 4, 5, 8, 9..., and another the rest. The sum of a run is
 at most the product of its two factors' norms, so bounding those keeps it exact. The instruction
 also saturates on a pair of neighbours, one factor being a weight plus 128; inputs whose pairs sum
-to at most 128 prevent that. All backends round alike, so that they agree.
+to at most 128 prevent that. Every CPU and the reference round alike, so they agree.
 """
 
 import math

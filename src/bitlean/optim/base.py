@@ -32,32 +32,29 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], shared: OptionsBesideCapturable
     ) -> None:
-        name = type(self).__name__
         options: dict[str, Any] = dict(shared)
-        if options.pop("args", None) is not None:
-            raise ValueError(f"{name} takes no `args` object: pass its fields as keywords")
         release = options.pop("gradient_release", False)
         if release not in (True, False):
             raise ValueError(f"gradient_release must be True or False; got {release!r}")
-        if self._always_paged and not options.setdefault("is_paged", True):
-            raise ValueError(f"{name} is paged: drop is_paged, or use {name.removeprefix('Paged')}")
-        for unknown in options.keys() - SHARED_DEFAULTS.keys() - {"capturable"}:
-            raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
-        if (
-            self._fixed_bits
-            and options.setdefault("optim_bits", self._fixed_bits) != self._fixed_bits
-        ):
-            family = (
-                "" if type(self).__base__ is FusedOptimizer else re.sub(r"^Paged|\d+bit$", "", name)
-            )
-            raise ValueError(
-                f"{name} has optim_bits={self._fixed_bits}: drop optim_bits="
-                f"{options['optim_bits']!r}" + f", or use {family}" * bool(family)
-            )
         self._stepper = Stepper()
-        super().__init__(params, {**SHARED_DEFAULTS, **defaults, **options})
+        super().__init__(params, {**SHARED_DEFAULTS, **defaults, **self._with_fixed(options)})
         if release:
             self._release_gradients()
+
+    def _with_fixed(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Add the options that the class's name fixes, and refuse those that it does not have."""
+        name, bits = type(self).__name__, self._fixed_bits
+        if options.pop("args", None) is not None:
+            raise ValueError(f"{name} takes no `args` object: pass its fields as keywords")
+        for unknown in options.keys() - SHARED_DEFAULTS.keys() - {"capturable"}:
+            raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
+        if self._always_paged and not options.setdefault("is_paged", True):
+            raise ValueError(f"{name} is paged: drop is_paged, or use {name.removeprefix('Paged')}")
+        if bits and (given := options.setdefault("optim_bits", bits)) != bits:
+            has_family = type(self).__base__ is not FusedOptimizer
+            other = ", or use " + re.sub(r"^Paged|\d+bit$", "", name) if has_family else ""
+            raise ValueError(f"{name} has optim_bits={bits}: drop optim_bits={given!r}{other}")
+        return options
 
     @property
     def gradient_release(self) -> bool:

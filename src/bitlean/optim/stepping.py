@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
-from bitlean.backends.uploads import is_capturing
+from bitlean.backends.uploads import NOT_READY_FOR_CAPTURE, is_capturing
 from bitlean.formats.rounding import seed_at
 from bitlean.ops.clipping import Clipping
 from bitlean.ops.optimizer_step import check_operands, optimizer_step
@@ -171,9 +171,7 @@ def _jobs_of(batch: _Batch) -> tuple[list[Job], dict[int, Clipping]]:
         if options["is_paged"] and not (param.is_cpu or param.is_cuda):
             raise NotImplementedError(f"state cannot be paged for {param.device}: drop is_paged")
         if is_capturing(param.device) and not (settings.capturable and state):
-            raise RuntimeError(
-                "to capture a step in a CUDA graph, pass capturable=True and step once before"
-            )
+            raise RuntimeError(NOT_READY_FOR_CAPTURE)
         storage = settings.storage(param)
         tensors = tensors_for_step(state, param, settings, storage)
         _add_bookkeeping(state, param, settings)
