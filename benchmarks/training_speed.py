@@ -81,7 +81,7 @@ def qlora_rows():
 
 
 def optimizer_rows():
-    matrices = [shape for shape in bert_shapes(layers=2) if len(shape) == 2][3:]
+    matrices = [(512, 512)] * 4  # few, since torch's Muon crawls without bfloat16 instructions
     contests = {
         "AdamW4bit, 41M": (
             bert_shapes(),
@@ -91,7 +91,7 @@ def optimizer_rows():
                 torchao.optim.AdamW4bit,
             ),
         ),
-        "Muon8bit, 6M": (matrices, (bitlean.optim.Muon8bit, torch.optim.Muon)),
+        "Muon8bit, 4 of 512 by 512": (matrices, (bitlean.optim.Muon8bit, torch.optim.Muon)),
     }
     for title, (shapes, makers) in contests.items():
         names = ("bitlean", "torch", "torchao")
