@@ -130,7 +130,8 @@ def _run(arguments: Namespace) -> None:
     settings |= {"data": _digest(data), "processes": processes.count()}
     if arguments.resume and folder.is_finished():
         folder.check_same_run(settings)
-        if not (arguments.adapter_only or (folder.path / "config.json").exists()):
+        wants_merged = arguments.lora and not arguments.adapter_only
+        if wants_merged and not (folder.path / "config.json").exists():
             raise UserError(
                 f"the run in {folder.path} is finished, and saved only its adapter: load that with "
                 "PEFT, and merge it with bitlean.lora.merge"

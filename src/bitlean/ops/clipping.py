@@ -44,7 +44,7 @@ def clip_gradients(jobs: list[Job], clippings: dict[int, Clipping]) -> None:
         is_new &= _per_job(own, "skipped", norms.device)[:, None] == 0
         recent = torch.where(is_new, norms.float(), recent)
         torch._foreach_copy_([histories[index] for index in indices], list(recent))
-        limits = recent.sort(1).values[:, clippings[indices[0]].percentile, None]
+        limits = recent.kthvalue(clippings[indices[0]].percentile + 1, 1, keepdim=True).values
         # A limit of zero, after a run of zero gradients, would stop the parameter for many steps.
         factors = torch.where((limits > 0) & (limits < norms.float()), limits / norms, 1.0)
         _multiply(jobs, indices, torch.cat([factors, torch.ones_like(factors)], 1))
