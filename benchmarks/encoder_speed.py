@@ -50,7 +50,8 @@ def plot(model, points):
         del points["bitlean float"]
         for name, point in points.items():
             axes.scatter(*point, s=60, color="C0" if name == "bitlean" else "grey")
-            axes.annotate(name, point, (0, 8), textcoords="offset points", ha="center")
+            offset = -16 if name.startswith("ONNX") else 8  # it lies close to CTranslate2
+            axes.annotate(name, point, (0, offset), textcoords="offset points", ha="center")
         axes.set(
             xscale="log", xlim=(2e-4, 3e-2), ylim=(0, 1.15 * max(y for _, y in points.values()))
         )
