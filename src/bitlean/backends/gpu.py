@@ -43,19 +43,15 @@ def checked_device(name: torch.device | str) -> torch.device:
 
 def wants_triton(device: torch.device) -> bool:
     kernels = select_kernels()
-    return (
-        not kernels.is_forced
-        if device.type == "cuda"
-        else kernels.name == "triton" and device.type == "cpu"
-    )
+    if device.type == "cuda":
+        return not kernels.is_forced
+    return device.type == "cpu" and kernels.name == "triton"
 
 
 def optimizer_backend(job: Job) -> Any:
     """Return the module, or None for the reference."""
-    device, kind = (
-        job.param.device,
-        (job.update.rule, len(job.update.coefficients), job.storage, job.param.dtype),
-    )
+    device = job.param.device
+    kind = job.update.rule, len(job.update.coefficients), job.storage, job.param.dtype
     if not (wants_triton(device) and _works("optimizers", device, kind, gpu_checks.check_step)):
         return None
     backend = _module("optimizers")
@@ -110,9 +106,8 @@ def _works(family: str, device: torch.device, kind: Any, check: Callable[..., No
         _failures[family, device] = f"{type(error).__name__}: {cause}"
         warnings.warn(
             f"on {device}, bitlean's {family} run on plain PyTorch, which is far slower, since "
-            "their "
-            f"kernels failed a check ({_failures[family, device]}). They need Triton 3.6 or later, "
-            "a C compiler and compute capability 8.0",
+            f"their kernels failed a check ({_failures[family, device]}). They need Triton 3.6 or "
+            "later, a C compiler and compute capability 8.0",
             stacklevel=2,
         )
         return False

@@ -20,6 +20,10 @@ MAX_RUN_NORM = 512  # of 16 codes of -128
 _ROUNDING_MARGIN = 2  # the most that rounding adds to a run's norm
 
 
+def padded_width(columns: int) -> int:
+    return columns + -columns % GROUP
+
+
 def greatest_run_norms(values: Tensor) -> Tensor:
     """Per row, as a column."""
     squares: Tensor = values.square().unflatten(-1, (-1, GROUP))

@@ -11,7 +11,7 @@ from torch._library.custom_ops import CustomOpDef
 
 from bitlean.backends.cpu.library import DTYPES
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
-from bitlean.formats.int8_codes import GROUP
+from bitlean.formats.int8_codes import padded_width
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.ops.linear import (
     backend_for,
@@ -86,7 +86,7 @@ def _forward(
 
 
 def _room_for(input: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    width = input.shape[-1] + -input.shape[-1] % GROUP
+    width = padded_width(input.shape[-1])
     codes = input.new_empty(tokens * width, dtype=torch.int8)
     scales = input.new_empty(tokens, dtype=torch.float32)
     return codes, scales, input.new_zeros(()).expand(input.shape)

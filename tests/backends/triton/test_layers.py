@@ -112,6 +112,19 @@ def test_the_integer_product_is_exact(sums_by_torch):
     )
 
 
+@pytest.mark.parametrize("sums_by_torch", [False, True])
+def test_the_fp8_product(sums_by_torch):
+    from bitlean.backends.triton.linear import has_fp8
+    from bitlean.backends.triton.products import Rounded, multiply
+
+    if not has_fp8(DEVICE):
+        pytest.skip("this device does not multiply fp8")
+    left, right = (torch.randn(n, 160).mul(50).to(torch.float8_e4m3fn) for n in (40, 48))
+    sides = [Rounded(c.to(DEVICE), torch.ones(len(c), device=DEVICE)) for c in (left, right)]
+    output = multiply(*sides, torch.float32, None, None, sums_by_torch)
+    assert relative_error(output.cpu(), left.float() @ right.float().T) < 2e-3
+
+
 def test_a_long_sum_is_cut_before_it_overflows(monkeypatch):
     monkeypatch.setattr("bitlean.backends.triton.products.MAX_DEPTH", 128)
     assert_near_exact(quantized(torch.randn(20, 288), "int8"), 5)

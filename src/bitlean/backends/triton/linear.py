@@ -22,7 +22,7 @@ from bitlean.backends.triton.products import (
     rotated,
     rounded,
 )
-from bitlean.formats.int8_codes import GROUP
+from bitlean.formats.int8_codes import GROUP, padded_width
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.rotation import rotation_for
 from bitlean.formats.weight_format import Parts, WeightFormat
@@ -190,7 +190,7 @@ def _kind(format: WeightFormat) -> str:
 
 
 def _rotation(depth: int) -> int:
-    return rotation_for(depth + -depth % GROUP)
+    return rotation_for(padded_width(depth))
 
 
 def _scratch(like: Tensor) -> torch.dtype:

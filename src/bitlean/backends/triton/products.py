@@ -12,7 +12,7 @@ from triton import cdiv
 from bitlean.backends.triton import product_kernel, rounding_kernels
 from bitlean.backends.triton.elements import IS_INTERPRETED, as_elements, launch
 from bitlean.backends.uploads import is_capturing
-from bitlean.formats.int8_codes import GROUP
+from bitlean.formats.int8_codes import padded_width
 
 MAX_DEPTH = 2**17  # 127 * 128 times this fits 32 bits
 _FP8 = torch.float8_e4m3fn
@@ -42,7 +42,7 @@ def _pass(
     *results: Tensor | None,
 ) -> None:
     count, columns = rows.shape
-    width, span = columns + -columns % GROUP, rotation if rotation > 1 else 128
+    width, span = padded_width(columns), rotation if rotation > 1 else 128
     # Factors can take a float16 out of its range, and the interpreter cannot multiply bfloat16.
     dot = tl.float16 if rows.dtype is torch.float16 and factors is None else tl.float32
     dot = tl.bfloat16 if rows.dtype is torch.bfloat16 and not IS_INTERPRETED else dot
@@ -65,9 +65,7 @@ def _pass(
 
 def rotated(rows: Tensor, rotation: int, float_columns: Tensor | None) -> Tensor:
     """Return the rows as a weight's were stored, in float32."""
-    target = rows.new_empty(
-        (len(rows), rows.shape[1] + -rows.shape[1] % GROUP), dtype=torch.float32
-    )
+    target = rows.new_empty((len(rows), padded_width(rows.shape[1])), dtype=torch.float32)
     _pass("floats", rows, rotation, float_columns, None, None, target, None)
     return target
 
@@ -82,7 +80,7 @@ def rounded(
     """`rows` may have any strides. `factors` has one for each column."""
     count, columns = rows.shape
     peaks = rows.new_zeros(count, dtype=torch.int32)
-    codes = rows.new_empty((count, columns + -columns % GROUP), dtype=torch.int8)
+    codes = rows.new_empty((count, padded_width(columns)), dtype=torch.int8)
     scales = rows.new_empty(count, dtype=torch.float32)
     _pass("peaks", rows, rotation, float_columns, factors, peaks, None, None)
     _pass(kind, rows, rotation, float_columns, factors, peaks, codes, scales)
