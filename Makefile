@@ -30,7 +30,7 @@ bench:
 	$(MAKE) VENV=.venv-bench EXTRAS=bench run-benchmarks
 
 run-benchmarks: install
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --write $(ARGS)
 
 # In the environment of $(PYTHON), which must have bitlean with its test extra, so that it needs no network.
 gpu-check:

@@ -3,8 +3,11 @@
 import argparse
 import importlib
 import logging
+import multiprocessing
 import os
 from pathlib import Path
+
+from benchmarks import pages
 
 SUITES = (
     "optimizer_speed",
@@ -15,7 +18,8 @@ SUITES = (
     "qlora",
     "from_scratch",
     "layer_speed",
-    "language_model",
+    "generation",
+    "perplexity",
     "encoder_speed",
     "encoder_accuracy",
     "encoder_memory",
@@ -23,28 +27,58 @@ SUITES = (
     "exchange",
     "tensorlist",
 )
+NEED_DATA = ("finetune", "qlora", "from_scratch", "perplexity", "encoder")
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
-parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
-parser.add_argument("--data", type=Path, help="a folder with the data sets of docs/benchmarks.md")
-parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
-arguments = parser.parse_args()
-if unknown := set(arguments.suites) - set(SUITES):
-    parser.error(f"no suite is called {unknown.pop()}")
 
-# These are read when torch and the peers are imported.
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="0")
-os.environ.update(CI="true", NNCF_CI="true")  # OpenVINO's and NNCF's switch for their telemetry
-if arguments.avx2:
-    os.environ.update(BITLEAN_ISA="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
-    os.environ.update(CT2_FORCE_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
-# It logs a cast in every call, which would be timed.
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
+    parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with the data sets of docs/benchmarks.md"
+    )
+    parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
+    parser.add_argument("--write", action="store_true", help="put the results into the docs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite is called {unknown.pop()}")
+    return arguments
 
-importlib.import_module("benchmarks.report").print_machine()
-for suite in arguments.suites or SUITES:
-    if suite.startswith(("encoder", "finetune", "qlora", "from_scratch")) and not arguments.data:
-        print(f"\n{suite} needs --data.")
-        continue
-    importlib.import_module(f"benchmarks.{suite}").run(arguments)
+
+def run_suite(suite, arguments):
+    from benchmarks.report import Report, setup
+
+    # It logs a cast in every call, which would be timed.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    print(f"\n## {suite}\n\n{'; '.join((machine := setup()).values())}", flush=True)
+    importlib.import_module(f"benchmarks.{suite}").run(report := Report(), arguments)
+    if arguments.write and report.tables:
+        pages.write(suite, machine, report)
+
+
+def main():
+    arguments = parse_arguments()
+    # These are read when torch and the peers are imported.
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="0")
+    os.environ.update(CI="true", NNCF_CI="true")  # OpenVINO's and NNCF's switch for their telemetry
+    if arguments.avx2:
+        os.environ.update(BITLEAN_ISA="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
+        os.environ.update(CT2_FORCE_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
+    failed = []
+    for suite in arguments.suites or SUITES:
+        if suite.startswith(NEED_DATA) and not arguments.data:
+            print(f"\n{suite} needs --data.", flush=True)
+            continue
+        # Peers change thread counts and leave threads behind, so each suite starts afresh.
+        process = multiprocessing.get_context("fork").Process(
+            target=run_suite, args=(suite, arguments)
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            failed.append(suite)
+    if failed:
+        raise SystemExit(f"These suites failed: {', '.join(failed)}")
+
+
+main()

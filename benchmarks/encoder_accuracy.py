@@ -11,7 +11,6 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from benchmarks import data
-from benchmarks.report import print_table
 from bitlean.encoder import Encoder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -24,18 +23,18 @@ def both(name):
 
 
 @torch.no_grad()
-def greatest_difference(name, head, exact, *texts):
-    """Of quant=None from transformers."""
+def greatest_differences(name, head, exact, *texts):
+    """Of quant=None from transformers, and of each from transformers in float64."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     inputs = tokenizer(
         *(some[:32] for some in texts), padding=True, truncation=True, return_tensors="pt"
     )
-    theirs = getattr(transformers, f"AutoModel{head}").from_pretrained(name)(**inputs)[0]
-    ours = exact(**inputs)
-    difference = theirs - (ours.logits if head else ours.last_hidden_state)
-    if difference.ndim == 3:
-        difference = difference[inputs.attention_mask == 1]
-    return f"{difference.abs().max():.1e}"
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(name)
+    ours = exact(**inputs).logits if head else exact(**inputs).last_hidden_state
+    theirs, true = model(**inputs)[0], model.double()(**inputs)[0]
+    shown = inputs.attention_mask == 1 if ours.ndim == 3 else ...
+    pairs = [(ours, theirs), (ours, true), (theirs, true)]
+    return [f"{(a - b)[shown].abs().max():.1e}" for a, b in pairs]
 
 
 def vector_rows(sentences):
@@ -45,7 +44,7 @@ def vector_rows(sentences):
         cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
         theirs = SentenceTransformer(name, device="cpu").encode(sentences[:32])
         differences = [
-            greatest_difference(name, "", exact, sentences),
+            *greatest_differences(name, "", exact, sentences),
             f"{abs(theirs - b[:32]).max():.1e}",
         ]
         yield [name, f"{cosines.mean():.5f}", f"{cosines.min():.5f}", *differences]
@@ -74,12 +73,12 @@ def decision_rows(folder, sentences):
         texts, padding=True, return_tensors="pt"
     )
     tags = [e(**inputs).logits.argmax(-1)[inputs.attention_mask == 1].tolist() for e in encoders]
-    difference = greatest_difference(TAGGER, "ForTokenClassification", encoders[1], texts)
+    difference, *_ = greatest_differences(TAGGER, "ForTokenClassification", encoders[1], texts)
     yield [TAGGER, "tags of tokens", agreement(*tags), difference]
 
     encoders = both(name := fine_tuned(folder))
     labels = [[row["label"] for row in e.classify(sentences)] for e in encoders]
-    difference = greatest_difference(name, "ForSequenceClassification", encoders[1], sentences)
+    difference, *_ = greatest_differences(name, "ForSequenceClassification", encoders[1], sentences)
     yield ["MiniLM, an epoch of SST-2", "labels", agreement(*labels), difference]
 
     # A query is some words from within a paragraph; its rivals are the paragraphs that follow.
@@ -90,13 +89,13 @@ def decision_rows(folder, sentences):
         [e.rerank(q, documents[i : i + CANDIDATES])[0]["index"] for i, q in queries.items()]
         for e in encoders
     ]
-    difference = greatest_difference(
+    difference, *_ = greatest_differences(
         RERANKER, "ForSequenceClassification", encoders[1], [*queries.values()], documents
     )
     yield [RERANKER, f"top of {CANDIDATES} documents", agreement(*tops), difference]
 
 
-def run(arguments):
+def run(report, arguments):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "texts of over")
@@ -106,8 +105,10 @@ def run(arguments):
         "Mean cosine",
         "Worst",
         "Float from transformers",
+        "From float64",
+        "transformers from float64",
         "From sentence-transformers",
     ]
-    print_table("int8 vectors against float", header, vector_rows(sentences))
+    report.table("int8 vectors against float", header, vector_rows(sentences))
     header = ["Model", "Decision", "int8 agrees with float", "Float from transformers"]
-    print_table("int8 decisions against float", header, decision_rows(arguments.data, sentences))
+    report.table("int8 decisions against float", header, decision_rows(arguments.data, sentences))

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import data
-from benchmarks.report import print_table
 from bitlean.encoder import Encoder
 
 MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased")
@@ -31,7 +30,7 @@ def peak_megabytes(model, lines, work):
     return int(result.stdout) * 1024 / 1e6
 
 
-def run(arguments):
+def run(report, arguments):
     with tempfile.TemporaryDirectory() as name:
         work, rows = Path(name), []
         for index, model in enumerate(MODELS):
@@ -44,11 +43,11 @@ def run(arguments):
             rows.append(
                 [model, *(f"{statistics.median(t):.2f} s" for t in loads), f"{size / 1e6:.0f} MB"]
             )
-        print_table("Loading in int8", ["Model", "From float", "As saved", "Saved size"], rows)
+        report.table("Loading in int8", ["Model", "From float", "As saved", "Saved size"], rows)
 
         lines = data.sst2(arguments.data, "train")[0][:4000]
         rows = (
             [f"{len(lines) * n:,}", f"{peak_megabytes(work / '0', lines * n, work):.0f} MB"]
             for n in (1, 10)
         )
-        print_table("bitlean embed with MiniLM", ["Lines", "Peak resident memory"], rows)
+        report.table("bitlean embed with MiniLM", ["Lines", "Peak resident memory"], rows)

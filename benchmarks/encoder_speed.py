@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import data
 from benchmarks.encoder_peers import PEERS, THREADS, embed
-from benchmarks.report import new_plot, print_table, ratio, time_in_turns
+from benchmarks.timing import ratio, time_in_turns
 from bitlean.encoder import Encoder
 
 # And how many of the sentences and passages make a turn.
@@ -44,8 +44,8 @@ def at_its_best(runs, splitter, texts, alone):
     ]
 
 
-def plot(model, points):
-    with new_plot("speed_against_error") as axes:
+def plot(report, model, points):
+    with report.plot("speed_against_error") as axes:
         axes.axhline(points.pop("transformers fp32")[1], color="grey", linestyle=":")
         del points["bitlean float"]
         for name, point in points.items():
@@ -61,7 +61,7 @@ def plot(model, points):
         )
 
 
-def run(arguments):
+def run(report, arguments):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name, (sentence_count, passage_count) in MODELS.items():
@@ -109,6 +109,6 @@ def run(arguments):
                     row.insert(1, f"{cosine:.4f}")
                     points[contender] = 1 - cosine, tokens / seconds
         header = ["Runtime", "Cosine", "Sentences, tokens/s", "Passages, tokens/s", "One sentence"]
-        print_table(name, header, table.values())
+        report.table(name, header, table.values())
         if name == next(iter(MODELS)):
-            plot(name, points)
+            plot(report, name, points)

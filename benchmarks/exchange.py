@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 
-from benchmarks.report import print_table, time_in_turns
+from benchmarks.timing import time_in_turns
 from bitlean.interop import to_numpy, to_paddle, to_torch
 
 CONVERSIONS = {"NumPy": to_numpy, "torch": to_torch, "Paddle": to_paddle}
@@ -28,5 +28,5 @@ def rows():
         yield [f"{source} to {target}", f"{growth:,} B", f"{seconds * 1e6:.0f} µs"]
 
 
-def run(arguments):
-    print_table("Converting 1 GiB", ["Route", "Growth of resident memory", "Time"], rows())
+def run(report, arguments):
+    report.table("Converting 1 GiB", ["Route", "Growth of resident memory", "Time"], rows())

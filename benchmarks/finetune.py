@@ -8,8 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.report import print_table
-
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FLAGS = {
     "int8, AdamW8bit": ["--precision", "int8"],
@@ -27,7 +25,7 @@ def finetune(data, flags, seed):
         return record["results"] | {"seconds": time.perf_counter() - started}
 
 
-def run(arguments):
+def run(report, arguments):
     runs = {name: [] for name in FLAGS}
     for seed in range(arguments.seeds):
         for name, results in runs.items():
@@ -43,4 +41,7 @@ def run(arguments):
         for name, results in runs.items()
     ]
     header = ["", "Accuracy by seed", "Mean", "Seconds of the command", "State"]
-    print_table("MiniLM on SST-2", header, rows)
+    ours, exact = report.table("MiniLM on SST-2", header, rows).values()
+    report.headline(
+        "MiniLM's accuracy on SST-2, trained in int8", ours["Mean"], {"fp32": exact["Mean"]}
+    )

@@ -7,7 +7,6 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import bitlean
-from benchmarks.report import new_plot, print_table
 
 STEPS, BATCH, LENGTH, VOCABULARY, RATE = 600, 8, 128, 1024, 2e-3
 BASELINE = "torch AdamW, fp32"
@@ -58,14 +57,14 @@ def train(make_optimizer, int8, stream, test_rows):
     return curve, mean_loss(bitlean.dequantize(model), test_rows)
 
 
-def run(arguments):
+def run(report, arguments):
     stream, test = tokens(arguments.data)
     test_rows = test[: len(test) // LENGTH * LENGTH].view(-1, LENGTH)
     results = {name: train(*options, stream, test_rows) for name, options in RUNS.items()}
     exact_curve, exact = results[BASELINE]
     rows = [[name, f"{end:.4f}", f"{end / exact - 1:+.2%}"] for name, (_, end) in results.items()]
-    print_table("A language model from scratch", ["", "Test loss", "Against fp32"], rows)
-    with new_plot("from_scratch", columns=2) as (left, right):
+    report.table("A language model from scratch", ["", "Test loss", "Against fp32"], rows)
+    with report.plot("from_scratch", columns=2) as (left, right):
         for name, (curve, _) in results.items():
             left.plot(curve.keys(), curve.values(), label=name)
             right.plot(curve.keys(), [100 * (curve[n] / exact_curve[n] - 1) for n in curve])

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import bitlean
-from benchmarks.report import milliseconds, print_table, ratio, time_in_turns
+from benchmarks.timing import milliseconds, ratio, time_in_turns
 from bitlean.encoder import Encoder
 
 
@@ -43,18 +43,18 @@ def timed(calls, device, repeats=1, graphed=False):
     return {name: {turn: t / repeats for turn, t in own.items()} for name, own in times.items()}
 
 
-def print_times(title, times, ours):
+def report_times(report, title, times, ours):
     rows = [
         [name, milliseconds(times[name]), *(ratio(times, name, o) for o in ours)] for name in times
     ]
-    print_table(title, ["", "Time", *(f"Over {name}'s" for name in ours)], rows)
+    report.table(title, ["", "Time", *(f"Over {name}'s" for name in ours)], rows)
 
 
 def installed(*names):
     return [import_module(name) for name in names if find_spec(name.partition(".")[0])]
 
 
-def optimizers(device, side, repeats):
+def optimizers(report, device, side, repeats):
     for dtype in (torch.float32, torch.bfloat16):
         params = [
             nn.Parameter(torch.randn(side, side, device=device, dtype=dtype)) for _ in range(15)
@@ -75,7 +75,8 @@ def optimizers(device, side, repeats):
             count * (3 * dtype.itemsize + 4) // 16, dtype=torch.int64, device=device
         )
         calls["copying as many bytes"] = partial(torch.empty_like(source).copy_, source)
-        print_times(
+        report_times(
+            report,
             f"AdamW8bit, {count:,} parameters of {dtype}",
             timed(calls, device, repeats),
             ["bitlean"],
@@ -83,7 +84,7 @@ def optimizers(device, side, repeats):
 
 
 @torch.no_grad()
-def layers(device, side, repeats):
+def layers(report, device, side, repeats):
     # Enough copies that no weight stays in the device's cache from one call to the next.
     def copies(scheme):
         made = [nn.Linear(side, side, False, device, torch.bfloat16) for _ in range(4)]
@@ -98,11 +99,11 @@ def layers(device, side, repeats):
         calls = {name: lambda own=own, x=input: [f(x) for f in own] for name, own in models.items()}
         for graphed in (False, True):
             title = f"Four layers of {side} by {side}, {rows} rows{', in a CUDA graph' * graphed}"
-            print_times(title, timed(calls, device, repeats, graphed), ours)
+            report_times(report, title, timed(calls, device, repeats, graphed), ours)
 
 
 @torch.no_grad()
-def encoder(device, config, sentences):
+def encoder(report, device, config, sentences):
     generator = random.Random(0)
     lengths = torch.tensor(sorted(generator.randint(8, 128) for _ in range(sentences)))
     ids, mask = (
@@ -130,16 +131,18 @@ def encoder(device, config, sentences):
     calls |= {
         f"transformers fp16, sorted batches of {n}": partial(sorted_batches, n) for n in (64, 256)
     }
-    print_times(f"bert-base, {sentences} sentences of 8 to 128 tokens", timed(calls, device), ours)
+    report_times(
+        report, f"bert-base, {sentences} sentences of 8 to 128 tokens", timed(calls, device), ours
+    )
 
 
-def run(arguments):
+def run(report, arguments):
     if not torch.cuda.is_available():
         print("\ngpu_speed needs a CUDA device.")
         return
     transformers.logging.disable_progress_bar()
-    print(f"\n{torch.cuda.get_device_name(device := torch.device('cuda', 0))}")
+    device = torch.device("cuda", 0)
     fits_a_billion = torch.cuda.get_device_properties(device).total_memory > 60e9
-    optimizers(device, 8192 if fits_a_billion else 2048, 3)
-    layers(device, 8192, 5)
-    encoder(device, transformers.BertConfig(), 2048)
+    optimizers(report, device, 8192 if fits_a_billion else 2048, 3)
+    layers(report, device, 8192, 5)
+    encoder(report, device, transformers.BertConfig(), 2048)

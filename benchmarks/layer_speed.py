@@ -17,7 +17,7 @@ from torchao.quantization import (
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
 
 import bitlean
-from benchmarks.report import milliseconds, print_table, ratio, time_in_turns
+from benchmarks.timing import beside_bitlean, milliseconds, ratio, time_in_turns
 
 SIZE = 4096
 # Each contender goes round copies of its weight that fill the last-level cache several times.
@@ -119,7 +119,7 @@ def rotating_call(layers, rows):
 
 
 @torch.no_grad()
-def run(_):
+def run(report, arguments):
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64
     exact, copies = nn.Linear(SIZE, SIZE, bias=False), {}
@@ -128,6 +128,7 @@ def run(_):
         copies[name] = [make(copy.deepcopy(exact)) for _ in range(count)]
     memory = itertools.cycle(torch.ones(BYTES_IN_ROTATION // 4).split(SIZE * SIZE // 4))
 
+    table = {name: [name] for name in CONTENDERS}
     for rows in (1, 256):
         calls = {name: rotating_call(layers, rows) for name, layers in copies.items()}
         if rows == 1:
@@ -136,16 +137,19 @@ def run(_):
                     calls[name]()
             calls["read"] = lambda: next(memory).sum()
         times = time_in_turns(calls, rounds=120 if rows == 1 else 31)
-        table = [
-            [name, milliseconds(times[name])]
-            + [
-                ratio(times, name, f"bitlean {s}") if against in (s, "both") else ""
-                for s in ("int8", "nf4")
-            ]
-            for name, (_, _, against) in CONTENDERS.items()
-        ]
-        header = ["Layer", "Time", "Over bitlean int8's", "Over bitlean nf4's"]
-        print_table(f"4096 x 4096, {rows} row{'s' * (rows > 1)}", header, table)
+        for name, (_, _, against) in CONTENDERS.items():
+            table[name].append(milliseconds(times[name]))
+            for scheme in ("int8", "nf4"):
+                is_rival = against in (scheme, "both")
+                table[name].append(ratio(times, name, f"bitlean {scheme}") if is_rival else "")
         if rows == 1:
-            rate = SIZE * SIZE / statistics.median(times["read"].values())
-            print(f"\ntorch.sum reads memory at {rate / 1e9:.1f} GB/s.")
+            sizes = {"read": 1} | {n: CONTENDERS[n][1] for n in ("bitlean int8", "bitlean nf4")}
+            rates = [s * SIZE**2 / statistics.median(times[n].values()) for n, s in sizes.items()]
+    over = ["Over int8", "Over nf4"]
+    report.table("One layer", ["Layer", "1 row", *over, "256 rows", *over], table.values())
+    header = ["", "`torch.sum`", "bitlean int8", "bitlean nf4"]
+    report.table("Reading memory", header, [["GB/s", *(f"{rate / 1e9:.1f}" for rate in rates)]])
+    times["bitlean"] = times["bitlean int8"]
+    peers = {"bare oneDNN": "oneDNN int8, bare", "bitsandbytes": "bitsandbytes int8"}
+    peers = {label: beside_bitlean(times, name) for label, name in peers.items()}
+    report.headline("An int8 layer on 256 rows", milliseconds(times["bitlean"]), peers)

@@ -7,7 +7,6 @@ import torch
 import torchao.optim
 
 from benchmarks.gradient_streams import STREAMS, drift
-from benchmarks.report import print_table
 from bitlean import optim
 
 ADAMW = {
@@ -44,9 +43,11 @@ def other_rows():
         yield [label, *(f"{error:.1%}" for error in errors)]
 
 
-def run(arguments):
+def run(report, arguments):
     torch.compiler.reset()
     title = "AdamW8bit against torch's AdamW, 2,000 steps"
-    print_table(title, ["Stream", "Gradient", *ADAMW], adamw_rows())
+    row = report.table(title, ["Stream", "Gradient", *ADAMW], adamw_rows())["wide"]
+    label = "Its drift from torch's, on gradients over four decades"
+    report.headline(label, row["bitlean"], {"bitsandbytes": row["bitsandbytes"]})
     title = "Each 8-bit optimizer against its 32-bit form, 20,000 steps"
-    print_table(title, ["Optimizer", "steady", "wide"], other_rows())
+    report.table(title, ["Optimizer", "steady", "wide"], other_rows())

@@ -6,7 +6,7 @@ import bitsandbytes
 import torch
 import torchao.optim
 
-from benchmarks.report import beside_bitlean, print_table, time_in_turns
+from benchmarks.timing import beside_bitlean, time_in_turns
 from bitlean import optim
 
 
@@ -86,9 +86,12 @@ def other_rows():
         yield [f"{family}8bit", *times, bytes_per_weight(optimizers["bitlean"])]
 
 
-def run(arguments):
+def run(report, arguments):
     torch._dynamo.config.recompile_limit = 64
     size = "bitlean's bytes per weight"
-    print_table("AdamW8bit, one step", ["Parameters", *ADAMW, size], adamw_rows())
+    table = report.table("AdamW8bit, one step", ["Parameters", *ADAMW, size], adamw_rows())
+    row = table["BERT, 41M, float32"]
+    peers = {name: row[name] for name in ("torch fused", "bitsandbytes")}
+    report.headline("AdamW8bit, a step on 41M parameters", row["bitlean"], peers)
     header = ["Optimizer", "bitlean", "torch, 32 bits", "bitsandbytes", size]
-    print_table("The other optimizers, one step on BERT in float32", header, other_rows())
+    report.table("The other optimizers, one step on BERT in float32", header, other_rows())

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer, BitsAndBytesConfig, logging
 
 import bitlean
-from benchmarks.language_model import MODEL, NF4, load, perplexity
-from benchmarks.report import print_table
+from benchmarks.language_model import MODEL, NF4, load
+from benchmarks.perplexity import perplexity
 from bitlean.integrations.transformers import BitleanConfig
 
 STEPS, RATE, WINDOWS = 60, 5e-4, 64
@@ -47,7 +47,7 @@ def step(model, optimizer, ids):
     optimizer.step()
 
 
-def run(arguments):
+def run(report, arguments):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -70,4 +70,4 @@ def run(arguments):
             with torch.no_grad():
                 yield [name, f"{perplexity(model, test):.3f}"]
 
-    print_table(f"SmolLM2-135M after {STEPS} steps of QLoRA", ["", "Perplexity"], rows())
+    report.table("SmolLM2-135M after QLoRA", ["", "Perplexity"], rows())

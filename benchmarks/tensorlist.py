@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.report import print_table, speedup, time_in_turns
+from benchmarks.timing import speedup, time_in_turns
 from bitlean import TensorList
 
 BATCHES = {
@@ -40,6 +40,6 @@ def rows():
             yield row
 
 
-def run(arguments):
+def run(report, arguments):
     header = ["Items", *(f"`{expression}`" for expression in EXPRESSIONS)]
-    print_table("TensorList's speed over a plain loop's", header, rows())
+    report.table("TensorList's speed over a plain loop's", header, rows())

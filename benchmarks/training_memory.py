@@ -7,7 +7,6 @@ import torch
 from transformers import logging
 
 from benchmarks.language_model import load
-from benchmarks.report import print_table
 from bitlean import optim
 
 RUNS = {
@@ -54,7 +53,7 @@ def row(name, dtype, make_optimizer):
     return [name, *(f"{size / model.num_parameters():.2f}" for size in (held, peak))]
 
 
-def run(arguments):
+def run(report, arguments):
     logging.disable_progress_bar()
     rows = (row(name, *options) for name, options in RUNS.items())
-    print_table("SmolLM2-135M, bytes per parameter", ["", "After a step", "Peak"], rows)
+    report.table("SmolLM2-135M, bytes per parameter", ["", "After a step", "Peak"], rows)

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, logging
 import bitlean
 from benchmarks import qlora
 from benchmarks.optimizer_speed import bert_shapes, build, bytes_per_weight, step_times
-from benchmarks.report import beside_bitlean, print_table, time_in_turns
+from benchmarks.timing import beside_bitlean, time_in_turns
 
 
 class FlatLinear8bitLt(bitsandbytes.nn.Linear8bitLt):
@@ -104,11 +104,15 @@ def optimizer_rows():
         ]
 
 
-def run(arguments):
+def run(report, arguments):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch._dynamo.config.recompile_limit = 64
-    print_table("bert-base, forward and backward, 8 by 64 tokens", ["", "Time"], bert_rows())
-    print_table("SmolLM2-135M, a QLoRA step of 4 by 128 tokens", ["", "Time"], qlora_rows())
+    times = report.table("bert-base, forward and backward", ["", "Time"], bert_rows())
+    peers = {name: times[name]["Time"] for name in ("torch fp32", "bitsandbytes int8")}
+    report.headline("bert-base in int8, forward and backward", times["bitlean"]["Time"], peers)
+    times = report.table("SmolLM2-135M, a QLoRA step", ["", "Time"], qlora_rows())
+    peers = {"bitsandbytes": times["bitsandbytes, fp32"]["Time"]}
+    report.headline("A QLoRA step, with `use_int8_matmuls`", times["bitlean"]["Time"], peers)
     header = ["Optimizer", "bitlean", "torch, 32 bits", "torchao", "bitlean's bytes per weight"]
-    print_table("One step in float32", header, optimizer_rows())
+    report.table("The further optimizers", header, optimizer_rows())

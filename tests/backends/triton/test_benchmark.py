@@ -3,15 +3,17 @@
 import transformers
 
 from benchmarks import gpu_speed
+from benchmarks.report import Report
 from tests.backends.triton.devices import DEVICE
 
 
-def test_it_prints_every_table(unchecked, capsys, monkeypatch):
+def test_it_makes_every_table(unchecked, monkeypatch):
     monkeypatch.setattr("bitlean.backends.gpu.has_packed_attention", lambda *_: False)
+    report = Report()
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
-    gpu_speed.optimizers(DEVICE, 4, 1)
-    gpu_speed.layers(DEVICE, 32, 1)
+    gpu_speed.optimizers(report, DEVICE, 4, 1)
+    gpu_speed.layers(report, DEVICE, 32, 1)
     gpu_speed.encoder(
-        DEVICE, transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes), 1
+        report, DEVICE, transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes), 1
     )
-    assert capsys.readouterr().out.count("###") == 7
+    assert len(report.tables) == 7

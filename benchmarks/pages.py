@@ -1,0 +1,68 @@
+"""Putting results into the docs.
+
+A block of a page lies between `<!-- name -->` and `<!-- end -->`. A table goes into the block that
+has its title, or else, under its title, into the one that has its suite's name.
+"""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SETUPS = "Setups"
+
+
+def markdown_table(header, rows):
+    lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+def _block(page, name):
+    return re.search(rf"^<!-- {re.escape(name)} -->\n(.*?)^<!-- end -->", page, re.M | re.S)
+
+
+def _with_block(page, name, text):
+    if not (block := _block(page, name)):
+        raise LookupError(f"the docs have no place for {name!r}: add a block of that name")
+    # Without the blank lines, some renderers take the table for a part of the comment.
+    return f"{page[: block.start(1)]}\n{text}\n\n{page[block.end(1) :]}"
+
+
+def _with_setup(page, suite, setup):
+    """Suites can be run one at a time, so each is listed with what it last ran on."""
+    suites = {}
+    for line in _block(page, SETUPS)[1].strip().splitlines()[2:]:
+        names, *cells = line.strip("| ").split(" | ")
+        suites |= dict.fromkeys(names.split(", "), tuple(cells))
+    suites[suite] = tuple(setup.values())
+    rows = [
+        [", ".join(name for name in sorted(suites) if suites[name] == cells), *cells]
+        for cells in dict.fromkeys(suites.values())
+    ]
+    return _with_block(page, SETUPS, markdown_table(["Suites", *setup], rows))
+
+
+def _with_headline(readme, label, cells):
+    if not (row := re.search(rf"^\| {re.escape(label)} \|.*", readme, re.M)):
+        raise LookupError(f"the README has no row for {label!r}: add one")
+    return f"{readme[: row.start()]}| {' | '.join([label, *cells])} |{readme[row.end() :]}"
+
+
+def write(suite, setup, results, root=ROOT):
+    """Replace a suite's tables, plots and headlines, or none of them if one has no place."""
+    paths = root / "docs" / "benchmarks.md", root / "README.md"
+    page, readme = (path.read_text(encoding="utf-8") for path in paths)
+    unplaced = []
+    for title, table in results.tables.items():
+        if _block(page, title):
+            page = _with_block(page, title, table)
+        else:
+            unplaced.append(f"{title}:\n\n{table}")
+    if unplaced:
+        page = _with_block(page, suite, "\n\n".join(unplaced))
+    for label, cells in results.headlines.items():
+        readme = _with_headline(readme, label, cells)
+    texts = dict(zip(paths, [_with_setup(page, suite, setup), readme], strict=True))
+    texts |= {root / "docs" / "plots" / f"{name}.svg": svg for name, svg in results.plots.items()}
+    for path, text in texts.items():
+        (staged := path.with_suffix(".new")).write_text(text, encoding="utf-8")
+        staged.replace(path)
