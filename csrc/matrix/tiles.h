@@ -119,12 +119,12 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
       }
     }
   };
-  int64_t k = 0;
-  for (; k + 4 <= depth; k += 4) {
-    ahead.fetch(1);
-    BITLEAN_UNROLL for (int i = 0; i < 4; ++i) step(k + i);
+  for (int64_t k = 0; k < depth;) {
+    ahead.fetch(kGroup / 4);
+    // Unrolled in the source, its sums would change registers from step to step, and spill.
+    _Pragma("GCC unroll 4") for (const int64_t end = least(k + kGroup, depth); k < end; ++k)
+        step(k);
   }
-  for (; k < depth; ++k) step(k);
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
     BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
       float* sum = sums + r * stride + v * kLanes;
