@@ -23,6 +23,7 @@ from bitlean.cli.allocator import keep_freed_memory
 from bitlean.cli.callbacks import Checkpointer, Diverged, NoStepsLeft, Progress, redraw_gap
 from bitlean.cli.classifier import load_classifier
 from bitlean.cli.corpus import Corpus
+from bitlean.cli.dropout import use_quick_dropout
 from bitlean.cli.examples import Dataset
 from bitlean.cli.language_model import load_language_model
 from bitlean.cli.messages import UserError, note
@@ -109,6 +110,7 @@ def _model_to_train(task: Task, arguments: Namespace) -> Any:
         model = with_adapter(task, arguments.lora)
     if arguments.precision == "int8" and not _set_int8(model, True):
         note("No layer of this model gains from int8, so it trains in float32")
+    use_quick_dropout(model)
     return model
 
 
