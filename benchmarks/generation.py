@@ -10,6 +10,7 @@ from benchmarks.language_model import CONTENDERS, MODEL
 from benchmarks.timing import ratio, time_in_turns
 
 NEW_TOKENS = 32
+OURS = ("int8", "nf4", "int8, bf16", "nf4, bf16")
 
 
 def bytes_per_weight(model, ids):
@@ -50,13 +51,10 @@ def run(report, arguments):
         [
             name,
             f"{NEW_TOKENS / statistics.median(times[name].values()):.1f}",
-            *(
-                ratio(times, name, f"bitlean {s}") * ("bitlean" not in name)
-                for s in ("int8", "nf4")
-            ),
+            *(ratio(times, name, f"bitlean {s}") * ("bitlean" not in name) for s in OURS),
             f"{bytes_per_weight(model, prompt):.3f}" if "torchao" not in name else "",
         ]
         for name, model in models.items()
     ]
-    header = ["Model", "Tokens/s", "Time over bitlean int8's", "Over nf4's", "Bytes per weight"]
+    header = ["Model", "Tokens/s", *(f"Over {name}" for name in OURS), "Bytes per weight"]
     report.table("SmolLM2-135M, greedy generation", header, rows)

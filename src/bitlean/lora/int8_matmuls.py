@@ -27,7 +27,9 @@ def use_int8_matmuls(model: Model, enabled: bool = True) -> Model:
             "the model has neither a quantized weight nor a plain nn.Linear: quantize it first"
         )
     for weight in quantized:
-        weight.matrix = weight.matrix._replace(int8_matmuls=bool(enabled))
+        weight.hold(
+            weight.matrix._replace(int8_matmuls=bool(enabled)), weight.transposed, weight.error
+        )
     for module in floats:
         module.__class__ = Linear8bitLt if enabled else nn.Linear
     return model

@@ -41,7 +41,8 @@ class QuantizedLinear(nn.Linear):
         ):
             return nn.functional.linear(input, weight, bias)
         # The same, without the microseconds that torch takes to find its way to the weight.
-        return product(input, weight.matrix, bias)
+        output = weight.shortcut(input, bias)
+        return product(input, weight.matrix, bias) if output is None else output
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={getattr(self.weight, 'scheme', 'float')}"

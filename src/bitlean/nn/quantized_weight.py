@@ -6,6 +6,7 @@ transformers' Conv1D multiply by it as they always do.
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Self, cast
 
 import torch
@@ -15,6 +16,7 @@ from bitlean.backends.matrix import Matrix
 from bitlean.formats.schemes import from_text, to_text
 from bitlean.formats.weight_format import WeightFormat
 from bitlean.ops.linear import encode, is_finite
+from bitlean.ops.linear_shortcut import Shortcut, make_shortcut
 
 Handler = Callable[..., Any]
 
@@ -52,6 +54,11 @@ class QuantizedWeight(Tensor):
         for name in old.parts if old else ():
             del self.__dict__[name]
         self.__dict__.update(matrix.parts, matrix=matrix, transposed=transposed, error=error)
+        self.__dict__.pop("shortcut", None)
+
+    @cached_property
+    def shortcut(self) -> Shortcut:
+        return make_shortcut(self.matrix)
 
     @classmethod
     def from_floats(cls, weight: Tensor, format: WeightFormat, transposed: bool = False) -> Self:
@@ -176,10 +183,8 @@ def _memory_of(tensor: Tensor) -> int:
 def frozen_error(action: str) -> RuntimeError:
     return RuntimeError(
         f"a quantized weight is frozen, and {action}. To merge an adapter, call "
-        "bitlean.lora.merge. "
-        "To train or edit it, call bitlean.dequantize(model) first, or keep its layer in float "
-        "with "
-        "skip=[...]"
+        "bitlean.lora.merge. To train or edit it, call bitlean.dequantize(model) first, or keep "
+        "its layer in float with skip=[...]"
     )
 
 

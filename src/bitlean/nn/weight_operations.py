@@ -22,10 +22,8 @@ from bitlean.nn.quantized_weight import (
 from bitlean.ops.linear import (
     FLOAT_DTYPES,
     in_autocast_dtype,
-    is_traced,
     linear,
     linear_backward,
-    linear_now,
 )
 
 aten = torch.ops.aten
@@ -43,13 +41,6 @@ def _handles(table: dict[Any, Handler], *keys: Any) -> Callable[[_Handler], _Han
 # Products
 
 
-def _nothing_records(input: Tensor, matrix: Matrix, bias: Tensor | None) -> bool:
-    """Neither autograd nor a tracer needs to see this product."""
-    operands = (input,) if bias is None else (input, bias)
-    wants_grad = torch.is_grad_enabled() and (input.requires_grad or operands[-1].requires_grad)
-    return not (wants_grad or is_traced(*operands, matrix.parts["codes"]))
-
-
 def product(input: Tensor, matrix: Matrix, bias: Tensor | None, forward: bool = True) -> Tensor:
     """Return input * matrix^T + bias, or without the transposition unless `forward`."""
     input = in_autocast_dtype(input)
@@ -59,8 +50,6 @@ def product(input: Tensor, matrix: Matrix, bias: Tensor | None, forward: bool = 
     if not forward:
         output = linear_backward(input, matrix)
         return output if bias is None else output + bias.to(output.dtype)
-    if _nothing_records(input, matrix, bias):
-        return linear_now(input, matrix, bias)
     return linear(input, matrix, bias)
 
 
@@ -103,8 +92,9 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     if not isinstance(weight, QuantizedWeight) or weight.transposed:
         return NotImplemented
     format, parts, first_row, rows = weight.matrix[:4]
-    numbers = torch.arange(first_row, first_row + rows, device=indices.device)
-    wanted = numbers.index_select(0, indices.flatten())  # refuses an index out of range
+    # Picking from one repeated number refuses an index out of range, with no list of all rows.
+    firsts = torch.full((1,), first_row, device=indices.device).expand(rows)
+    wanted = indices.flatten() + firsts.gather(0, indices.flatten().long())
     values = format.decode(parts, wanted).to(weight.dtype)
     return values.contiguous().view(*indices.shape, format.columns)
 

@@ -1,11 +1,11 @@
 """Quantizing a matrix, and multiplying by it.
 
-`linear` and `linear_backward` go through operators of torch.library, which autograd and
-torch.compile understand. `linear_now` saves that detour where neither is watching.
+`linear` and `linear_backward` go through operators of torch.library while torch.compile or another
+tracer is watching. `linear_now` is for callers that know that nothing is, not even autograd.
 """
 
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -102,7 +102,10 @@ def checked_bias(input: Tensor, rows: int, bias: Tensor | None) -> Tensor | None
 
 
 def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    bias = _checked_operands(input, matrix, bias)
+    return _linear_now(input, matrix, _checked_operands(input, matrix, bias))
+
+
+def _linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.rows))
     format = matrix.format
@@ -139,15 +142,30 @@ def _linear_with_outliers(
 
 def linear(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     """Return input * matrix^T + bias, in the input's dtype."""
-    output: Tensor = _linear(input, _checked_operands(input, matrix, bias), *_flatten(matrix))
-    return output
+    bias = _checked_operands(input, matrix, bias)
+    operands = (input, matrix.parts["codes"], *(() if bias is None else (bias,)))
+    if torch.compiler.is_compiling() or is_traced(*operands):
+        return cast(Tensor, _linear(input, bias, *_flatten(matrix)))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+        return cast(Tensor, _Eager.apply(input, bias, matrix))
+    return _linear_now(input, matrix, bias)
 
 
 def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
     """Return input * matrix."""
     check_input(input, matrix.rows, matrix.parts["codes"].device)
-    output: Tensor = _linear_backward(input, *_flatten(matrix))
-    return output
+    is_recorded = torch.is_grad_enabled() and input.requires_grad
+    if is_recorded or torch.compiler.is_compiling() or is_traced(input, matrix.parts["codes"]):
+        return cast(Tensor, _linear_backward(input, *_flatten(matrix)))
+    return _backward_now(input, matrix)
+
+
+def _backward_now(input: Tensor, matrix: Matrix) -> Tensor:
+    if not input.numel():
+        return input.new_empty((*input.shape[:-1], matrix.format.columns))
+    backend = backend_for(input, matrix.format)
+    product = backend.rounded_backward if _rounds(input, matrix) else backend.linear_backward
+    return product(input, matrix)
 
 
 def _flatten(matrix: Matrix) -> tuple[list[Tensor], str, int, int, bool]:
@@ -183,11 +201,7 @@ def _linear_backward(
 ) -> Tensor:
     matrix = _unflatten(parts, format, first_row, rows, int8)
     check_input(input, rows, matrix.parts["codes"].device)
-    if not input.numel():
-        return input.new_empty((*input.shape[:-1], matrix.format.columns))
-    backend = backend_for(input, matrix.format)
-    product = backend.rounded_backward if _rounds(input, matrix) else backend.linear_backward
-    return product(input, matrix)
+    return _backward_now(input, matrix)
 
 
 @_linear.register_fake
@@ -217,9 +231,14 @@ def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     parts = list(ctx.saved_tensors)
-    of_input = _linear_backward(grad, parts, *ctx.view) if ctx.needs_input_grad[0] else None
+    gradients = _gradients(ctx, grad, _unflatten(parts, *ctx.view))
+    return *gradients, [None] * len(parts), *[None] * len(ctx.view)
+
+
+def _gradients(ctx: Any, grad: Tensor, matrix: Matrix) -> tuple[Tensor | None, Tensor | None]:
+    of_input = linear_backward(grad, matrix) if ctx.needs_input_grad[0] else None
     of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return of_input, of_bias, [None] * len(parts), *[None] * len(ctx.view)
+    return of_input, of_bias
 
 
 def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -229,6 +248,21 @@ def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 _linear.register_autograd(_linear_gradients, setup_context=_keep_matrix)
 _linear_backward.register_autograd(_linear_backward_gradients, setup_context=_keep_matrix)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator `bitlean::linear`, without its dispatch."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: Matrix) -> Tensor:
+        ctx.save_for_backward(*matrix.parts.values())
+        ctx.matrix, ctx.names = matrix._replace(parts={}), list(matrix.parts)
+        return _linear_now(input, matrix, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        return *_gradients(ctx, grad, ctx.matrix._replace(parts=parts)), None
 
 
 def in_autocast_dtype(input: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """Products with a quantized matrix on the native kernels; the reference backend specifies them."""
 
+import math
 import struct
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.library import DTYPES, Library, check_status
-from bitlean.backends.matrix import PARTS, Matrix
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, PARTS, Matrix
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.weight_format import Parts, WeightFormat
@@ -19,21 +22,28 @@ _PLACES = {name: place for place, name in enumerate(PARTS)}
 WEIGHT = struct.Struct(f"9q{len(PARTS)}P")
 ROWS = struct.Struct("Pqq")
 
+# What torch's own compiled code allocates with: a third of the time that the dispatcher takes.
+_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
 # Smaller products take a few microseconds, too little to share out.
 _PARALLEL_FROM = 65536
 
 
 def describe(matrix: Matrix, kind: int | None = None) -> bytes:
     """Return a BitleanWeight. Make it anew for each call: torch may move a tensor's memory."""
-    format, parts, first_row, rows, _ = matrix
+    addresses = [0] * len(PARTS)
+    for name, part in matrix.parts.items():
+        addresses[_PLACES[name]] = part.data_ptr()
+    return WEIGHT.pack(*_sizes(matrix, kind), *addresses)
+
+
+def _sizes(matrix: Matrix, kind: int | None = None) -> tuple[int, ...]:
+    format, _, first_row, rows, _ = matrix
     run_norm = format.run_norm if type(format) is Int8Format else 0
     block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
-    addresses = [0] * len(PARTS)
-    for name, part in parts.items():
-        addresses[_PLACES[name]] = part.data_ptr()
-    return WEIGHT.pack(
+    return (
         kind or _KINDS[format.scheme], first_row, rows, format.rows, format.columns,
-        format.rotation, run_norm, block_shift, format.float_count, *addresses,
+        format.rotation, run_norm, block_shift, format.float_count,
     )  # fmt: skip
 
 
@@ -61,6 +71,26 @@ class NativeLinear:
 
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return self._forward(self._functions.bitlean_linear, input, matrix, bias)
+
+    def bound_linear(self, matrix: Matrix) -> Callable[[Tensor, int | None], Tensor | None]:
+        """`linear` for a dense input and a bias's address. None unless a few rows that fit."""
+        layout = "9q" + "".join("P" if name in matrix.parts else "8x" for name in PARTS)
+        pack_weight = partial(struct.Struct(layout).pack, *_sizes(matrix))
+        parts = [matrix.parts[name] for name in PARTS if name in matrix.parts]
+        function, width, depth = self._functions.bitlean_linear, matrix.rows, matrix.format.columns
+
+        def call(input: Tensor, bias: int | None) -> Tensor | None:
+            plan = _plan(self, input.shape, depth, width, torch.get_num_threads())
+            if plan is None:
+                return None
+            runtime, count, shape, strides = plan
+            output: Tensor = _empty_strided_cpu(shape, strides, dtype := input.dtype)
+            weight = pack_weight(*map(Tensor.data_ptr, parts))
+            rows = ROWS.pack(input.data_ptr(), DTYPES[dtype], count)
+            check_status(function(runtime, weight, rows, bias, output.data_ptr()))
+            return output
+
+        return call
 
     def rounded_linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return self._forward(self._functions.bitlean_rounded_linear, input, matrix, bias)
@@ -105,6 +135,18 @@ class NativeLinear:
     def _runtime(self, work: int) -> bytes:
         threads = torch.get_num_threads() if work >= _PARALLEL_FROM else 1
         return self._library.runtime(self._instruction_set, threads)
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    backend: NativeLinear, shape: torch.Size, depth: int, width: int, threads: int
+) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]] | None:
+    """The runtime for that many threads, the count of rows, and the output's shape and strides."""
+    if not (shape and shape[-1] == depth and 0 < shape.numel() < MIN_ROWS_TO_ROUND * depth):
+        return None
+    size = (*shape[:-1], width)
+    strides = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
+    return backend._runtime(shape.numel() * width), shape.numel() // depth, size, strides
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -1,0 +1,64 @@
+"""The commonest call of a quantized layer, in few steps.
+
+While a model generates, its weights push the interpreter out of the caches between any two layers,
+and the general path's checks then take as long as a small layer's kernel.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+
+from bitlean.backends.cpu.library import DTYPES, select_kernels
+from bitlean.backends.cpu.linear import NativeLinear
+from bitlean.backends.matrix import Matrix
+from bitlean.ops.linear import backend_for
+
+Shortcut = Callable[[Tensor, Tensor | None], Tensor | None]
+
+
+def make_shortcut(matrix: Matrix) -> Shortcut:
+    """Its call gives what `linear` would, or None for all that needs the general path."""
+    format, kernels, scales = matrix.format, select_kernels(), matrix.parts["scales"]
+    is_plain = type(scales) is Tensor and scales.is_cpu and not getattr(format, "threshold", 0)
+    if not (is_plain and isinstance(backend := backend_for(scales, format), NativeLinear)):
+        return lambda input, bias: None
+    run, bias_shape = backend.bound_linear(matrix), (matrix.rows,)
+
+    def shortcut(input: Tensor, bias: Tensor | None) -> Tensor | None:
+        if (
+            type(input) is not Tensor
+            or not _is_ready(input)
+            or _is_any_autocast_enabled()
+            or _len_torch_dispatch_stack()
+            or _are_functorch_transforms_active()
+            or _is_tracing()
+            or select_kernels() is not kernels
+        ):
+            return None
+        if bias is None:
+            return run(input, None)
+        is_plain = type(bias) in (Tensor, torch.nn.Parameter) and _is_ready(bias)
+        if is_plain and bias.dtype is input.dtype and bias.shape == bias_shape:
+            return run(input, bias.data_ptr())
+        return None
+
+    return shortcut
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    """A kernel can read it as it lies, and autograd has no interest in it."""
+    return (
+        tensor.is_cpu
+        and tensor.dtype in DTYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
