@@ -19,12 +19,8 @@ from bitlean.nn.quantized_weight import (
     frozen_error,
     sampled_error,
 )
-from bitlean.ops.linear import (
-    FLOAT_DTYPES,
-    in_autocast_dtype,
-    linear,
-    linear_backward,
-)
+from bitlean.ops.frozen_linear import linear, linear_backward
+from bitlean.ops.linear import FLOAT_DTYPES, in_autocast_dtype
 
 aten = torch.ops.aten
 _Handler = TypeVar("_Handler", bound=Handler)

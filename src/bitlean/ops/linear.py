@@ -1,11 +1,7 @@
-"""Quantizing a matrix, and multiplying by it.
-
-`linear` and `linear_backward` go through operators of torch.library while torch.compile or another
-tracer is watching. `linear_now` is for callers that know that nothing is, not even autograd.
-"""
+"""Quantizing a matrix, and multiplying by it, unseen by autograd and tracers."""
 
 from functools import cache
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,9 +12,10 @@ from bitlean.backends.cpu.linear import NativeLinear, has_kernel
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.backends.reference import linear as reference
 from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.schemes import from_text, to_text
 from bitlean.formats.weight_format import Parts, WeightFormat
 
+# A gradient that autograd has batched looks plain, and has no storage.
+is_batched = torch._C._functorch.is_legacy_batchedtensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
 
@@ -84,7 +81,7 @@ def check_input(input: Tensor, width: int, device: torch.device) -> None:
         )
 
 
-def _checked_operands(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor | None:
+def checked_operands(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor | None:
     """Return the bias, in the input's dtype."""
     check_input(input, matrix.format.columns, matrix.parts["codes"].device)
     return checked_bias(input, matrix.rows, bias)
@@ -102,10 +99,7 @@ def checked_bias(input: Tensor, rows: int, bias: Tensor | None) -> Tensor | None
 
 
 def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    return _linear_now(input, matrix, _checked_operands(input, matrix, bias))
-
-
-def _linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    bias = checked_operands(input, matrix, bias)
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.rows))
     format = matrix.format
@@ -140,129 +134,13 @@ def _linear_with_outliers(
     return output
 
 
-def linear(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    """Return input * matrix^T + bias, in the input's dtype."""
-    bias = _checked_operands(input, matrix, bias)
-    operands = (input, matrix.parts["codes"], *(() if bias is None else (bias,)))
-    if torch.compiler.is_compiling() or is_traced(*operands):
-        return cast(Tensor, _linear(input, bias, *_flatten(matrix)))
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-        return cast(Tensor, _Eager.apply(input, bias, matrix))
-    return _linear_now(input, matrix, bias)
-
-
-def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
-    """Return input * matrix."""
+def backward_now(input: Tensor, matrix: Matrix) -> Tensor:
     check_input(input, matrix.rows, matrix.parts["codes"].device)
-    is_recorded = torch.is_grad_enabled() and input.requires_grad
-    if is_recorded or torch.compiler.is_compiling() or is_traced(input, matrix.parts["codes"]):
-        return cast(Tensor, _linear_backward(input, *_flatten(matrix)))
-    return _backward_now(input, matrix)
-
-
-def _backward_now(input: Tensor, matrix: Matrix) -> Tensor:
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.format.columns))
     backend = backend_for(input, matrix.format)
     product = backend.rounded_backward if _rounds(input, matrix) else backend.linear_backward
     return product(input, matrix)
-
-
-def _flatten(matrix: Matrix) -> tuple[list[Tensor], str, int, int, bool]:
-    parts = [matrix.parts[name] for name in matrix.format.part_sizes()]
-    return parts, to_text(matrix.format), matrix.first_row, matrix.rows, matrix.int8_matmuls
-
-
-def _unflatten(tensors: list[Tensor], text: str, first_row: int, rows: int, int8: bool) -> Matrix:
-    format = from_text(text)
-    parts = dict(zip(format.part_sizes(), tensors, strict=True))
-    format.check_sizes(parts)
-    if not 0 <= first_row < first_row + rows <= format.rows:
-        raise ValueError(f"{rows} rows from {first_row} on lie outside the {format.rows} there are")
-    return Matrix(format, parts, first_row, rows, int8)
-
-
-@torch.library.custom_op("bitlean::linear", mutates_args=())
-def _linear(
-    input: Tensor,
-    bias: Tensor | None,
-    parts: list[Tensor],
-    format: str,
-    first_row: int,
-    rows: int,
-    int8: bool,
-) -> Tensor:
-    return linear_now(input, _unflatten(parts, format, first_row, rows, int8), bias)
-
-
-@torch.library.custom_op("bitlean::linear_backward", mutates_args=())
-def _linear_backward(
-    input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int, int8: bool
-) -> Tensor:
-    matrix = _unflatten(parts, format, first_row, rows, int8)
-    check_input(input, rows, matrix.parts["codes"].device)
-    return _backward_now(input, matrix)
-
-
-@_linear.register_fake
-def _(
-    input: Tensor,
-    bias: Tensor | None,
-    parts: list[Tensor],
-    format: str,
-    first_row: int,
-    rows: int,
-    int8: bool,
-) -> Tensor:
-    return input.new_empty((*input.shape[:-1], rows))
-
-
-@_linear_backward.register_fake
-def _(
-    input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int, int8: bool
-) -> Tensor:
-    return input.new_empty((*input.shape[:-1], from_text(format).columns))
-
-
-def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[-5])
-    ctx.view = inputs[-4:]
-
-
-def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    parts = list(ctx.saved_tensors)
-    gradients = _gradients(ctx, grad, _unflatten(parts, *ctx.view))
-    return *gradients, [None] * len(parts), *[None] * len(ctx.view)
-
-
-def _gradients(ctx: Any, grad: Tensor, matrix: Matrix) -> tuple[Tensor | None, Tensor | None]:
-    of_input = linear_backward(grad, matrix) if ctx.needs_input_grad[0] else None
-    of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return of_input, of_bias
-
-
-def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    parts = list(ctx.saved_tensors)
-    return _linear(grad, None, parts, *ctx.view), [None] * len(parts), *[None] * len(ctx.view)
-
-
-_linear.register_autograd(_linear_gradients, setup_context=_keep_matrix)
-_linear_backward.register_autograd(_linear_backward_gradients, setup_context=_keep_matrix)
-
-
-class _Eager(torch.autograd.Function):
-    """The operator `bitlean::linear`, without its dispatch."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: Matrix) -> Tensor:
-        ctx.save_for_backward(*matrix.parts.values())
-        ctx.matrix, ctx.names = matrix._replace(parts={}), list(matrix.parts)
-        return _linear_now(input, matrix, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        return *_gradients(ctx, grad, ctx.matrix._replace(parts=parts)), None
 
 
 def in_autocast_dtype(input: Tensor) -> Tensor:
@@ -277,7 +155,7 @@ def is_traced(*tensors: Tensor) -> bool:
     """Whether anything but autograd must see operations on these, so that kernels cannot be called
     directly."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or is_batched(tensor):
             return True
     return bool(
         torch._C._len_torch_dispatch_stack()
