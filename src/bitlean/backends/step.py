@@ -72,6 +72,10 @@ class Job(NamedTuple):
     factors: Tensor | None = None  # of grad_scale and of rate, in float64 on the device
     paged: bool = False  # the state is in host memory
 
+    def own(self, number: Tensor) -> Tensor:
+        """Its share of one of the update's numbers that lies on the device."""
+        return number[self.lane] if number.ndim else number
+
 
 def on_host(job: Job) -> Job:
     """Return the job with plain numbers in its update. For a GPU's tensors, this waits."""
@@ -80,7 +84,7 @@ def on_host(job: Job) -> Job:
 
         def plain(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return (value[job.lane] if value.ndim else value).item()
+                return job.own(value).item()
             return tuple(map(plain, value)) if isinstance(value, tuple) else value
 
         update = Update(**{name: plain(value) for name, value in vars(update).items()})

@@ -9,10 +9,9 @@ from torch import nn
 
 import bitlean
 from bitlean.cli.pretrained import Task
+from bitlean.convert.new_folder import ADAPTER_FOLDER
 from bitlean.convert.selection import heads_of
 from bitlean.convert.sites import sites_of
-
-FOLDER = "adapter"
 
 
 def with_adapter(task: Task, rank: int) -> Any:
@@ -39,11 +38,11 @@ def with_adapter(task: Task, rank: int) -> Any:
 
 def save_adapter(model: Any, target: Path, merge: bool) -> nn.Module | None:
     """Write the adapter into its folder. Return the merged model, if that is wanted."""
-    model.save_pretrained(target / FOLDER, save_embedding_layers=False)
-    (target / FOLDER / "README.md").unlink(missing_ok=True)  # an empty form
+    model.save_pretrained(folder := target / ADAPTER_FOLDER, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # an empty form
     if model.active_peft_config.task_type == "SEQ_CLS":  # PEFT keeps no config of the base
         labels = {
             key: getattr(model.config, key) for key in ("id2label", "label2id", "pad_token_id")
         }
-        (target / FOLDER / "labels.json").write_text(json.dumps(labels, indent=2) + "\n")
+        (folder / "labels.json").write_text(json.dumps(labels, indent=2) + "\n")
     return bitlean.lora.merge(model) if merge else None

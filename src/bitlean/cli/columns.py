@@ -8,17 +8,8 @@ from bitlean.cli.tables import Table, column_key
 # As column keys, the likeliest first.
 _TEXTS = [
     *("text", "sentence", "review", "reviewtext", "content", "comment", "commenttext", "message"),
-    *(
-        "tweet",
-        "body",
-        "document",
-        "utterance",
-        "description",
-        "input",
-        "question",
-        "query",
-        "title",
-    ),
+    *("tweet", "body", "document", "utterance", "description", "input", "question", "query"),
+    "title",
 ]
 _PAIRS = [
     *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question")),

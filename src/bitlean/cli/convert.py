@@ -92,6 +92,7 @@ def _write_encoder(source: Path, arguments: Namespace) -> str:
     if arguments.skip:
         quant = Quantization(quant, tuple(arguments.skip))
     encoder = Encoder.from_pretrained(source, quant)
+    # Alone, save_pretrained would refuse to replace another kind of model, even with --overwrite.
     with new_model_folder(arguments.output) as folder:
         encoder.save_pretrained(folder)
     return f"an encoder in {encoder.quant}"

@@ -18,22 +18,13 @@ from bitlean.cli.devices import add_device_argument, best_device
 from bitlean.cli.examples import Dataset, Example, load_dataset
 from bitlean.cli.messages import UserError, note, require_hf_extra
 from bitlean.cli.output_folder import OutputFolder
+from bitlean.convert.new_folder import ADAPTER_FOLDER
 from bitlean.formats.schemes import SCHEMES
 
 # The arguments that decide the result, and so must not change when a run resumes.
 _SETTINGS = (
-    "model",
-    "epochs",
-    "batch_size",
-    "lr",
-    "weight_decay",
-    "max_length",
-    "seed",
-    "optimizer",
-    "task",
-    "precision",
-    "lora",
-    "quant",
+    *("model", "epochs", "batch_size", "lr", "weight_decay", "max_length", "seed", "optimizer"),
+    *("task", "precision", "lora", "quant"),
 )
 
 
@@ -159,7 +150,7 @@ def _run(arguments: Namespace) -> None:
         f"(fp32 AdamW: {results['fp32_optimizer_bytes'] / 1e6:.1f} MB)"
     )
     if arguments.lora:
-        print(f"adapter: {folder.path / 'adapter'}")
+        print(f"adapter: {folder.path / ADAPTER_FOLDER}")
     if not arguments.adapter_only:
         print(f"model: {folder.path}")
 
@@ -194,10 +185,8 @@ def _fill_in_defaults(arguments: Namespace, folder: OutputFolder) -> None:
     arguments.batch_size = arguments.batch_size or (4 if arguments.task == "causal-lm" else 16)
     if arguments.resume and (folder.latest_checkpoint() or folder.is_finished()):
         arguments.precision = arguments.precision or folder.earlier_settings()["precision"]
-    is_fast = arguments.device.type == "cpu" and select_kernels().name not in (
-        "reference",
-        "scalar",
-    )
+    has_vectors = select_kernels().name not in ("reference", "scalar")
+    is_fast = arguments.device.type == "cpu" and has_vectors
     arguments.precision = arguments.precision or ("int8" if is_fast else "fp32")
 
 

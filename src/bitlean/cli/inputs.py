@@ -18,7 +18,13 @@ from bitlean.cli.devices import add_device_argument
 from bitlean.cli.examples import cell_text
 from bitlean.cli.messages import UserError, note
 from bitlean.cli.table_streams import stream_tables
-from bitlean.cli.tables import HEADER_WITHIN, JSON_SUFFIXES, column_key, starts_like_json
+from bitlean.cli.tables import (
+    DELIMITERS,
+    HEADER_WITHIN,
+    JSON_SUFFIXES,
+    column_key,
+    starts_like_json,
+)
 from bitlean.cli.text_files import name_of, stream_lines
 from bitlean.formats.schemes import SCHEMES
 
@@ -63,11 +69,9 @@ def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
     from bitlean.encoder import Encoder
     from bitlean.encoder.texts import TruncationWarning
 
-    quant: dict[str, Any] = (
-        {}
-        if arguments.quant is None
-        else {"quant": None if arguments.quant == "none" else arguments.quant}
-    )
+    quant: dict[str, Any] = {}  # left out, it is as the model was saved
+    if arguments.quant:
+        quant["quant"] = None if arguments.quant == "none" else arguments.quant
     show, noted = warnings.showwarning, list[Warning | str]()
 
     def show_once(message: Warning | str, category: type[Warning], *place: Any) -> None:
@@ -179,7 +183,7 @@ def _looks_like_a_table(path: Path, lines: list[str]) -> bool:
     if path.suffix.lower() in _TABLE_SUFFIXES or starts_like_json(lines):
         return True
     first = next((line for line in lines if line.strip()), "")
-    for delimiter in "\t,;|":
+    for delimiter in DELIMITERS:
         names = next(csv.reader([first[:4096]], delimiter=delimiter), [])
         # Prose has spaces after its commas.
         is_header = len(names) > 1 and all(re.fullmatch(r"|\S+( \S+){0,2}", name) for name in names)

@@ -47,8 +47,7 @@ def _run(arguments: Namespace) -> None:
         if (head := head_of(encoder.config)) is None:
             raise UserError(
                 f"{arguments.model} is a {encoder.config.architecture}, with no head to predict "
-                "by: "
-                "train one with bitlean finetune, or use bitlean embed"
+                "by: train one with bitlean finetune, or use bitlean embed"
             )
         if head == "token" and arguments.text_pair_column:
             raise UserError("this model tags single texts: leave out --text-pair-column")

@@ -67,8 +67,7 @@ def _load_quantized(source: Path, arguments: Namespace) -> Any:
     if loading["unexpected_keys"] and not config.get("architectures"):
         raise UserError(
             f"{listed(sorted(loading['unexpected_keys']), 2)} would be lost, since config.json "
-            "does "
-            'not say what the model is: add "architectures" to it'
+            'does not say what the model is: add "architectures" to it'
         )
     return model
 

@@ -54,7 +54,7 @@ def _find_header(
     """One known word is weak evidence, so a line of the table's width is never skipped for it."""
     top = next(number for number, line in enumerate(lines) if line.strip())
     name = lines[top].strip().strip('"')
-    if not re.search("[\t,;|]", name) and has_text([column_key(name)]):
+    if not re.search(f"[{tables.DELIMITERS}]", name) and has_text([column_key(name)]):
         return top, _NO_DELIMITER, [name]
     index, delimiter, columns = tables.find_header(lines, lambda keys: 2 * has_text(keys))
     for earlier, line in enumerate(lines[:index]):

@@ -14,7 +14,7 @@ from bitlean.cli.text_files import MAX_BYTES, read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-_DELIMITERS = "\t,;|"
+DELIMITERS = "\t,;|"
 HEADER_WITHIN = 50  # lines
 _QUOTED_FIELD = re.compile(r' *"((?:[^"]|"")*+)" *')
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
@@ -153,7 +153,7 @@ def read_rows(
 def find_header(lines: list[str], header_score: HeaderScore) -> tuple[int, str, list[str]]:
     csv.field_size_limit(MAX_BYTES)
     candidates = []
-    for delimiter in _DELIMITERS:
+    for delimiter in DELIMITERS:
         split = [
             [
                 cell.strip()

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from bitlean.convert.files import flush
 
+ADAPTER_FOLDER = "adapter"
+
 # Left over from another model, these would be loaded along with the new one.
 _MODEL_FILES = (
     "model.safetensors",
     "model-?????-of-?????.safetensors",
     "model.safetensors.index.json",
     "adapter_config.json",
-    "adapter/adapter_config.json",
-    "adapter/labels.json",
-    "adapter/adapter_model.safetensors",
+    f"{ADAPTER_FOLDER}/adapter_config.json",
+    f"{ADAPTER_FOLDER}/labels.json",
+    f"{ADAPTER_FOLDER}/adapter_model.safetensors",
     "tokenizer.json",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -60,9 +62,8 @@ def publish_model(written: Path, folder: Path) -> None:
     for path in files:
         flush(path)
     # The config leaves first and comes back last: a mix of two models must not load.
-    held_model = any(
-        (folder / name).exists() for name in ("config.json", "adapter/adapter_config.json")
-    )
+    configs = (folder / "config.json", folder / ADAPTER_FOLDER / "adapter_config.json")
+    held_model = any(config.exists() for config in configs)
     (folder / "config.json").unlink(missing_ok=True)
     for pattern in _MODEL_FILES + _TOKENIZER_FILES * held_model:
         for stale in list(folder.glob(pattern)):

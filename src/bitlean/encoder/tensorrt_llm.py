@@ -54,8 +54,7 @@ def _exported_config(source: ModelFolder, ranks: int, dtype: str | None) -> BERT
     if config.intermediate_size != 4 * config.hidden_size:
         warnings.warn(
             "TensorRT-LLM builds an MLP of 4 times the hidden size, which this model's is not: "
-            "only "
-            "bitlean will load it",
+            "only bitlean will load it",
             stacklevel=3,
         )
     ending = next((ending for ending, name in HEADS.items() if name == head), "Model")

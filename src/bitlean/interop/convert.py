@@ -52,9 +52,8 @@ def _mapping_like(original: Any, items: dict[Any, Any]) -> Any:
 def _convert_all(root: Any, convert: Callable[[Any, bool | None], Any], copy: bool | None) -> Any:
     if copy not in (None, True, False):
         raise TypeError(f"copy must be None, True or False, not {copy!r}")
-    if not (_is_array(root) or isinstance(root, Mapping | list | tuple)) and pytree.tree_is_leaf(
-        root
-    ):
+    is_known = _is_array(root) or isinstance(root, Mapping | list | tuple)
+    if not is_known and pytree.tree_is_leaf(root):
         raise TypeError(
             f"cannot convert a {type(root).__name__}: give a NumPy array, a torch or Paddle "
             "tensor, or lists and dicts of them"

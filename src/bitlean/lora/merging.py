@@ -119,8 +119,7 @@ def _layers_to_merge(model: Any, requantize: bool) -> list[Any]:
         if not is_lora or layer.get_base_layer()._parameters.get("weight") is None:
             raise ValueError(
                 f"{name} is no LoRA over a layer's weight: call bitlean.dequantize(model), and "
-                "then "
-                "PEFT's merge_and_unload()"
+                "then PEFT's merge_and_unload()"
             )
         own = (p for key, p in layer.named_parameters() if key.startswith("lora_"))
         if not all(param.isfinite().all() for param in own):

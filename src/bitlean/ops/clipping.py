@@ -85,12 +85,7 @@ def _per_job(jobs: list[Job], name: str, device: torch.device) -> Tensor:
     if not any(isinstance(value, Tensor) for value in values):
         return known
     pieces = zip(jobs, values, known, strict=True)
-    return torch.stack(
-        [
-            (v[job.lane] if v.ndim else v) if isinstance(v, Tensor) else plain
-            for job, v, plain in pieces
-        ]
-    )
+    return torch.stack([job.own(v) if isinstance(v, Tensor) else plain for job, v, plain in pieces])
 
 
 def _multiply(jobs: list[Job], indices: list[int], factors: Tensor) -> None:

@@ -47,8 +47,7 @@ def _check_subclasses(*tensors: Tensor) -> None:
         if (kind := type(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(
                 f"bitlean's optimizers step plain tensors and DTensors, not {kind.__name__}: give "
-                "that "
-                "parameter to a torch optimizer"
+                "that parameter to a torch optimizer"
             )
 
 

@@ -17,8 +17,7 @@ from bitlean.optim.stepping import Stepper
 def _refuse(what: str, remedy: str) -> NoReturn:
     raise RuntimeError(
         "with gradient_release, each parameter steps during backward and its gradient is freed, "
-        "so "
-        f"{what}. {remedy}, or leave out gradient_release"
+        f"so {what}. {remedy}, or leave out gradient_release"
     )
 
 
@@ -41,8 +40,7 @@ class _Released(Tensor):
         _refuse(
             "gradients cannot be accumulated, clipped by their global norm, unscaled or read",
             "Call step() after each backward, clip with percentile_clipping, set "
-            "gradient_release = "
-            "False on an optimizer that is no longer used",
+            "gradient_release = False on an optimizer that is no longer used",
         )
 
 
