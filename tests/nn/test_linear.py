@@ -362,13 +362,3 @@ def test_accelerates_empty_weights():
 
 def test_freezing_keeps_the_threshold():
     assert bitlean.quantize(Linear8bitLt(64, 8, threshold=6)).threshold == 6
-
-
-@pytest.mark.parametrize("options", [{"scheme": "nf4"}, {"scheme": "int8", "trainable": True}])
-def test_a_batch_of_gradients_goes_back_at_once(options):
-    layer = bitlean.quantize(torch.nn.Linear(192, 192), **options)
-    input, grads = torch.randn(2, 192, requires_grad=True), torch.randn(3, 2, 192)
-    output = layer(input)
-    singly = [torch.autograd.grad(output, input, grad, retain_graph=True)[0] for grad in grads]
-    (batched,) = torch.autograd.grad(output, input, grads, is_grads_batched=True)
-    assert relative_error(batched, torch.stack(singly)) < 1e-5

@@ -67,7 +67,10 @@ def test_embedding_decodes_only_its_rows(request, scheme, width):
     assert_same(nn.functional.embedding(indices, weight), expected)
     assert nn.functional.embedding(indices[:0].int(), weight).shape == (0, 2, width)
     for index in (-1, 50):
-        with pytest.raises((IndexError, RuntimeError), match="out of"):
+        with pytest.raises(IndexError, match="out of"):
+            nn.functional.embedding(torch.tensor([index]), weight)
+    for index in (1.7, True):
+        with pytest.raises(RuntimeError):
             nn.functional.embedding(torch.tensor([index]), weight)
 
 

@@ -74,8 +74,7 @@ def test_it_declines_where_the_setting_matters(monkeypatch):
 def test_it_follows_memory_that_moves_and_weights_that_are_loaded():
     layer, other, input = quantized("nf4"), quantized("nf4"), torch.randn(96)
     before = layer(input)
-    for part in layer.weight.matrix.parts.values():
-        part.share_memory_()
+    assert not layer.weight.is_shared() and layer.share_memory().weight.is_shared()
     assert torch.equal(layer(input), before)
     layer.load_state_dict(other.state_dict())
     assert torch.equal(layer(input), general(other, input))

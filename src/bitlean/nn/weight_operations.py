@@ -88,9 +88,8 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     if not isinstance(weight, QuantizedWeight) or weight.transposed:
         return NotImplemented
     format, parts, first_row, rows = weight.matrix[:4]
-    # Picking from one repeated number refuses an index out of range, with no list of all rows.
-    firsts = torch.full((1,), first_row, device=indices.device).expand(rows)
-    wanted = indices.flatten() + firsts.gather(0, indices.flatten().long())
+    numbers = torch.arange(first_row, first_row + rows, device=indices.device)
+    wanted = numbers.index_select(0, indices.flatten())  # refuses what a float table would
     values = format.decode(parts, wanted).to(weight.dtype)
     return values.contiguous().view(*indices.shape, format.columns)
 
@@ -178,6 +177,18 @@ def _empty_like(
     if dtype is not None:
         return NotImplemented
     return weight.with_tensors(lambda part: torch.zeros_like(part, device=device))
+
+
+@_handles(FUNCTIONS, Tensor.share_memory_)
+def _share_memory(weight: QuantizedWeight) -> QuantizedWeight:
+    for tensor in (*weight.matrix.parts.values(), weight.error):
+        tensor.share_memory_()
+    return weight
+
+
+@_handles(FUNCTIONS, Tensor.is_shared)
+def _is_shared(weight: QuantizedWeight) -> bool:
+    return all(part.is_shared() for part in weight.matrix.parts.values())
 
 
 # Writing

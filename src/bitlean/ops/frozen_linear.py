@@ -1,6 +1,7 @@
 """Products with a frozen quantized matrix, for autograd and for tracers such as torch.compile.
 
-Only tracers get the operators of torch.library, whose dispatch is slow.
+Only tracers get the operators of torch.library, whose dispatch is slow. Results are detached, since
+a backend may return a view, and autograd would forbid changing that in place.
 """
 
 from typing import Any, cast
@@ -14,8 +15,8 @@ from bitlean.ops.linear import (
     backward_now,
     check_input,
     checked_operands,
-    is_batched,
     is_traced,
+    is_transformed,
     linear_now,
 )
 
@@ -23,6 +24,9 @@ from bitlean.ops.linear import (
 def linear(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     """Return input * matrix^T + bias, in the input's dtype."""
     operands = (input,) if bias is None else (input, bias)
+    if is_transformed(*operands):
+        bias = checked_operands(input, matrix, bias)
+        return torch.nn.functional.linear(input, matrix.decode(input.dtype), bias)
     if torch.compiler.is_compiling() or is_traced(*operands, matrix.parts["codes"]):
         bias = checked_operands(input, matrix, bias)
         return cast(Tensor, _linear(input, bias, *_flatten(matrix)))
@@ -33,7 +37,7 @@ def linear(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
 
 def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
     """Return input * matrix."""
-    if is_batched(input):  # torch cannot loop over an operator that takes a list
+    if is_transformed(input):
         return input @ matrix.decode(input.dtype)
     is_recorded = torch.is_grad_enabled() and input.requires_grad
     if is_recorded or torch.compiler.is_compiling() or is_traced(input, matrix.parts["codes"]):
@@ -66,14 +70,14 @@ def _linear(
     rows: int,
     int8: bool,
 ) -> Tensor:
-    return linear_now(input, _unflatten(parts, format, first_row, rows, int8), bias)
+    return linear_now(input, _unflatten(parts, format, first_row, rows, int8), bias).detach()
 
 
 @torch.library.custom_op("bitlean::linear_backward", mutates_args=())
 def _linear_backward(
     input: Tensor, parts: list[Tensor], format: str, first_row: int, rows: int, int8: bool
 ) -> Tensor:
-    return backward_now(input, _unflatten(parts, format, first_row, rows, int8))
+    return backward_now(input, _unflatten(parts, format, first_row, rows, int8)).detach()
 
 
 @_linear.register_fake
@@ -103,14 +107,10 @@ def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     parts = list(ctx.saved_tensors)
-    gradients = _gradients(ctx, grad, _unflatten(parts, *ctx.view))
-    return *gradients, [None] * len(parts), *[None] * len(ctx.view)
-
-
-def _gradients(ctx: Any, grad: Tensor, matrix: Matrix) -> tuple[Tensor | None, Tensor | None]:
+    matrix = _unflatten(parts, *ctx.view)
     of_input = linear_backward(grad, matrix) if ctx.needs_input_grad[0] else None
     of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return of_input, of_bias
+    return of_input, of_bias, [None] * len(parts), *[None] * len(ctx.view)
 
 
 def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -127,11 +127,10 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: Matrix) -> Tensor:
-        ctx.save_for_backward(*matrix.parts.values())
-        ctx.matrix, ctx.names = matrix._replace(parts={}), list(matrix.parts)
-        return linear_now(input, matrix, bias)
+        output = linear_now(input, matrix, bias).detach()
+        _keep_matrix(ctx, _flatten(matrix), output)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        return *_gradients(ctx, grad, ctx.matrix._replace(parts=parts)), None
+        return *_linear_gradients(ctx, grad)[:2], None

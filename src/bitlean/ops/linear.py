@@ -5,6 +5,8 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_gradtrackingtensor, is_legacy_batchedtensor
+from torch.autograd import forward_ad
 
 from bitlean.backends import gpu
 from bitlean.backends.cpu.library import DTYPES, Library, kernels_in_use
@@ -14,8 +16,6 @@ from bitlean.backends.reference import linear as reference
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.weight_format import Parts, WeightFormat
 
-# A gradient that autograd has batched looks plain, and has no storage.
-is_batched = torch._C._functorch.is_legacy_batchedtensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
 
@@ -155,10 +155,23 @@ def is_traced(*tensors: Tensor) -> bool:
     """Whether anything but autograd must see operations on these, so that kernels cannot be called
     directly."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or is_batched(tensor):
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or is_legacy_batchedtensor(tensor):
             return True
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def is_transformed(*tensors: Tensor) -> bool:
+    """Whether one is batched, has a tangent or is in the hands of torch.func. Our operators have no
+    rules for those, and torch would take their tangents for zero."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if is_batchedtensor(tensor) or is_legacy_batchedtensor(tensor):
+            return True
+        if is_gradtrackingtensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None:
+            return True
+    return False

@@ -14,6 +14,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch.autograd import forward_ad
 
 from bitlean.backends.cpu.library import DTYPES, select_kernels
 from bitlean.backends.cpu.linear import NativeLinear
@@ -39,6 +40,7 @@ def make_shortcut(matrix: Matrix) -> Shortcut:
             or _len_torch_dispatch_stack()
             or _are_functorch_transforms_active()
             or _is_tracing()
+            or forward_ad._current_level >= 0
             or select_kernels() is not kernels
         ):
             return None

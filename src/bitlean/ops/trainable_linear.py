@@ -19,6 +19,7 @@ from bitlean.ops.linear import (
     checked_bias,
     in_autocast_dtype,
     is_traced,
+    is_transformed,
     linear_now,
 )
 
@@ -40,7 +41,8 @@ def trainable_linear(
     bias = checked_bias(input, len(weight), bias)
     least_rows = 1 if weight.requires_grad else MIN_ROWS_TO_ROUND
     has_rows = input.numel() >= least_rows * weight.shape[1]
-    if not (uses_int8(weight, threshold) and input.dtype in DTYPES and has_rows):
+    fits = uses_int8(weight, threshold) and input.dtype in DTYPES and has_rows
+    if not fits or is_transformed(input, weight, *(() if bias is None else (bias,))):
         return torch.nn.functional.linear(input, weight.to(input.dtype), bias)
     keeps_input = weight.requires_grad and torch.is_grad_enabled()
     is_watched = torch.compiler.is_compiling() or is_traced(input, weight)
@@ -78,6 +80,7 @@ def _forward(
     decoded codes, it lets a second derivative reach an input that was not kept.
     """
     output = linear_now(input, _encoded(_weight_format(*weight.shape, threshold), weight), bias)
+    output = output.detach()  # autograd would forbid changing a view in place
     if not keeps_input:
         return output, *_room_for(input, 0)
     rows = input.reshape(-1, weight.shape[1])
