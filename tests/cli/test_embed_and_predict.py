@@ -201,3 +201,30 @@ def test_convert_writes_a_folder_for_the_encoder(model, tmp_path, capsys):
 def test_no_row_is_lost(model, tmp_path, capsys, content, texts):
     (tmp_path / "in.csv").write_text(content)
     assert [row["text"] for row in predictions(capsys, model, tmp_path / "in.csv")] == texts
+
+
+@pytest.mark.usefixtures("chunk_size")
+def test_kept_columns_come_along(model, tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_text(delimited(";", ["Ticket ID", "text"]), newline="")
+    rows = predictions(capsys, model, path, "--keep-column", "ticket_id", "--keep-column", "text")
+    assert [(int(row["input_ticket_id"]), row["input_text"]) for row in rows] == [*enumerate(TEXTS)]
+    assert run("predict", model, path, "--keep-column", "date") == 1
+    assert "no column 'date'" in capsys.readouterr().err
+    assert run("predict", model, path, "--keep-column", "text", "--lines") == 1
+
+
+def test_semicolons_come_with_decimal_commas(model, tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_text("so; so. so\n")
+    (expected,) = predictions(capsys, model, path)
+    assert run("predict", model, path, "--format", "csv-semicolon") == 0
+    (row,) = csv.DictReader(io.StringIO(capsys.readouterr().out), delimiter=";")
+    assert row["text"] == "so; so. so" and row["score"] == str(expected["score"]).replace(".", ",")
+
+
+def test_a_table_without_rows_still_gets_its_header(model, tmp_path, capsys):
+    outputs = []
+    for rows in ("", "1,so so\n"):
+        (path := tmp_path / "a.csv").write_text("id,text\n" + rows)
+        assert run("predict", model, path, "--format", "csv", "--keep-column", "id") == 0
+        outputs.append(capsys.readouterr().out.splitlines())
+    assert outputs[0] == outputs[1][:1] and outputs[0][0].startswith("line,input_id,text,")

@@ -1,5 +1,6 @@
 """Finding the text and label columns of a table."""
 
+from functools import partial
 from typing import NamedTuple
 
 from bitlean.cli.messages import listed
@@ -63,24 +64,31 @@ def find_text_columns(table: Table, named: ColumnNames, pairs: bool) -> tuple[in
     return _find(table, named, known, needs_label=False)[0]
 
 
+def find_column(table: Table, name: str, is_given: bool = True) -> int:
+    # Only a name that the user gave can tell "label" from "Label".
+    exact = [i for i, column in enumerate(table.columns) if column == name and is_given]
+    alike = [i for i, column in enumerate(table.columns) if column_key(column) == column_key(name)]
+    if not alike:
+        raise _column_error(table, f"there is no column {name!r}", "Name one of them")
+    if len(exact or alike) > 1:
+        raise _column_error(table, f"more than one column is called {name!r}", "Rename all but one")
+    return (exact or alike)[0]
+
+
+def _column_error(table: Table, problem: str, remedy: str) -> Exception:
+    found = f"the columns are {listed(table.columns, limit=20)}"
+    return table.error(table.header_line, f"{problem}; {found}. {remedy}")
+
+
 def _find(
     table: Table, named: ColumnNames, pairs: list[tuple[str, str]], needs_label: bool
 ) -> tuple[tuple[int, ...], int | None]:
     keys = [column_key(name) for name in table.columns]
 
-    def fail(problem: str, remedy: str) -> Exception:
-        found = f"the columns are {listed(table.columns, limit=20)}"
-        return table.error(table.header_line, f"{problem}; {found}. {remedy}")
+    fail = partial(_column_error, table)
 
     def position(name: str) -> int:
-        # Only a flag can tell "label" from "Label".
-        exact = [i for i, column in enumerate(table.columns) if column == name and name in named]
-        alike = [index for index, key in enumerate(keys) if key == column_key(name)]
-        if not alike:
-            raise fail(f"there is no column {name!r}", "Name one of them")
-        if len(exact or alike) > 1:
-            raise fail(f"more than one column is called {name!r}", "Rename all but one")
-        return (exact or alike)[0]
+        return find_column(table, name, is_given=name in named)
 
     text, text_pair, label = (None if name is None else position(name) for name in named)
     given = [index for index in (text, text_pair, label) if index is not None]

@@ -16,7 +16,7 @@ from bitlean.cli.output_file import check_output, new_file
 def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
     summary = "write a vector for each text of a file"
     parser = add_parser("embed", help=summary, description=summary)
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, text_pair_column=None, keep_column=[])
     add_input_arguments(parser)
     parser.add_argument(
         "-o", "--output", metavar="NPY", type=Path, required=True, help="the NumPy file to write"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
-from bitlean.cli.columns import ColumnNames, find_text_columns
+from bitlean.cli.columns import ColumnNames, find_column, find_text_columns
 from bitlean.cli.devices import add_device_argument
 from bitlean.cli.examples import cell_text
 from bitlean.cli.messages import UserError, note
@@ -22,6 +22,7 @@ from bitlean.cli.tables import (
     DELIMITERS,
     HEADER_WITHIN,
     JSON_SUFFIXES,
+    Table,
     column_key,
     starts_like_json,
 )
@@ -39,6 +40,7 @@ _ROWS_AT_ONCE = 2048
 class Input(NamedTuple):
     line: int
     texts: tuple[str, ...]  # one, or a pair
+    kept: tuple[str, ...] = ()  # the cells of --keep-column
 
 
 def add_input_arguments(parser: ArgumentParser) -> None:
@@ -91,9 +93,13 @@ def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
         raise UserError(str(error)) from error
 
 
+def _names_columns(arguments: Namespace) -> bool:
+    return bool(arguments.text_column or arguments.text_pair_column or arguments.keep_column)
+
+
 def open_inputs(arguments: Namespace) -> Iterator[list[str]]:
     """Fails before a model is loaded, if the file cannot be read."""
-    if arguments.lines and (arguments.text_column or getattr(arguments, "text_pair_column", None)):
+    if arguments.lines and _names_columns(arguments):
         raise UserError("--lines reads no columns: leave out one of the two")
     chunks = stream_lines(arguments.file, arguments.encoding)
     if (first := next(chunks, None)) is None:
@@ -126,7 +132,7 @@ def _inputs(
     arguments: Namespace, chunks: Iterator[list[str]], pairs: bool
 ) -> Iterator[list[Input]]:
     path = name_of(arguments.file)
-    named = ColumnNames(arguments.text_column, getattr(arguments, "text_pair_column", None))
+    named = ColumnNames(arguments.text_column, arguments.text_pair_column)
     start: list[str] = []
     while (
         not "".join(start).strip("[ \t{")
@@ -137,8 +143,8 @@ def _inputs(
     if not start:
         return
     chunks = chain([start], chunks)
-    if not arguments.lines and (any(named) or _looks_like_a_table(path, start)):
-        yield from _table_inputs(path, chunks, named, pairs)
+    if not arguments.lines and (_names_columns(arguments) or _looks_like_a_table(path, start)):
+        yield from _table_inputs(path, chunks, named, pairs, arguments.keep_column)
         return
     if not arguments.lines:
         note(f"{path}: each line is a text")
@@ -149,7 +155,7 @@ def _inputs(
 
 
 def _table_inputs(
-    path: Path, chunks: Iterator[list[str]], named: ColumnNames, pairs: bool
+    path: Path, chunks: Iterator[list[str]], named: ColumnNames, pairs: bool, kept: list[str]
 ) -> Iterator[list[Input]]:
     names: list[str] = []
     gaps, first_gap = 0, 0
@@ -159,23 +165,26 @@ def _table_inputs(
                 names = [table.columns[i] for i in find_text_columns(table, named, pairs)]
             except UserError as error:
                 raise UserError(f"{error}. --lines takes each line for a text") from None
+            kept = [table.columns[find_column(table, name)] for name in kept]
             note(f"{path}: text in {' and '.join(map(repr, names))}")
-        # Some JSON records lack a key that others have.
-        places = {name.casefold(): index for index, name in enumerate(table.columns)}
-        places |= {name: index for index, name in enumerate(table.columns) if name in names}
-        columns = [places.get(name, places.get(name.casefold())) for name in names]
-        inputs = [
-            Input(
-                line,
-                tuple("" if i is None else cell_text(table, line, i, cells[i]) for i in columns),
-            )
-            for line, cells in table.rows
-        ]
+        lines = [row.line for row in table.rows]
+        inputs = list(map(Input, lines, _cells(table, names), _cells(table, kept)))
         empty = [input.line for input in inputs if not all(input.texts)]
         gaps, first_gap = gaps + len(empty), first_gap or min(empty, default=0)
         yield inputs
     if gaps:
-        note(f"{path}: {gaps:,} rows lack a text, from line {first_gap} on; it was read as empty")
+        note(
+            f"{path}: {gaps:,} rows lack a text, the first on line {first_gap}; it counts as empty"
+        )
+
+
+def _cells(table: Table, names: list[str]) -> Iterator[tuple[str, ...]]:
+    # Some JSON records lack a key that others have.
+    places = {name.casefold(): index for index, name in enumerate(table.columns)}
+    places |= {name: index for index, name in enumerate(table.columns) if name in names}
+    columns = [places.get(name, places.get(name.casefold())) for name in names]
+    for line, cells in table.rows:
+        yield tuple("" if i is None else cell_text(table, line, i, cells[i]) for i in columns)
 
 
 def _looks_like_a_table(path: Path, lines: list[str]) -> bool:

@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,18 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
         help="the second text of a pair, or a question's context",
     )
     add("-o", "--output", metavar="PATH", type=Path, help="the file to write (standard output)")
-    add("--format", choices=["jsonl", "csv"], help="(csv if PATH ends in .csv or .tsv, else jsonl)")
+    add(
+        "--keep-column",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="copy this column, such as an id, to the output as input_NAME; repeatable",
+    )
+    add(
+        "--format",
+        choices=["jsonl", "csv", "csv-semicolon"],
+        help="the last has decimal commas (csv if PATH ends in .csv or .tsv, else jsonl)",
+    )
 
 
 def _run(arguments: Namespace) -> None:
@@ -37,8 +49,7 @@ def _run(arguments: Namespace) -> None:
     path = None if arguments.output == Path("-") else arguments.output
     if path:
         check_output(path, arguments.file, arguments.overwrite)
-    suffix = path.suffix.lower() if path else ""
-    is_csv = arguments.format == "csv" if arguments.format else suffix in (".csv", ".tsv")
+    table = _csv_writer(path, arguments.format)
     chunks, count = open_inputs(arguments), 0
     with (
         encoder_for(arguments) as encoder,
@@ -51,30 +62,47 @@ def _run(arguments: Namespace) -> None:
             )
         if head == "token" and arguments.text_pair_column:
             raise UserError("this model tags single texts: leave out --text-pair-column")
-        write = CsvWriter(bool(path), tabs=suffix == ".tsv").write if is_csv else write_json_lines
+        write = table.write if table else write_json_lines
+        predict = partial(_predict, encoder, head, [f"input_{n}" for n in arguments.keep_column])
         for batch in read_inputs(arguments, chunks, pairs=head != "token"):
-            write(file, _predict(encoder, head, batch))
+            write(file, predict(batch))
             file.flush()
             count += len(batch)
+        if table and not count:
+            takes_pairs = arguments.text_pair_column or head not in ("sequence", "token")
+            texts = ("a", "a") if takes_pairs else ("a",)
+            (example,) = predict([Input(0, texts, tuple(arguments.keep_column))])
+            table.write_header(file, example)
     if path:
         note(f"{path}: predictions for {count:,} texts")
 
 
-def _predict(encoder: "Encoder", head: str, batch: list[Input]) -> list[dict[str, Any]]:
+def _csv_writer(path: Path | None, format: str | None) -> CsvWriter | None:
+    suffix = path.suffix.lower() if path else ""
+    if format == "jsonl" or not (format or suffix in (".csv", ".tsv")):
+        return None
+    delimiter = ";" if format == "csv-semicolon" else "\t" if suffix == ".tsv" else ","
+    return CsvWriter(marked=bool(path), delimiter=delimiter)
+
+
+def _predict(
+    encoder: "Encoder", head: str, kept_names: list[str], batch: list[Input]
+) -> list[dict[str, Any]]:
     names: tuple[str, ...] = ("text", "text_pair")
+    rows = [input.texts for input in batch]
     if head == "sequence":
-        results = encoder.classify([texts if len(texts) > 1 else texts[0] for _, texts in batch])
+        results = encoder.classify([texts if len(texts) > 1 else texts[0] for texts in rows])
     elif head == "token":
-        results = [{"entities": found} for found in encoder.tag([texts[0] for _, texts in batch])]
-    elif len(batch[0].texts) == 2:
+        results = [{"entities": found} for found in encoder.tag([texts[0] for texts in rows])]
+    elif len(rows[0]) == 2:
         names = ("question", "context")
-        results = encoder.answer(*zip(*(texts for _, texts in batch), strict=True))
+        results = encoder.answer(*zip(*rows, strict=True))
     else:
         raise UserError(
             "this model answers questions: give it a table with the columns question and context, "
             "or name them with --text-column and --text-pair-column"
         )
     return [
-        {"line": line, **dict(zip(names, texts, strict=False)), **result}
-        for (line, texts), result in zip(batch, results, strict=True)
+        {"line": line, **dict(zip([*kept_names, *names], kept + texts, strict=False)), **result}
+        for (line, texts, kept), result in zip(batch, results, strict=True)
     ]

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 Record = dict[str, Any]
@@ -36,19 +36,32 @@ def write_json_lines(file: BinaryIO, records: list[Record]) -> None:
 class CsvWriter:
     """A row for each record, or for each of its entities. Excel needs the byte order mark."""
 
-    def __init__(self, marked: bool, tabs: bool) -> None:
-        self._delimiter = "\t" if tabs else ","
+    def __init__(self, marked: bool, delimiter: str) -> None:
+        self._delimiter = delimiter
         self._start: str | None = "\ufeff" if marked else ""
 
-    def write(self, file: BinaryIO, records: list[Record]) -> None:
-        rows = [row for record in records for row in _flat(_rounded(record))]
-        writer = csv.writer(text := io.StringIO(), delimiter=self._delimiter)
+    def write_header(self, file: BinaryIO, example: Record) -> None:
         if self._start is not None:
-            text.write(self._start)
-            writer.writerow(rows[0])
+            file.write(self._start.encode())
+            self._write_rows(file, [next(_flat(_rounded(example)))])
             self._start = None
-        writer.writerows(map(_as_cell, row.values()) for row in rows)
+
+    def write(self, file: BinaryIO, records: list[Record]) -> None:
+        self.write_header(file, records[0])
+        rows = (row for record in records for row in _flat(_rounded(record)))
+        self._write_rows(file, (map(self._as_cell, row.values()) for row in rows))
+
+    def _write_rows(self, file: BinaryIO, rows: Iterable[Iterable[Any]]) -> None:
+        csv.writer(text := io.StringIO(), delimiter=self._delimiter).writerows(rows)
         file.write(text.getvalue().encode())
+
+    def _as_cell(self, value: Any) -> Any:
+        """An apostrophe tells a spreadsheet that what follows is text."""
+        if isinstance(value, float) and self._delimiter == ";":
+            return str(value).replace(".", ",")
+        if not isinstance(value, str) or _SMALL_INTEGER.fullmatch(value):
+            return value
+        return f"'{value}" if _FORMULA.match(value) or _VALUE.fullmatch(value) else value
 
 
 def _flat(record: Record) -> Iterator[Record]:
@@ -61,10 +74,3 @@ def _flat(record: Record) -> Iterator[Record]:
         yield record | _NO_ENTITY
     for entity in entities or ():
         yield record | _NO_ENTITY | {"entity": entity.pop("text")} | entity
-
-
-def _as_cell(value: Any) -> Any:
-    """An apostrophe tells a spreadsheet that what follows is text."""
-    if not isinstance(value, str) or _SMALL_INTEGER.fullmatch(value):
-        return value
-    return f"'{value}" if _FORMULA.match(value) or _VALUE.fullmatch(value) else value
