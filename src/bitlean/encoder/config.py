@@ -211,4 +211,6 @@ def _dtype_name(dtype: str | torch.dtype) -> str:
 def _check_sizes(**sizes: Any) -> None:
     for name, value in sizes.items():
         if type(value) is not int or not 0 < value <= _LIMITS[name]:
-            raise ValueError(f"{name} must be from 1 to {_LIMITS[name]:,}, not {value!r}")
+            raise ValueError(
+                f"{name} must be a whole number from 1 to {_LIMITS[name]:,}, not {value!r}"
+            )
