@@ -112,7 +112,12 @@ def replace_item(data, mapping, values):
 def test_tables_and_chats(scratch, name, edits):
     (path := scratch / name).write_bytes(edited(TABLES[name], edits))
     flags = Namespace(
-        file=path, encoding=None, lines=False, text_column=None, text_pair_column=None
+        file=path,
+        encoding=None,
+        lines=False,
+        text_column=None,
+        text_pair_column=None,
+        keep_column=[],
     )
     readers = (
         lambda: [

@@ -65,7 +65,7 @@ def test_fields(given, options, name, value):
         ({"position_embedding_type": "relative_key"}, NotImplementedError, "relative_key"),
         ({"model_type": "distilbert"}, NotImplementedError, "distilbert"),
         ({"is_decoder": True}, NotImplementedError, "is_decoder"),
-        ({"hidden_size": 2**40}, ValueError, "hidden_size must be from 1"),
+        ({"hidden_size": 2**40}, ValueError, "hidden_size must be a whole number from 1"),
         ({"num_hidden_layers": "12"}, ValueError, "num_hidden_layers"),
         ({"num_attention_heads": 5}, ValueError, "no multiple"),
         ({"dtype": "int8"}, ValueError, "dtype must be"),
