@@ -20,14 +20,15 @@ _WIDE_FLOATS = (torch.float32, torch.float64)
 class Operation:
     apply: _Binary
     foreach: _Binary | None = None
-    # Whether a number may be made a tensor once for all items: on the right, and on the left.
-    wraps_number: tuple[bool, bool] = (False, False)
+    # Whether a number on that side may be made a tensor once for all items.
+    wraps_right: bool = False
+    wraps_left: bool = False
 
 
-ADD = Operation(operator.add, torch._foreach_add, (True, True))
-SUBTRACT = Operation(operator.sub, torch._foreach_sub, (True, True))
-MULTIPLY = Operation(operator.mul, torch._foreach_mul, (True, True))
-DIVIDE = Operation(operator.truediv, torch._foreach_div, (True, False))
+ADD = Operation(operator.add, torch._foreach_add, wraps_right=True, wraps_left=True)
+SUBTRACT = Operation(operator.sub, torch._foreach_sub, wraps_right=True, wraps_left=True)
+MULTIPLY = Operation(operator.mul, torch._foreach_mul, wraps_right=True, wraps_left=True)
+DIVIDE = Operation(operator.truediv, torch._foreach_div, wraps_right=True)
 FLOOR_DIVIDE = Operation(operator.floordiv)
 POWER = Operation(torch.pow, torch._foreach_pow)
 
@@ -38,7 +39,7 @@ def with_number(
     first, apply = items[0], operation.apply
     operand: Any = number
     if (
-        operation.wraps_number[reflected]
+        (operation.wraps_left if reflected else operation.wraps_right)
         and first.dtype in _WIDE_FLOATS
         and first.is_cpu
         and not torch.compiler.is_compiling()  # it would compile again for each number
