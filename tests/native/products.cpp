@@ -69,7 +69,7 @@ Floats codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
 
 Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, int64_t kind,
                    bool int8_inputs) {
-  const auto [rows, inputs, outputs] = sizes;
+  const int64_t rows = sizes.rows, inputs = sizes.inputs, outputs = sizes.outputs;
   // Equal values give the greatest sums, which would show an overflow.
   const bool is_constant = generator() % 4 == 0;
   auto draw = [&](int64_t count) {
