@@ -7,11 +7,15 @@ BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 CHECK_FLAGS := -O1 -DBITLEAN_QUICK_BUILD
 TORCH ?= torch==2.13.0
+# Those that have a floor in pyproject.toml and can be at it together.
+OLDEST = $(shell grep -oE '(torch|numpy|ml_dtypes|transformers|peft|accelerate)>=[0-9.]+' pyproject.toml | tr '>' '=')
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: test lint demo bench run-benchmarks test-avx512 test-aarch64 test-sanitizers test-packages gpu-check install
+.PHONY: test run-tests lint demo bench run-benchmarks test-avx512 test-aarch64 test-sanitizers test-packages test-oldest gpu-check install
 
-test: lint
+test: lint run-tests
+
+run-tests: install
 	$(PYTEST)
 
 lint: install
@@ -62,6 +66,9 @@ test-sanitizers:
 # From an sdist's wheel, from git, and without a compiler. The last two take what is committed.
 test-packages: install
 	tests/packages/check.sh $(BIN)/python wheel git no-compiler
+
+test-oldest:
+	$(MAKE) VENV=.venv-oldest TORCH="$(OLDEST)" run-tests
 
 # Takes a folder's name, compiler flags and CMake's.
 define build_checks

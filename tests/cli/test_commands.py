@@ -259,6 +259,12 @@ def test_a_missing_extra_says_what_to_install(finetune, monkeypatch, capsys):
     assert 'pip install ".[hf]"' in capsys.readouterr().err
 
 
+def test_transformers_4_is_refused(finetune, monkeypatch, capsys):
+    monkeypatch.setattr(messages, "version", lambda name: "4.57.6")
+    assert finetune() == 1
+    assert "needs a newer transformers than 4.57.6: install" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("flags", [["--epochs", "0"], ["--lr", "nan"], ["--resume", "--overwrite"]])
 def test_bad_flags_are_refused(finetune, capsys, flags):
     with pytest.raises(SystemExit):

@@ -1,9 +1,11 @@
 import copy
+import runpy
 
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
+from bitlean.integrations import transformers as integration
 from bitlean.integrations.transformers import make_optimizer
 from tests.helpers import is_quantized, relative_error
 from tests.tiny_models import tiny_config
@@ -43,3 +45,10 @@ def test_trains_as_trainers_own_adamw(arguments, options, limit):
 def test_a_frozen_model_is_refused(arguments):
     with pytest.raises(ValueError, match="no trainable parameter"):
         make_optimizer(torch.nn.Linear(2, 2).requires_grad_(False), arguments)
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.5.0.dev0"])
+def test_an_older_transformers_gets_a_warning(monkeypatch, version):
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.warns(UserWarning, match=f"transformers {version} cannot .*>=5.6"):
+        runpy.run_path(integration.__file__)

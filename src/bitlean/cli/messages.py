@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from importlib.metadata import version
 from importlib.util import find_spec
 
 from bitlean.cli import processes
@@ -31,9 +32,10 @@ def listed(values: Iterable[str], limit: int = 8) -> str:
 
 
 def require_hf_extra(command: str, *more: str) -> None:
-    if missing := [
-        name for name in ("transformers", "accelerate", *more) if find_spec(name) is None
-    ]:
+    missing = [name for name in ("transformers", "accelerate", *more) if find_spec(name) is None]
+    if "transformers" not in missing and (found := version("transformers")).startswith("4."):
+        missing.append(f"a newer transformers than {found}")
+    if missing:
         raise UserError(
             f"{command} needs {' and '.join(missing)}: install bitlean with its hf extra "
             '(in its checkout, pip install ".[hf]")'
