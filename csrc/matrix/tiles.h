@@ -71,7 +71,7 @@ __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* pa
     start(0);
     add_group(totals, tile->codes[0], panel, ahead);
     for_each_vector<kRows>([&](int r, int v) { wide[r][v] = widen_sums(totals[r][v]); });
-    _Pragma("GCC unroll 1") for (int64_t group = 1; group < groups; ++group) {
+    BITLEAN_UNROLL_BY(1) for (int64_t group = 1; group < groups; ++group) {
       if constexpr (kNarrowSums) {
         asm volatile("" : "+m"(wide));  // no registers are left for them
         start(group);
@@ -122,8 +122,7 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
   for (int64_t k = 0; k < depth;) {
     ahead.fetch(kGroup / 4);
     // Unrolled in the source, its sums would change registers from step to step, and spill.
-    _Pragma("GCC unroll 4") for (const int64_t end = least(k + kGroup, depth); k < end; ++k)
-        step(k);
+    BITLEAN_UNROLL_BY(4) for (const int64_t end = least(k + kGroup, depth); k < end; ++k) step(k);
   }
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
     BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {

@@ -4,13 +4,20 @@
 #include <stdint.h>
 #include <string.h>
 
+#define BITLEAN_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__  // 12 ignores GCC's spelling
+#define BITLEAN_UNROLL_BY(count) BITLEAN_PRAGMA(unroll count)
+#else
+#define BITLEAN_UNROLL_BY(count) BITLEAN_PRAGMA(GCC unroll count)
+#endif
+
 // Builds for tests compile several times as fast without these.
 #ifdef BITLEAN_QUICK_BUILD
 #define BITLEAN_INLINE inline
 #define BITLEAN_UNROLL
 #else
 #define BITLEAN_INLINE inline __attribute__((always_inline))
-#define BITLEAN_UNROLL _Pragma("GCC unroll 16")
+#define BITLEAN_UNROLL BITLEAN_UNROLL_BY(16)
 #endif
 
 // Has a vector computed here. Left alone, the compiler regroups chains of sums until they spill,
