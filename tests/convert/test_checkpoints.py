@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -164,7 +165,10 @@ def test_bitsandbytes_files_keep_their_values(tmp_path, kind, sizes):
         built = bitlean.nn.Linear8bitLt(*sizes, has_fp16_weights=False)
     else:
         weight = theirs[0].weight
+        # As one row: with AVX-512 it takes the wrong scale where a block runs on into the next.
+        shape, weight.quant_state.shape = weight.quant_state.shape, (1, math.prod(sizes))
         expected = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+        expected = expected.view(shape)
         built = bitlean.nn.Linear4bit(*sizes, quant_type=weight.quant_type)
     nn.Sequential(built).load_state_dict(state)
     loaded = bitlean.load(nn.Sequential(nn.Linear(*sizes)), tmp_path)
