@@ -50,7 +50,7 @@ gpu-check:
 # For x86 CPUs without AVX-512. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512:
 	$(call build_checks,emulated,,-DBITLEAN_EMULATE_AVX512=ON)
-	build/emulated/check_kernels 4
+	build/emulated/check_kernels 5
 
 # Needs a cross-compiler and an emulator (Debian: g++-aarch64-linux-gnu, qemu-user).
 test-aarch64:

@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in library.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 3 };
+enum { BITLEAN_ABI_VERSION = 4 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -18,6 +18,7 @@ enum BitleanIsa {
   BITLEAN_AVXVNNI,
   BITLEAN_AVX512BW,
   BITLEAN_AVX512,
+  BITLEAN_AVX512BF16,
   BITLEAN_NEON_BASE,
   BITLEAN_NEON_DOT,
   BITLEAN_NEON

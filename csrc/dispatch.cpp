@@ -14,6 +14,7 @@ const OptimizerKernels& optimizer_kernels_for([[maybe_unused]] int32_t isa) {
 
 static const MatrixKernels& matrix_kernels_for([[maybe_unused]] int32_t isa) {
 #ifdef BITLEAN_X86
+  if (isa == BITLEAN_AVX512BF16) return avx512bf16::matrix_kernels;
   if (isa == BITLEAN_AVX512) return avx512::matrix_kernels;
   if (isa == BITLEAN_AVX512BW) return avx512bw::matrix_kernels;
   if (isa == BITLEAN_AVXVNNI) return avxvnni::matrix_kernels;

@@ -16,14 +16,18 @@ static bool supports(int32_t isa) {
     return false;
   if (isa == BITLEAN_AVX2) return true;
 #ifdef BITLEAN_EMULATE_AVX512
-  return isa <= BITLEAN_AVX512;
+  return isa <= BITLEAN_AVX512BF16;
 #else
   constexpr unsigned kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31, kVnni = 1 << 11;
   const bool avx512 = has_all(saved, 0xE0) && has_all(b, kF | kDq | kBw | kVl);
   if (isa == BITLEAN_AVX512BW) return avx512;
-  if (isa == BITLEAN_AVX512) return avx512 && has_all(c, kVnni);
-  return isa == BITLEAN_AVXVNNI && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) &&
-         has_all(a, 1 << 4);
+  const bool vnni = avx512 && has_all(c, kVnni);
+  if (isa == BITLEAN_AVX512) return vnni;
+  if (a < 1 || !__get_cpuid_count(7, 1, &a, &b, &c, &d)) return false;
+  if (isa == BITLEAN_AVXVNNI) return has_all(a, 1 << 4);
+  // It would run on Intel's too, but has been timed against two multiply-adds only on AMD's.
+  return isa == BITLEAN_AVX512BF16 && vnni && has_all(a, 1 << 5) &&
+         __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
 #endif
 }
 

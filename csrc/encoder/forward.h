@@ -41,30 +41,37 @@ class Forward {
     first_ = first_sequence, count_ = end_sequence - first_sequence;
     rows_ = start_of(count_);
     Operand input = operand_for(encoder_.layers[0].qkv, after_norm_);
-    each_row([&](int64_t row) {
-      embed(encoder_, batch_, batch_.starts[first_] + row, hidden(row));
-      normalize_into(row, encoder_.embedding_norm, &input);
+    each_tile([&](int64_t first, int64_t rows) {
+      for (int64_t row = first; row < first + rows; ++row) {
+        embed(encoder_, batch_, batch_.starts[first_] + row, hidden(row));
+      }
+      normalize_into(first, rows, encoder_.embedding_norm, &input);
     });
 
     for (int64_t index = 0; index < encoder_.layer_count && !status_; ++index) {
       const BitleanEncoderLayer& layer = encoder_.layers[index];
       const bool is_last = index + 1 == encoder_.layer_count;
       apply(layer.qkv, input, {BITLEAN_FLOAT32, layer.qkv.bias, qkv_});
-      attend(is_last && wants_only_first_tokens());
+      attend(layer.qkv.weight.run_norm, is_last && wants_only_first_tokens());
 
       const Operand context = operand_for(layer.dense, before_norm_);
-      each_row([&](int64_t row) { context.put_row(row, context_, BITLEAN_FLOAT32, row * width_); });
+      each_tile([&](int64_t row, int64_t rows) {
+        context.put_rows(row, rows, context_, BITLEAN_FLOAT32, row * width_);
+      });
       add_to_hidden(layer.dense, context);
       input = operand_for(layer.expand, after_norm_);
-      each_row([&](int64_t row) { normalize_into(row, layer.attention_norm, &input); });
+      each_tile([&](int64_t row, int64_t rows) {
+        normalize_into(row, rows, layer.attention_norm, &input);
+      });
 
       const Operand inner = operand_for(layer.project, before_norm_);
       apply(layer.expand, input,
             {BITLEAN_FLOAT32, layer.expand.bias, nullptr, encoder_.activation, nullptr, &inner});
       add_to_hidden(layer.project, inner);
       if (!is_last) input = operand_for(encoder_.layers[index + 1].qkv, after_norm_);
-      each_row(
-          [&](int64_t row) { normalize_into(row, layer.output_norm, is_last ? nullptr : &input); });
+      each_tile([&](int64_t row, int64_t rows) {
+        normalize_into(row, rows, layer.output_norm, is_last ? nullptr : &input);
+      });
     }
     if (!status_) write_output();
     return status_;
@@ -93,13 +100,15 @@ class Forward {
     if (!threads_worked) status_ = BITLEAN_THREADS_FAILED;
   }
   template <class Body>
-  void each_row(const Body& body) {
-    require(for_each_row(runtime_, rows_, [&](int64_t row, int64_t) { body(row); }));
+  void each_tile(const Body& body) {
+    require(for_each_tile(runtime_, rows_,
+                          [&](int64_t row, int64_t rows, int64_t) { body(row, rows); }));
   }
 
-  void normalize_into(int64_t row, const BitleanNorm& norm, const Operand* next) const {
-    normalize(hidden(row), encoder_.hidden, norm, float(encoder_.epsilon));
-    if (next) next->put_row(row, hidden(row), BITLEAN_FLOAT32, 0);
+  void normalize_into(int64_t row, int64_t rows, const BitleanNorm& norm,
+                      const Operand* next) const {
+    normalize(hidden(row), rows, encoder_.hidden, norm, float(encoder_.epsilon));
+    if (next) next->put_rows(row, rows, hidden(row), BITLEAN_FLOAT32, 0);
   }
 
   void apply(const BitleanLinear& linear, const Operand& input, const Epilogue& epilogue) {
@@ -117,16 +126,22 @@ class Forward {
   }
 
   // With `only_first`, each sequence is from here on one row: its first token's.
-  void attend(bool only_first) {
+  void attend(bool follows_int8, bool only_first) {
+    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
+    const int64_t dtype =
+        follows_int8 && encoder_.head_size % kGroup == 0 ? BITLEAN_BFLOAT16 : BITLEAN_FLOAT32;
     require(for_each_index(runtime_, count_ * encoder_.heads, [&](int64_t index, int64_t worker) {
       const int64_t sequence = index / encoder_.heads,
                     column = index % encoder_.heads * encoder_.head_size;
       const int64_t start = start_of(sequence), length = start_of(sequence + 1) - start;
       Arena room(attentions_ + worker * attention_bytes_);
-      Attention(encoder_.head_size, longest_, room)
-          .run({qkv_ + start * 3 * width_ + column, 3 * width_}, width_, length,
-               only_first ? 1 : length,
-               context_ + (only_first ? sequence : start) * width_ + column, width_);
+      const Attention attention(encoder_.head_size, longest_, room);
+      with_packing(dtype, [&](auto packing) {
+        attention.run<decltype(packing)>(
+            {qkv_ + start * 3 * width_ + column, 3 * width_}, width_, length,
+            only_first ? 1 : length, context_ + (only_first ? sequence : start) * width_ + column,
+            width_);
+      });
     }));
     if (!only_first) return;
     rows_ = count_;

@@ -1,7 +1,7 @@
 // What the encoder does to whole rows: embedding, normalizing and pooling them.
 #pragma once
 
-#include "matrix/spans.h"
+#include "matrix/operand.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -37,13 +37,23 @@ BITLEAN_INLINE float mean_of(const float* values, int64_t count, float offset, c
   return sum / count;
 }
 
-inline void normalize(float* __restrict row, int64_t count, const BitleanNorm& norm,
+// Up to a tile's rows, which take each step together: one alone would wait on its sums.
+inline void normalize(float* values, int64_t rows, int64_t count, const BitleanNorm& norm,
                       float epsilon) {
-  const float mean = mean_of(row, count, 0, [](auto x) { return x; });
-  const float variance = mean_of(row, count, mean, [](auto x) { return x * x; });
-  const float scale = 1 / __builtin_sqrtf(variance + epsilon);
-  for (int64_t i = 0; i < count; ++i)
-    row[i] = (row[i] - mean) * scale * norm.gain[i] + norm.bias[i];
+  float means[kTileRows], scales[kTileRows];
+  for (int r = 0; r < rows; ++r) {
+    means[r] = mean_of(values + r * count, count, 0, [](auto x) { return x; });
+  }
+  for (int r = 0; r < rows; ++r) {
+    const float variance =
+        mean_of(values + r * count, count, means[r], [](auto x) { return x * x; });
+    scales[r] = 1 / __builtin_sqrtf(variance + epsilon);
+  }
+  for (int r = 0; r < rows; ++r) {
+    float* __restrict row = values + r * count;
+    for (int64_t i = 0; i < count; ++i)
+      row[i] = (row[i] - means[r]) * scales[r] * norm.gain[i] + norm.bias[i];
+  }
 }
 
 // Pools rows `first` to `end` of a sequence.

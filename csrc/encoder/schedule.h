@@ -5,8 +5,9 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-// Fewer tokens than this do not repay reading the weights.
-constexpr int64_t kLeastGroup = 96;
+// Fewer tokens than this do not repay reading the weights, and the activations of more leave the
+// second-level cache.
+constexpr int64_t kLeastGroup = 96, kUsualGroup = 144;
 
 // The end of the sequences from `first` on that fit in `tokens`; at least one does.
 inline int64_t end_of_group(const BitleanBatch& batch, int64_t first, int64_t tokens) {
@@ -29,7 +30,7 @@ inline int32_t encode(const BitleanRuntime& runtime, const BitleanEncoder& encod
       !encoder.sum_over_ranks && total >= 4 * runtime.threads * greatest(longest, kLeastGroup);
   const int64_t teams = apart ? runtime.threads : 1;
   const BitleanRuntime team{runtime.parallel_for, apart ? 1 : runtime.threads, runtime.isa};
-  const int64_t capacity = greatest(longest, least(total, (apart ? 1 : 4) * kBlockRows));
+  const int64_t capacity = greatest(longest, least(total, apart ? kUsualGroup : 4 * kBlockRows));
 
   Arena one_team;
   Forward(team, encoder, batch, capacity, longest, one_team);

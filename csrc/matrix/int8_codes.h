@@ -23,12 +23,15 @@ BITLEAN_INLINE void add_partners(Floats* group) {
   BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) group[i] = sums[i];
 }
 
-// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
-template <bool kLimitPairs>
-BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float norm_limit) {
+BITLEAN_INLINE float peak_of(const float* values, int64_t count) {
   Ints peaks = splat(0u);
   for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, magnitude_bits(load(values + i)));
-  const float peak = first_lane(from_bits(splat(reduce_max(peaks))));
+  return first_lane(from_bits(splat(reduce_max(peaks))));
+}
+
+// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
+template <bool kLimitPairs>
+BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float peak, float norm_limit) {
   if (!(peak <= 0x1p126f)) return {0, 0, __builtin_nanf("")};
   if (peak < 0x1p-118f) return {0, 0, 0};
 

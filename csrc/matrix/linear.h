@@ -34,7 +34,8 @@ inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight
   Operand operand;
   Scratch* scratches;
   auto lay_out = [&](Arena& arena) {
-    operand = Operand(weight, least(input.count, kRowsAtOnce), !is_few, arena);
+    operand = Operand(weight, least(input.count, kRowsAtOnce), !is_few, arena,
+                      is_few ? int64_t(BITLEAN_FLOAT32) : input.dtype);
     scratches = arena.take<Scratch>(is_few ? 0 : runtime.threads);
   };
   return with_workspace(lay_out, [&] {
@@ -43,8 +44,8 @@ inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight
       const int64_t rows = least(kRowsAtOnce, input.count - first);
       const Epilogue epilogue{input.dtype, bias,
                               address_of(output, input.dtype, first * weight.rows)};
-      ok = for_each_row(runtime, rows, [&](int64_t row, int64_t) {
-        operand.put_row(row, input.data, input.dtype, (first + row) * weight.columns);
+      ok = for_each_tile(runtime, rows, [&](int64_t row, int64_t count, int64_t) {
+        operand.put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
       });
       ok = ok && (is_few ? multiply_few_rows(runtime, operand, rows, weight, epilogue)
                          : multiply(runtime, operand, rows, weight, epilogue, scratches));
@@ -54,11 +55,24 @@ inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight
 }
 
 // The sums of one block of input * weight, still rotated. Here a piece is rows of the weight.
-inline void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Block& block,
-                               Scratch& scratch) {
-  constexpr int kWidth = greatest(kPanel, kGroup), kDepth = kPieceBytes / 4 / kWidth;
+template <class Packing>
+void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Block& block,
+                        Scratch& scratch) {
+  constexpr int kPerLane = Packing::kPerLane;
+  constexpr int kWidth = greatest(kPanel, kGroup), kDepth = kPieceBytes / 4 / kWidth * kPerLane;
   Prefetcher none;
   with_decoder(weight, [&](const auto& decoder) {
+    auto lay_out = [&](int64_t row, int64_t column, float* to) __attribute__((always_inline)) {
+      Floats vectors[kGroupVectors][kPerLane];
+      BITLEAN_UNROLL for (int i = 0; i < kPerLane; ++i) {
+        Floats group[kGroupVectors] = {};
+        if (row + i < weight.rows) decode_scaled(decoder, row + i, column, group);
+        BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) vectors[v][i] = group[v];
+      }
+      BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        store(to + v * kLanes, Packing::across(vectors[v]));
+      }
+    };
     for (int64_t k = 0; k < weight.rows; k += kDepth) {
       const int64_t depth = least(kDepth, weight.rows - k);
       for (int64_t first = 0; first < block.columns; first += kWidth) {
@@ -66,17 +80,14 @@ inline void add_backward_tiles(FloatRows input, const BitleanWeight& weight, con
         for (int64_t row = 0; row < depth; ++row) {
           const int64_t later = least(k + row + kDepth, weight.rows - 1);
           __builtin_prefetch(decoder.address(later, block.column + first), 0, 2);
-          for (int i = 0; i < width; i += kGroup) {
-            Floats group[kGroupVectors];
-            decode_scaled(decoder, k + row, block.column + first + i, group);
-            BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-              store(scratch.piece + row * kWidth + i + v * kLanes, group[v]);
-            }
+          for (int i = 0; row % kPerLane == 0 && i < width; i += kGroup) {
+            lay_out(k + row, block.column + first + i, scratch.piece + row / kPerLane * kWidth + i);
           }
         }
-        add_float_product({input.data + block.row * input.stride + k, input.stride}, block.rows,
-                          {scratch.piece, kWidth}, depth, width, scratch.sums[0] + first, kSpan,
-                          none);
+        add_float_product<Packing>(
+            {input.data + block.row * input.stride + k / kPerLane, input.stride}, block.rows,
+            {scratch.piece, kWidth}, pieces(depth, kPerLane), width,
+            {scratch.sums[0] + first, k == 0}, none);
       }
     }
   });
@@ -133,15 +144,20 @@ inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeigh
     for (int64_t first = 0; ok && first < input.count; first += kRowsAtOnce) {
       const int64_t rows = least(kRowsAtOnce, input.count - first);
       ok = for_each_row(runtime, rows, [&](int64_t row, int64_t) {
-        read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows,
-                    floats + row * stride);
-        multiply_float_columns(floats + row * stride, weight, exact[row]);
+        float* values = floats + row * stride;
+        read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows, values);
+        multiply_float_columns(values, weight, exact[row]);
+        with_packing(input.dtype, [&](auto packing) {
+          pack<decltype(packing)>(values, round_up(weight.rows, kGroup), values);
+        });
       });
       const Blocks blocks(rows, weight.columns, runtime.threads, weight.rotation > 1);
       void* to = address_of(output, input.dtype, first * weight.columns);
       ok = ok && for_each_index(runtime, blocks.count(), [&](int64_t index, int64_t worker) {
-             clear_sums(blocks[index], scratches[worker]);
-             add_backward_tiles({floats, stride}, weight, blocks[index], scratches[worker]);
+             with_packing(input.dtype, [&](auto packing) {
+               add_backward_tiles<decltype(packing)>({floats, stride}, weight, blocks[index],
+                                                     scratches[worker]);
+             });
              finish_backward(exact, weight, blocks[index], input.dtype, to, scratches[worker]);
            });
     }

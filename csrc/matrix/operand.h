@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix/int8_codes.h"
+#include "matrix/packing.h"
 #include "matrix/rotation.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -28,9 +29,13 @@ class Operand {
   Operand() = default;
 
   // Inputs that `weight` wants as int8 are kept as codes if `as_codes`, else as what they stand
-  // for.
-  Operand(const BitleanWeight& weight, int64_t rows, bool as_codes, Arena& arena)
-      : weight_(&weight), depth_(padded_columns(weight)), has_codes_(as_codes && weight.run_norm) {
+  // for. Floats get the packing of `dtype`.
+  Operand(const BitleanWeight& weight, int64_t rows, bool as_codes, Arena& arena,
+          int64_t dtype = BITLEAN_FLOAT32)
+      : weight_(&weight),
+        depth_(padded_columns(weight)),
+        dtype_(dtype),
+        has_codes_(as_codes && weight.run_norm) {
     if (has_codes_) {
       tiles_ = arena.take<CodeTile>(pieces(rows, kTileRows) * pieces(depth_, kSpan));
     } else {
@@ -40,6 +45,7 @@ class Operand {
   }
 
   bool has_codes() const { return has_codes_; }
+  int64_t dtype() const { return dtype_; }
   // Off a power of two, or a tile's rows would share their cache sets.
   int64_t stride() const { return depth_ + 16; }
   const float* floats(int64_t row) const { return floats_ + row * stride(); }
@@ -49,37 +55,68 @@ class Operand {
   // The row's values in the weight's float columns.
   const float* kept(int64_t row) const { return kept_ + row * weight_->float_count; }
 
-  void put_row(int64_t row, const void* data, int64_t dtype, int64_t first) const {
-    alignas(64) float span[kSpan];
+  // Takes up to a tile's rows, which follow each other in `data` from element `first` on.
+  void put_rows(int64_t row, int64_t rows, const void* data, int64_t dtype, int64_t first) const {
+    alignas(64) float spans[kTileRows][kSpan];
+    const int64_t columns = weight_->columns;
     for (int64_t column = 0; column < depth_; column += kSpan) {
-      read_floats(data, dtype, first + column, least(kSpan, weight_->columns - column), span);
-      put_span(row, column, span);
+      for (int64_t r = 0; r < rows; ++r) {
+        read_floats(data, dtype, first + r * columns + column, least(kSpan, columns - column),
+                    spans[r]);
+      }
+      put_spans(row, rows, column, spans);
     }
   }
 
-  // `span` is zero in the padding, and is used up.
-  void put_span(int64_t row, int64_t column, float* span) const {
+  // `row` starts a tile. The spans are zero in the padding, and are used up.
+  void put_spans(int64_t row, int64_t rows, int64_t column, float (*spans)[kSpan]) const {
     const int64_t count = least(kSpan, depth_ - column);
     for (int64_t i = 0; i < weight_->float_count; ++i) {
       const uint64_t place = weight_->float_columns[i] - column;
-      if (place >= uint64_t(count)) continue;
-      kept_[row * weight_->float_count + i] = span[place];
-      span[place] = 0;
+      for (int64_t r = 0; place < uint64_t(count) && r < rows; ++r) {
+        kept_[(row + r) * weight_->float_count + i] = spans[r][place];
+        spans[r][place] = 0;
+      }
     }
-    rotate(span, count, weight_->rotation);
-    if (has_codes_) return put_codes(span, count, *tile(row, column), row % kTileRows);
-    if (weight_->run_norm) round_in_place(span, count);
-    float* to = floats_ + row * stride() + column;
-    for (int i = 0; i < count; i += kLanes) store(to + i, load(span + i));
+    for (int64_t r = 0; r < rows; ++r) rotate(spans[r], count, weight_->rotation);
+    if (weight_->run_norm && count == kSpan) {
+      round_spans(row, rows, column, spans, Constant<kSpan>());
+    } else if (weight_->run_norm) {
+      round_spans(row, rows, column, spans, Variable{count});
+    }
+    for (int64_t r = 0; !has_codes_ && r < rows; ++r) {
+      with_packing(dtype_, [&](auto packing) {
+        pack<decltype(packing)>(spans[r], count,
+                                floats_ + (row + r) * stride() + column / packing.kPerLane);
+      });
+    }
   }
 
  private:
-  BITLEAN_INLINE Grid grid_of(const float* span, int64_t count) const {
-    return choose_grid<true>(span, count, float(32767 / int32_t(weight_->run_norm)));
+  struct Variable {
+    int64_t value;
+  };
+
+  // Each step waits long on the one before it, so all rows take it before any takes the next.
+  template <class Count>
+  void round_spans(int64_t row, int64_t rows, int64_t column, float (*spans)[kSpan],
+                   Count count) const {
+    const float norm_limit = float(32767 / int32_t(weight_->run_norm));
+    float peaks[kTileRows];
+    Grid grids[kTileRows];
+    for (int r = 0; r < rows; ++r) peaks[r] = peak_of(spans[r], count.value);
+    for (int r = 0; r < rows; ++r) {
+      grids[r] = choose_grid<true>(spans[r], count.value, peaks[r], norm_limit);
+    }
+    if (has_codes_) {
+      CodeTile& codes = *tile(row, column);
+      for (int r = 0; r < rows; ++r) put_codes(spans[r], count.value, grids[r], codes, r);
+    } else {
+      for (int r = 0; r < rows; ++r) round_in_place(spans[r], count.value, grids[r]);
+    }
   }
 
-  void round_in_place(float* span, int64_t count) const {
-    const Grid grid = grid_of(span, count);
+  BITLEAN_INLINE static void round_in_place(float* span, int64_t count, Grid grid) {
     for (float* group = span; group < span + count; group += kGroup) {
       Ints codes[kGroupVectors];
       encode_group(group, grid, codes);
@@ -89,8 +126,8 @@ class Operand {
     }
   }
 
-  void put_codes(const float* span, int64_t count, CodeTile& tile, int row) const {
-    const Grid grid = grid_of(span, count);
+  BITLEAN_INLINE static void put_codes(const float* span, int64_t count, Grid grid, CodeTile& tile,
+                                       int row) {
     tile.scales[row] = grid.scale;
     for (int first = 0; first < count; first += kIntegerDepth) {
       Ints sums = splat(0u);
@@ -112,7 +149,7 @@ class Operand {
   }
 
   const BitleanWeight* weight_ = nullptr;
-  int64_t depth_ = 0;
+  int64_t depth_ = 0, dtype_ = BITLEAN_FLOAT32;
   bool has_codes_ = false;
   CodeTile* tiles_ = nullptr;
   float *floats_ = nullptr, *kept_ = nullptr;

@@ -21,7 +21,7 @@ inline bool choose_float_columns(const BitleanRuntime& runtime, const BitleanRow
         const auto* from = static_cast<const decltype(type)*>(source.data) + row * columns;
         for (int64_t i = 0; i < whole; i += kLanes) raise(peaks + i, load(from + i));
         if (whole == columns) continue;
-        float tail[kGroup];
+        float tail[kSpan];
         read_floats(from, source.dtype, whole, columns - whole, tail);
         for (int i = 0; i < kGroup; i += kLanes) raise(peaks + whole + i, load(tail + i));
       }
@@ -70,7 +70,7 @@ inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& s
         value = 0;
       }
       rotate(values, depth, weight.rotation);
-      const Grid grid = choose_grid<false>(values, depth, norm_limit);
+      const Grid grid = choose_grid<false>(values, depth, peak_of(values, depth), norm_limit);
       const_cast<float*>(weight.scales)[row] = grid.scale;
       for (int64_t k = 0; k < depth; k += kGroup) {
         Ints codes[kGroupVectors];

@@ -93,19 +93,22 @@ class RoundedProduct {
 
   void add_block(const Block& block, Scratch& scratch) const {
     constexpr int64_t kStep = kPieceBytes / kPanel;
-    clear_sums(block, scratch);
     for (int64_t k = 0; k < depth_; k += kStep) {
       const int64_t depth = least(kStep, depth_ - k);
       // Rotating the result back takes its padding too.
       for (int64_t first = 0; first < round_up(block.columns, kGroup); first += kPanel) {
         const PanelSpan* piece = span_at(k, block.column + first);
-        const uintptr_t next = uintptr_t(piece + spans_);
-        Prefetcher ahead{next, next + pieces(depth, kSpan) * sizeof *piece};
+        const bool is_last = first + kPanel >= block.columns;
+        const PanelSpan* next = is_last && k + kStep < depth_
+                                    ? span_at(k + kStep, block.column)
+                                    : span_at(is_last ? 0 : k, block.column + first + kPanel);
+        Prefetcher ahead(uintptr_t(next), pieces(depth, kSpan) * sizeof *piece,
+                         pieces(block.rows, kTileRows) * depth / kGroup);
         for (int64_t row = 0; row < block.rows; row += kTileRows) {
           with_constant<kTileRows>(block.rows - row, [&](auto count) {
             int8_tile<decltype(count)::value, true>(left_.tile(block.row + row, k),
                                                     reinterpret_cast<const uint8_t*>(piece), depth,
-                                                    scratch.sums[row] + first, ahead);
+                                                    {scratch.sums[row] + first, k == 0}, ahead);
           });
         }
       }
@@ -135,8 +138,8 @@ inline int32_t rounded_linear(const BitleanRuntime& runtime, const BitleanWeight
                               const BitleanRows& input, const void* bias, void* output) {
   RoundedProduct product(runtime, weight, input.count, weight.rows);
   auto put_left = [&](int64_t first, int64_t rows) {
-    return for_each_row(runtime, rows, [&](int64_t row, int64_t) {
-      product.left().put_row(row, input.data, input.dtype, (first + row) * weight.columns);
+    return for_each_tile(runtime, rows, [&](int64_t row, int64_t count, int64_t) {
+      product.left().put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
     });
   };
   auto read_right = [&](int64_t k, int64_t row, Strip& strip) {
@@ -164,11 +167,13 @@ inline int32_t rounded_backward(const BitleanRuntime& runtime, const BitleanWeig
     exact = arena.take<ExactColumns>(least(input.count, kRowsAtOnce));
   };
   auto put_left = [&](int64_t first, int64_t rows) {
-    return for_each_row(runtime, rows, [&](int64_t row, int64_t worker) {
-      float* values = floats + worker * stride;
-      read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows, values);
-      multiply_float_columns(values, weight, exact[row]);
-      for (int64_t k = 0; k < stride; k += kSpan) product.left().put_span(row, k, values + k);
+    return for_each_tile(runtime, rows, [&](int64_t top, int64_t count, int64_t worker) {
+      product.left().put_rows(top, count, input.data, input.dtype, (first + top) * weight.rows);
+      for (int64_t row = top; weight.float_count && row < top + count; ++row) {
+        float* values = floats + worker * stride;
+        read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows, values);
+        multiply_float_columns(values, weight, exact[row]);
+      }
     });
   };
   auto read_right = [&](int64_t k, int64_t column, Strip& strip) {

@@ -76,6 +76,10 @@ BITLEAN_INLINE void with_type(int64_t dtype, const Body& body) {
 inline void read_floats(const void* data, int64_t dtype, int64_t first, int64_t count, float* to) {
   with_type(dtype, [&](auto type) {
     const auto* from = static_cast<const decltype(type)*>(data) + first;
+    if (count == kSpan) {  // the compiler would make the loop below a call of memmove
+      BITLEAN_UNROLL for (int i = 0; i < kSpan; i += kLanes) store(to + i, load(from + i));
+      return;
+    }
     const int64_t whole = count / kGroup * kGroup;
     for (int64_t i = 0; i < whole; i += kLanes) store(to + i, load(from + i));
     if (whole == count) return;

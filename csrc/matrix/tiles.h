@@ -10,20 +10,35 @@ namespace bitlean::BITLEAN_ISA {
 constexpr int kPanel = kTileVectors * kLanes;
 
 // Walks through the weights that come next, so that memory is busy while the tiles compute.
-struct Prefetcher {
-  uintptr_t next = 0, end = 0;
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  // Rows of `width` bytes, evenly over `steps` calls of `fetch`.
+  Prefetcher(uintptr_t start, int64_t width, int64_t steps, int64_t rows = 1, int64_t stride = 0)
+      : next_(start),
+        row_end_(start + width),
+        width_(width),
+        stride_(stride),
+        lines_(rows * pieces(width, 64)),
+        pace_(pieces(lines_, steps)) {}
 
-  BITLEAN_INLINE void fetch(int lines) {
-    if (next >= end) return;
-    for (int i = 0; i < lines; ++i, next += 64) __builtin_prefetch((const void*)next, 0, 2);
+  BITLEAN_INLINE void fetch() {
+    for (const int64_t later = greatest(lines_ - pace_, 0); lines_ > later; --lines_) {
+      __builtin_prefetch((const void*)next_, 0, 2);
+      if ((next_ += 64) >= row_end_) next_ = (row_end_ += stride_) - width_;
+    }
   }
+
+ private:
+  uintptr_t next_ = 0, row_end_ = 0;
+  int64_t width_ = 0, stride_ = 0, lines_ = 0, pace_ = 0;
 };
 
 // Adds the products of one group of columns, and moves `panel` past them.
 template <int kRows>
 BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t* codes,
                               const uint8_t*& panel, Prefetcher& ahead) {
-  ahead.fetch(pieces(kPanel, 4));
+  ahead.fetch();
   BITLEAN_UNROLL for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
     Ints weights[kTileVectors];
     BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] =
@@ -51,13 +66,22 @@ struct PanelSpan {
   float quads[kSpan / 4][kPanel];
 };
 
+// Where a product goes. It is small enough to be passed in registers.
+struct Sums {
+  float* data;
+  bool is_fresh;  // they count as zero, whatever is there
+  int32_t stride = kSpan;
+};
+
+alignas(64) inline constexpr float kZeros[kTileRows * kSpan] = {};
+
 // `panel` is [depth / 4][kPanel][4] codes plus 128, or PanelSpans if kHasScales. Rows of `sums` are
 // kSpan apart.
 template <int kRows, bool kHasScales = false>
 __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* panel, int64_t depth,
-                                         float* sums, Prefetcher& prefetcher) {
-  Prefetcher ahead = prefetcher;
-  for (; depth > 0; depth -= kSpan, ++tile) {
+                                         Sums sums, Prefetcher& ahead) {
+  const float* earlier = sums.is_fresh ? kZeros : sums.data;
+  for (; depth > 0; depth -= kSpan, ++tile, earlier = sums.data) {
     const int64_t groups = least(depth, kSpan) / kGroup;
     const float* scales = reinterpret_cast<const float*>(panel);
     if constexpr (kHasScales) panel += sizeof(PanelSpan::scales);
@@ -83,14 +107,13 @@ __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* pa
       }
     }
     for_each_vector<kRows>([&](int r, int v) {
-      float* sum = sums + r * kSpan + v * kLanes;
+      const int place = r * kSpan + v * kLanes;
       Floats total = signed_to_float(wide[r][v]);
       if constexpr (kHasScales) total = total * load(scales + v * kLanes);
-      store(sum, multiply_add(total, splat(tile->scales[r]), load(sum)));
+      store(sums.data + place, multiply_add(total, splat(tile->scales[r]), load(earlier + place)));
     });
     asm volatile("" ::: "memory");  // nor for the float sums
   }
-  prefetcher = ahead;
 }
 
 struct FloatRows {
@@ -98,10 +121,9 @@ struct FloatRows {
   int64_t stride;
 };
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, class Packing>
 __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int64_t depth,
-                                          float* sums, int64_t stride, Prefetcher& prefetcher) {
-  Prefetcher ahead = prefetcher;
+                                          Sums sums, Prefetcher& ahead) {
   // From zero, not from `sums`: shorter chains round less.
   Floats totals[kRows][kVectors];
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -115,34 +137,36 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
     BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats value = splat(input.data[r * input.stride + k]);
       BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
-        totals[r][v] = multiply_add(value, weights[v], totals[r][v]);
+        totals[r][v] = Packing::add_product(value, weights[v], totals[r][v]);
       }
     }
   };
   for (int64_t k = 0; k < depth;) {
-    ahead.fetch(kGroup / 4);
+    ahead.fetch();
     // Unrolled in the source, its sums would change registers from step to step, and spill.
     BITLEAN_UNROLL_BY(4) for (const int64_t end = least(k + kGroup, depth); k < end; ++k) step(k);
   }
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+    float* row = sums.data + r * sums.stride;
+    const float* earlier = sums.is_fresh ? kZeros : row;
     BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* sum = sums + r * stride + v * kLanes;
-      store(sum, load(sum) + totals[r][v]);
+      store(row + v * kLanes, load(earlier + v * kLanes) + totals[r][v]);
     }
   }
-  prefetcher = ahead;
 }
 
-// sums[rows][width] += input[rows][depth] * right[depth][width], the width in whole vectors.
-inline void add_float_product(FloatRows input, int64_t rows, FloatRows right, int64_t depth,
-                              int64_t width, float* sums, int64_t stride, Prefetcher& prefetcher) {
+// sums[rows][width] += input[rows][depth] * right[depth][width], the width in whole vectors. The
+// depth counts lanes.
+template <class Packing = Singles>
+void add_float_product(FloatRows input, int64_t rows, FloatRows right, int64_t depth, int64_t width,
+                       Sums sums, Prefetcher& ahead) {
   for (int64_t column = 0; column < width; column += kPanel) {
     with_constant<kTileVectors>(pieces(width - column, kLanes), [&](auto vectors) {
       for (int64_t row = 0; row < rows; row += kTileRows) {
         with_constant<kTileRows>(rows - row, [&](auto count) {
-          float_tile<decltype(count)::value, decltype(vectors)::value>(
+          float_tile<decltype(count)::value, decltype(vectors)::value, Packing>(
               {input.data + row * input.stride, input.stride}, {right.data + column, right.stride},
-              depth, sums + row * stride + column, stride, prefetcher);
+              depth, {sums.data + row * sums.stride + column, sums.is_fresh, sums.stride}, ahead);
         });
       }
     });

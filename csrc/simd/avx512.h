@@ -164,6 +164,24 @@ BITLEAN_INLINE Ints widen_sums(Ints sums) {
 }
 #endif
 
+#ifdef BITLEAN_BF16
+// These hold 32 bfloat16s in Floats, and take subnormal ones for zero.
+BITLEAN_INLINE Floats to_bfloat16(Floats first, Floats second) {
+  return {(__m512)_mm512_cvtne2ps_pbh(second.v, first.v)};
+}
+// Lane i gets values i and i + 16.
+BITLEAN_INLINE Floats interleave_halves(Floats a) {
+  const Ints lanes{_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)};
+  const Ints sources = lanes | (lanes + splat(16u)) << 16;
+  return from_bits({_mm512_permutexvar_epi16(sources.v, bits_of(a).v)});
+}
+BITLEAN_INLINE Floats add_pair_products(Floats a, Floats b, Floats sums) {
+  sums.v = _mm512_dpbf16_ps(sums.v, (__m512bh)a.v, (__m512bh)b.v);
+  BITLEAN_KEEP_IN_REGISTER(sums.v);
+  return sums;
+}
+#endif
+
 template <int kShift, uint16_t kMask>
 BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(p)), kShift);

@@ -58,6 +58,20 @@ inline __m256i add_quad_products(__m256i sums, __m256i a, __m256i b) {
   return _mm512_castsi512_si256(_mm512_dpbusd_epi32(wide(sums), wide(a), wide(b)));
 }
 
+inline __m512i to_bfloat16(__m512 second, __m512 first) {
+  uint32_t in[32];
+  uint16_t out[32];
+  memcpy(in, &first, 64), memcpy(in + 16, &second, 64);
+  for (int i = 0; i < 32; ++i) out[i] = (in[i] + 0x7FFF + (in[i] >> 16 & 1)) >> 16;
+  return _mm512_loadu_si512(out);
+}
+
+inline __m512 add_pair_products(__m512 sums, __m512i a, __m512i b) {
+  auto upper = [](__m512i x) { return _mm512_castsi512_ps(x & _mm512_set1_epi32(~0xFFFF)); };
+  auto lower = [](__m512i x) { return _mm512_castsi512_ps(_mm512_slli_epi32(x, 16)); };
+  return _mm512_fmadd_ps(lower(a), lower(b), _mm512_fmadd_ps(upper(a), upper(b), sums));
+}
+
 }  // namespace emulated
 
 #define _mm512_cvtepi8_epi32 emulated::convert<__m512i, int32_t, int8_t>
@@ -71,6 +85,9 @@ inline __m256i add_quad_products(__m256i sums, __m256i a, __m256i b) {
 #define _mm512_cvtps_epi32(a) \
   emulated::map_lanes<__m512i, int32_t, float>(a, [](float x, int) { return __builtin_lrintf(x); })
 #define _mm256_dpbusd_avx_epi32 emulated::add_quad_products
+#define _mm512_cvtne2ps_pbh emulated::to_bfloat16
+#undef _mm512_dpbf16_ps
+#define _mm512_dpbf16_ps(sums, a, b) emulated::add_pair_products(sums, (__m512i)a, (__m512i)b)
 #define _mm512_cvtph_ps emulated::from_halves
 #define _mm512_cvtps_ph(a, rounding) emulated::to_halves<rounding>(a)
 #define _mm512_srav_epi32 emulated::shift_signed

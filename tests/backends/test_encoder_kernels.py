@@ -11,6 +11,7 @@ from tests.tiny_models import save_encoder, sentences
 SHAPES = {
     "usual": {},
     "odd": {"hidden_size": 78, "num_attention_heads": 3, "intermediate_size": 131},
+    "heads of 64": {"hidden_size": 128, "num_attention_heads": 2},
     "wide": {"hidden_size": 288, "num_attention_heads": 4, "intermediate_size": 544},
 }
 

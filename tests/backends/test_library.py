@@ -13,7 +13,7 @@ def test_the_variables_choose_the_kernels(kernels):
 
 
 def test_a_cap_never_raises_the_instruction_set():
-    with use_kernels("NEON" if "neon-base" in INSTRUCTION_SETS else "AVX512"):
+    with use_kernels("NEON" if "neon-base" in INSTRUCTION_SETS else "AVX512BF16"):
         assert select_kernels().name == INSTRUCTION_SETS[-1]
 
 

@@ -36,6 +36,8 @@ def assert_like_reference(weight, rows, dtype=torch.float32):
             actual = forward_and_backward(weight, input, bias, grad)
         # Only the order of the sums differs, and the last rounding with it.
         limits = {"rtol": torch.finfo(dtype).eps, "atol": 1e-5 * max(inputs, outputs) ** 0.5}
+        if name == "avx512bf16" and dtype is torch.bfloat16:  # it rounds the factors too
+            limits["atol"] = 2**-6 * max(inputs, outputs) ** 0.5
         torch.testing.assert_close(
             actual, expected, **limits, msg=lambda text, name=name: name + text
         )
@@ -59,6 +61,21 @@ def test_kernels_match_the_reference(scheme, outputs, inputs, rows, dtype):
 )
 def test_sizes_that_take_several_pieces(scheme, outputs, inputs, rows):
     assert_like_reference(quantized(torch.randn(outputs, inputs), scheme), rows)
+
+
+@pytest.mark.skipif("avx512bf16" not in INSTRUCTION_SETS, reason="no bfloat16 products here")
+@pytest.mark.parametrize("scheme", ["nf4", "fp8"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (67, 127), (531, 608)])
+def test_bfloat16_products_round_the_weight_and_sum_in_float32(scheme, outputs, inputs):
+    weight = quantized(torch.randn(outputs, inputs), scheme, float_count=0)
+    rounded = weight.dequantize().bfloat16().float()
+    input, grad = torch.randn(13, inputs).bfloat16(), torch.randn(13, outputs).bfloat16()
+    with use_kernels("avx512bf16"):
+        results = forward_and_backward(weight, input, None, grad)
+    for actual, expected in zip(
+        results, (input.float() @ rounded.T, grad.float() @ rounded), strict=True
+    ):
+        torch.testing.assert_close(actual.float(), expected, rtol=2**-8, atol=1e-3)
 
 
 @pytest.mark.parametrize("changes", [{"nested": False}, {"block": 32}, {"block": 256}])

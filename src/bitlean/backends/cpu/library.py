@@ -13,9 +13,10 @@ import torch
 
 import bitlean.backends.cpu
 
-_ABI_VERSION = 3
+_ABI_VERSION = 4
 # Numbered as in api.h. "avx512" has VNNI and "neon" i8mm, which those before them have not.
-_X86, _ARM = ("avx2", "avxvnni", "avx512bw", "avx512"), ("neon-base", "neon-dot", "neon")
+_X86 = ("avx2", "avxvnni", "avx512bw", "avx512", "avx512bf16")
+_ARM = ("neon-base", "neon-dot", "neon")
 _INSTRUCTION_SETS = ("scalar", *_X86, *_ARM)
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OUT_OF_MEMORY = 1

@@ -1,0 +1,55 @@
+// How the factors of a float product lie in a vector's lanes: as they are, or as pairs of bfloat16,
+// which some processors multiply twice as fast. Either way the sums are float32.
+#pragma once
+
+#include "matrix/spans.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+struct Singles {
+  static constexpr int kPerLane = 1;
+
+  // Both take kPerLane vectors. A lane gets neighbours within them, or its own value of each.
+  BITLEAN_INLINE static Floats along(const Floats* vectors) { return *vectors; }
+  BITLEAN_INLINE static Floats across(const Floats* vectors) { return *vectors; }
+  BITLEAN_INLINE static Floats add_product(Floats a, Floats b, Floats sums) {
+    return multiply_add(a, b, sums);
+  }
+};
+
+#ifdef BITLEAN_BF16
+struct Pairs {
+  static constexpr int kPerLane = 2;
+
+  BITLEAN_INLINE static Floats along(const Floats* vectors) {
+    return to_bfloat16(vectors[0], vectors[1]);
+  }
+  BITLEAN_INLINE static Floats across(const Floats* vectors) {
+    return interleave_halves(along(vectors));
+  }
+  BITLEAN_INLINE static Floats add_product(Floats a, Floats b, Floats sums) {
+    return add_pair_products(a, b, sums);
+  }
+};
+#endif
+
+// Calls body(packing), with the one for an input of this dtype.
+template <class Body>
+BITLEAN_INLINE void with_packing([[maybe_unused]] int64_t dtype, const Body& body) {
+#ifdef BITLEAN_BF16
+  if (dtype == BITLEAN_BFLOAT16) return body(Pairs());
+#endif
+  body(Singles());
+}
+
+// `count` is a multiple of kGroup, and `to` may be `from`.
+template <class Packing>
+BITLEAN_INLINE void pack(const float* from, int64_t count, float* to) {
+  for (const float* end = from + count; from < end; to += kLanes) {
+    Floats vectors[Packing::kPerLane];
+    for (Floats& vector : vectors) vector = load(from), from += kLanes;
+    store(to, Packing::along(vectors));
+  }
+}
+
+}  // namespace bitlean::BITLEAN_ISA
