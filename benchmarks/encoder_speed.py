@@ -48,6 +48,7 @@ def plot(report, model, points):
     with report.plot("speed_against_error") as axes:
         axes.axhline(points.pop("transformers fp32")[1], color="grey", linestyle=":")
         del points["bitlean float"]
+        points.pop("transformers bf16", None)
         for name, point in points.items():
             axes.scatter(*point, s=60, color="C0" if name == "bitlean" else "grey")
             offset = -16 if name.startswith("ONNX") else 8  # it lies close to CTranslate2
@@ -93,7 +94,7 @@ def run(report, arguments):
             functions |= {n: at_its_best(runs, splitter, texts, alone) for n, runs in peers.items()}
             vectors = {n: function(texts) for n, function in functions.items()}
             calls = {n: partial(function, texts) for n, function in functions.items()}
-            times = time_in_turns(calls, rounds=7, slow=3.0, warm_ups=0, pause=0.1)
+            times = time_in_turns(calls, rounds=11, slow=3.0, warm_ups=0, pause=0.1)
             assert torch.get_num_threads() == THREADS
             tokens = sum(map(len, tokenizer(texts).input_ids))
             for contender, row in table.items():

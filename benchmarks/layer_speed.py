@@ -20,6 +20,7 @@ import bitlean
 from benchmarks.timing import beside_bitlean, milliseconds, ratio, time_in_turns
 
 SIZE = 4096
+OURS = ("int8", "nf4", "nf4, bf16")
 # Each contender goes round copies of its weight that fill the last-level cache several times.
 BYTES_IN_ROTATION = 256 << 20
 
@@ -90,6 +91,7 @@ def bare_onednn(layer):
 CONTENDERS = {
     "bitlean int8": (ours("int8"), 1, None),
     "bitlean nf4": (ours("nf4"), 0.5, None),
+    "bitlean nf4, bf16": (lambda layer: in_bf16(ours("nf4")(layer.bfloat16())), 0.5, None),
     "bitlean int8-weight": (ours("int8-weight"), 1, None),
     "bitlean fp8": (ours("fp8"), 1, None),
     "torch fp32": (lambda layer: layer, 4, "both"),
@@ -136,16 +138,16 @@ def run(report, arguments):
                 for _ in layers:
                     calls[name]()
             calls["read"] = lambda: next(memory).sum()
-        times = time_in_turns(calls, rounds=120 if rows == 1 else 31)
+        times = time_in_turns(calls, rounds=120 if rows == 1 else 61)
         for name, (_, _, against) in CONTENDERS.items():
             table[name].append(milliseconds(times[name]))
-            for scheme in ("int8", "nf4"):
-                is_rival = against in (scheme, "both")
+            for scheme in OURS:
+                is_rival = against in (scheme.partition(",")[0], "both")
                 table[name].append(ratio(times, name, f"bitlean {scheme}") if is_rival else "")
         if rows == 1:
             sizes = {"read": 1} | {n: CONTENDERS[n][1] for n in ("bitlean int8", "bitlean nf4")}
             rates = [s * SIZE**2 / statistics.median(times[n].values()) for n, s in sizes.items()]
-    over = ["Over int8", "Over nf4"]
+    over = [f"Over {scheme}" for scheme in OURS]
     report.table("One layer", ["Layer", "1 row", *over, "256 rows", *over], table.values())
     header = ["", "`torch.sum`", "bitlean int8", "bitlean nf4"]
     report.table("Reading memory", header, [["GB/s", *(f"{rate / 1e9:.1f}" for rate in rates)]])

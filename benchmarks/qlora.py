@@ -18,17 +18,18 @@ def with_adapter(model):
     torch.manual_seed(0)
     config = bitlean.lora.get_loraconfig(model, 16, 32, True, include="layers")
     model = peft.get_peft_model(model, config).train()
+    model.forward = torch.autocast("cpu", enabled=model.dtype is torch.bfloat16)(model.forward)
     return model, [param for param in model.parameters() if param.requires_grad]
 
 
-def ours(int8_matmuls):
-    model, params = with_adapter(load(BitleanConfig("nf4")))
+def ours(int8_matmuls, dtype=torch.float32):
+    model, params = with_adapter(load(BitleanConfig("nf4"), dtype))
     return bitlean.lora.use_int8_matmuls(model, int8_matmuls), bitlean.optim.AdamW8bit(params, RATE)
 
 
-def theirs(compute_dtype):
+def theirs(compute_dtype, dtype=torch.float32):
     config = BitsAndBytesConfig(**NF4, bnb_4bit_compute_dtype=compute_dtype)
-    model, params = with_adapter(load(config))
+    model, params = with_adapter(load(config, dtype))
     # On a CPU, torch's optimizer is far faster than bitsandbytes' own.
     return model, torch.optim.AdamW(params, RATE, fused=True)
 
@@ -37,8 +38,11 @@ CONTENDERS = {
     "bitlean": partial(ours, True),
     "bitlean, without use_int8_matmuls": partial(ours, False),
     "bitsandbytes, fp32": partial(theirs, torch.float32),
-    "bitsandbytes, bf16": partial(theirs, torch.bfloat16),
+    "bitsandbytes, bf16 products": partial(theirs, torch.bfloat16),
 }
+if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    CONTENDERS["bitlean, without it, all in bf16"] = partial(ours, False, torch.bfloat16)
+    CONTENDERS["bitsandbytes, all in bf16"] = partial(theirs, torch.bfloat16, torch.bfloat16)
 
 
 def step(model, optimizer, ids):

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, logging
 import bitlean
 from benchmarks import qlora
 from benchmarks.optimizer_speed import bert_shapes, build, bytes_per_weight, step_times
-from benchmarks.timing import beside_bitlean, time_in_turns
+from benchmarks.timing import beside_bitlean, speedup, time_in_turns
 
 
 class FlatLinear8bitLt(bitsandbytes.nn.Linear8bitLt):
@@ -52,7 +52,7 @@ def forward_and_backward(model, ids, labels, autocast=False):
     loss.backward()
 
 
-def bert_rows():
+def bert_times():
     exact = AutoModelForSequenceClassification.from_pretrained("bert-base-uncased").train()
     batch = torch.randint(1000, 20000, (8, 64)), torch.randint(2, (8,))
     rounded = bitlean.quantize(copy.deepcopy(exact), "int8", trainable=True)
@@ -67,17 +67,23 @@ def bert_rows():
     }
     for call in calls.values():  # a short warm-up, since some take a minute a step
         call.func(call.args[0], batch[0][:2, :16], batch[1][:2], **call.keywords)
-    times = time_in_turns(calls, rounds=9, slow=6.0, warm_ups=0)
-    return [[name, beside_bitlean(times, name)] for name in calls]
+    return time_in_turns(calls, rounds=15, slow=6.0, warm_ups=0)
 
 
-def qlora_rows():
+def qlora_times():
     ids = torch.randint(1000, 20000, (4, 128))
     calls = {name: partial(qlora.step, *make(), ids) for name, make in qlora.CONTENDERS.items()}
     for call in calls.values():
         call.func(*call.args[:2], ids[:1, :48])
-    times = time_in_turns(calls, rounds=7, slow=10.0, warm_ups=0)
-    return [[name, beside_bitlean(times, name)] for name in calls]
+    return time_in_turns(calls, rounds=9, slow=10.0, warm_ups=0)
+
+
+def report_steps(report, title, headline, times):
+    """The headline has the two fastest peers."""
+    cells = {name: beside_bitlean(times, name) for name in times}
+    report.table(title, ["", "Time"], cells.items())
+    peers = sorted((name for name in times if "bitlean" not in name), key=partial(speedup, times))
+    report.headline(headline, cells["bitlean"], {name: cells[name] for name in peers[:2]})
 
 
 def optimizer_rows():
@@ -108,11 +114,14 @@ def run(report, arguments):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch._dynamo.config.recompile_limit = 64
-    times = report.table("bert-base, forward and backward", ["", "Time"], bert_rows())
-    peers = {name: times[name]["Time"] for name in ("torch fp32", "bitsandbytes int8")}
-    report.headline("bert-base in int8, forward and backward", times["bitlean"]["Time"], peers)
-    times = report.table("SmolLM2-135M, a QLoRA step", ["", "Time"], qlora_rows())
-    peers = {"bitsandbytes": times["bitsandbytes, fp32"]["Time"]}
-    report.headline("A QLoRA step, with `use_int8_matmuls`", times["bitlean"]["Time"], peers)
+    report_steps(
+        report,
+        "bert-base, forward and backward",
+        "bert-base in int8, forward and backward",
+        bert_times(),
+    )
+    report_steps(
+        report, "SmolLM2-135M, a QLoRA step", "A QLoRA step, with `use_int8_matmuls`", qlora_times()
+    )
     header = ["Optimizer", "bitlean", "torch, 32 bits", "torchao", "bitlean's bytes per weight"]
     report.table("The further optimizers", header, optimizer_rows())
