@@ -51,7 +51,11 @@ endfunction()
 set(matrix_kernels csrc/matrix/matrix_kernels.cpp)
 set(all_kernels csrc/optimizer/optimizer_kernels.cpp ${matrix_kernels})
 
-add_instruction_set(scalar scalar.h "${all_kernels}")
+# Few processors run the scalar kernels, and fully unrolled they would take half of the build's time.
+add_instruction_set(scalar scalar.h "${all_kernels}" -DBITLEAN_QUICK_BUILD)
+if(NOT BITLEAN_NATIVE_TESTS)
+  target_compile_options(kernels_scalar PRIVATE -O2)
+endif()
 set(processor ${CMAKE_SYSTEM_PROCESSOR})
 if(CMAKE_OSX_ARCHITECTURES)
   set(processor ${CMAKE_OSX_ARCHITECTURES})

@@ -11,7 +11,7 @@
 #define BITLEAN_UNROLL_BY(count) BITLEAN_PRAGMA(GCC unroll count)
 #endif
 
-// Builds for tests compile several times as fast without these.
+// Without these, the kernels compile several times as fast.
 #ifdef BITLEAN_QUICK_BUILD
 #define BITLEAN_INLINE inline
 #define BITLEAN_UNROLL
