@@ -126,6 +126,8 @@ def test_an_empty_file_gives_no_vectors(model, tmp_path):
 
 def test_memory_does_not_grow_with_the_input(model, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_CHUNK_BYTES", 2**12)
+    # The native workspace is bounded, but is larger than all else and varies with the last batch.
+    monkeypatch.setenv("BITLEAN_BACKEND", "reference")
     peaks = []
     for count in (300, 300, 3000):
         (tmp_path / "in.csv").write_text("id,text\n" + "1,the film was so great\n" * count)

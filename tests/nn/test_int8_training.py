@@ -107,15 +107,18 @@ def test_a_real_architecture_converges_as_in_float(model_type):
         {"hidden_size": 192, "intermediate_size": 192, "head_dim": 96, "is_decoder": True}
     )
     exact = transformers.AutoModelForCausalLM.from_config(config).eval()
-    losses = []
+    curves = []
     for model in (bitlean.quantize(copy.deepcopy(exact), trainable=True), exact):
         optimizer = bitlean.optim.AdamW8bit(model.parameters(), 1e-3)
         ids = torch.randint(4, 12, (8, 16), generator=torch.Generator().manual_seed(0))
-        for _ in range(25):
+        curves.append([])
+        for _ in range(40):
             optimizer.zero_grad()
             (loss := model(ids, labels=ids).loss).backward()
             optimizer.step()
-        losses.append(loss.item())
-    assert losses[1] < 1
-    assert losses[0] != losses[1]
-    assert losses[0] == pytest.approx(losses[1], rel=0.1)
+            curves[-1].append(loss.item())
+    rounded, unrounded = curves
+    assert rounded[-1] < 0.15
+    assert rounded != unrounded
+    # A single step's loss has bumps that move with the last bits of a sum.
+    assert sum(rounded) == pytest.approx(sum(unrounded), rel=0.02)
