@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 # Idle threads must not spin, since the workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 CHECK_FLAGS := -O1 -DBITLEAN_QUICK_BUILD
+# Few of the installed modules are ever imported, and those are compiled once, at first use.
+unexport PYTHONDONTWRITEBYTECODE
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
 TORCH ?= torch==2.13.0
 # Those that have a floor in pyproject.toml and can be at it together.
 OLDEST = $(shell grep -oE '(torch|numpy|ml_dtypes|transformers|peft|accelerate)>=[0-9.]+' pyproject.toml | tr '>' '=')
@@ -47,7 +50,7 @@ gpu-check:
 		HF_HUB_OFFLINE=1 timeout 240 $(PYTHON) -u -m benchmarks gpu_speed && exit $$tests; \
 	} 2>&1 | tee gpu-report.md'
 
-# For x86 CPUs without AVX-512. Needs SIMDe's headers (Debian: libsimde-dev).
+# For the x86 instruction sets that this CPU lacks. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512:
 	$(call build_checks,emulated,,-DBITLEAN_EMULATE_AVX512=ON)
 	build/emulated/check_kernels 5
@@ -80,11 +83,11 @@ install: $(VENV)/.installed
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH) scikit-build-core cmake ninja
+	$(PIP_INSTALL) $(TORCH) scikit-build-core cmake ninja
 	touch $@
 
 # Without isolation, the build folder is reused and only changed sources are compiled.
 $(VENV)/.installed: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP_INSTALL) --no-build-isolation \
 		--editable ".[$(EXTRAS)]" $(TORCH)
 	touch $@

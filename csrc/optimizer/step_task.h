@@ -134,10 +134,11 @@ void run_typed_task(const StepContext& context, const Task& task) {
   });
   constexpr bool kHasState = Rule::kSlots > 0;
   constexpr bool kAlways = Rule::kIsNibblePair;  // its floats are Adam's
+  constexpr bool kPlain = kLanes > 1;            // the scalar kernels do not repay a second copy
   const BlockKernel kernels[2][2] = {
-      {BlockStep<Rule, Weight, kAlways, false>::run, BlockStep<Rule, Weight, kAlways, true>::run},
+      {BlockStep<Rule, Weight, kAlways, false>::run, BlockStep<Rule, Weight, kAlways, kPlain>::run},
       {BlockStep<Rule, Weight, kHasState, false>::run,
-       BlockStep<Rule, Weight, kHasState, true>::run}};
+       BlockStep<Rule, Weight, kHasState, kPlain>::run}};
   const BlockKernel kernel = kernels[quantized][is_plain(context)];
   BlockWalker<Weight>(context, kernel, Rule::kSlots, value_sizes).walk(task);
 }
