@@ -67,6 +67,10 @@ class NibbleDecoder {
     return kWholeGroups ? block_scale(index(row, column)) : splat(1.0f);
   }
 
+  bool has_one_scale_per(int64_t columns) const {
+    return weight_.columns % columns == 0 && int64_t(1) << weight_.block_shift >= columns;
+  }
+
  private:
   BITLEAN_INLINE uint64_t index(int64_t row, int64_t column) const {
     return (weight_.first_row + row) * weight_.columns + column;

@@ -7,29 +7,39 @@ namespace bitlean::BITLEAN_ISA {
 
 constexpr int kFewRows = 4;
 
-template <int kRows, class Decoder>
+// kStep columns share a scale.
+template <int kRows, int kStep = kGroup, class Decoder>
 void dot_rows(const Operand& input, const Decoder& decoder, int64_t depth, const Block& block,
               float (*sums)[kSpan]) {
+  // Working out a block's scale costs as much as looking up a group, so take two at a time
+  // while they fit in the registers.
+  if constexpr (!Decoder::kScalesRows && kStep == kGroup && kRows * kGroupVectors <= 8) {
+    if (decoder.has_one_scale_per(2 * kGroup))
+      return dot_rows<kRows, 2 * kGroup>(input, decoder, depth, block, sums);
+  }
   // Enough separate sums to hide the latency of adding to one.
   constexpr int kChains = !Decoder::kScalesRows ? 1 : least(kGroupVectors, kRows > 2 ? 2 : 4);
+  constexpr int kVectors = kStep / kLanes;
   const float* inputs = input.floats(0);
   const int64_t stride = input.stride();
   for (int64_t row = block.column; row < block.column + block.columns; ++row) {
     Floats totals[kRows][kChains] = {};
-    for (int64_t k = 0; k < depth; k += kGroup) {
+    for (int64_t k = 0; k < depth; k += kStep) {
       __builtin_prefetch((const void*)(uintptr_t(decoder.address(row, k)) + 2048));
-      Floats weights[kGroupVectors];
-      decoder.decode(row, k, weights);
+      Floats weights[kVectors];
+      BITLEAN_UNROLL for (int i = 0; i < kStep; i += kGroup) {
+        decoder.decode(row, k + i, weights + i / kLanes);
+      }
       BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
         const float* values = inputs + r * stride + k;
         if constexpr (Decoder::kScalesRows) {
-          BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+          BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
             Floats& total = totals[r][v % kChains];
             total = multiply_add(weights[v], load(values + v * kLanes), total);
           }
         } else {
           Floats sum = weights[0] * load(values);
-          BITLEAN_UNROLL for (int v = 1; v < kGroupVectors; ++v) {
+          BITLEAN_UNROLL for (int v = 1; v < kVectors; ++v) {
             sum = multiply_add(weights[v], load(values + v * kLanes), sum);
           }
           totals[r][0] = multiply_add(sum, decoder.scale(row, k), totals[r][0]);

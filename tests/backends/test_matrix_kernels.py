@@ -79,9 +79,10 @@ def test_bfloat16_products_round_the_weight_and_sum_in_float32(scheme, outputs, 
 
 
 @pytest.mark.parametrize("changes", [{"nested": False}, {"block": 32}, {"block": 256}])
-def test_other_blocks(changes):
-    for rows in (2, 9):
-        assert_like_reference(quantized(torch.randn(21, 96), "nf4", **changes), rows)
+@pytest.mark.parametrize("inputs", [96, 192])
+def test_other_blocks(changes, inputs):
+    for rows in (1, 2, 4, 9):
+        assert_like_reference(quantized(torch.randn(21, inputs), "nf4", **changes), rows)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
