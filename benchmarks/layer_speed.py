@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import statistics
+from unittest import mock
 
 import bitsandbytes as bnb
 import torch
@@ -17,7 +18,7 @@ from torchao.quantization import (
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
 
 import bitlean
-from benchmarks.timing import beside_bitlean, milliseconds, ratio, time_in_turns
+from benchmarks.timing import beside_bitlean, milliseconds, ratio, speedup, time_in_turns
 
 SIZE = 4096
 OURS = ("int8", "nf4", "nf4, bf16")
@@ -43,6 +44,14 @@ def bnb_layer(layer, make):
 
 def bnb_int8(layer):
     return bnb_layer(layer, lambda *sizes: bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False))
+
+
+def bnb_int8_by_floats(layer):
+    """As it multiplies on AVX2. On AVX-512 it takes torch._int_mm, which is slow without VNNI."""
+    theirs = bnb_int8(layer)
+    return Call(
+        mock.patch("torch._int_mm", lambda a, b: (a.float() @ b.float()).int())(theirs.forward)
+    )
 
 
 def bnb_nf4(dtype):
@@ -98,6 +107,7 @@ CONTENDERS = {
     "torch bf16": (lambda layer: in_bf16(layer.bfloat16()), 2, "both"),
     "oneDNN int8, bare": (bare_onednn, 1, "int8"),
     "bitsandbytes int8": (bnb_int8, 1, "int8"),
+    "bitsandbytes int8, float product": (bnb_int8_by_floats, 1, "int8"),
     "torchao int8, compiled": (
         torchao_int8(Int8DynamicActivationInt8WeightConfig, torch.float32),
         1,
@@ -152,6 +162,8 @@ def run(report, arguments):
     header = ["", "`torch.sum`", "bitlean int8", "bitlean nf4"]
     report.table("Reading memory", header, [["GB/s", *(f"{rate / 1e9:.1f}" for rate in rates)]])
     times["bitlean"] = times["bitlean int8"]
-    peers = {"bare oneDNN": "oneDNN int8, bare", "bitsandbytes": "bitsandbytes int8"}
+    routes = [name for name in times if name.startswith("bitsandbytes int8")]
+    fastest = min(routes, key=lambda name: speedup(times, name))
+    peers = {"bare oneDNN": "oneDNN int8, bare", "bitsandbytes": fastest}
     peers = {label: beside_bitlean(times, name) for label, name in peers.items()}
     report.headline("An int8 layer on 256 rows", milliseconds(times["bitlean"]), peers)
