@@ -125,19 +125,19 @@ def test_an_empty_file_gives_no_vectors(model, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_input(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 2**12)
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 2**15)
     # The native workspace is bounded, but is larger than all else and varies with the last batch.
     monkeypatch.setenv("BITLEAN_BACKEND", "reference")
-    peaks = []
-    for count in (300, 300, 3000):
-        (tmp_path / "in.csv").write_text("id,text\n" + "1,the film was so great\n" * count)
+    file, peaks = tmp_path / "in.csv", []
+    for count in (1, 500, 10_500):
+        file.write_text("id,text\n" + f"1,so {'great' * 50}\n" * count)
         tracemalloc.start()
-        assert (
-            run("embed", model, tmp_path / "in.csv", "-o", tmp_path / "o.npy", "--overwrite") == 0
-        )
+        assert run("embed", model, file, "-o", tmp_path / "o.npy", "--overwrite") == 0
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.1 * peaks[1]
+    # Keeping the further texts, or their vectors, would take 2.5 MB. Python's own caches fill up
+    # by as much as 0.3 MB, depending on what ran before.
+    assert peaks[2] - peaks[1] < 1_000_000
 
 
 @pytest.mark.parametrize(
