@@ -22,21 +22,14 @@ struct NoiseTable {
 };
 inline constexpr NoiseTable kNoiseTable;
 
-// The random bits of one block's elements, for one addition a vector.
-class Noise {
- public:
-  BITLEAN_INLINE Noise(uint32_t first_index, uint32_t seed, uint32_t phase) {
-    const uint32_t key = hash(first_index + seed * 0x85EBCA77);
-    window_ = kNoiseTable.words + key % kBlockSize;
-    offset_ = splat(key + phase);
-  }
+BITLEAN_INLINE uint32_t noise_key(uint32_t first_index, uint32_t seed) {
+  return hash(first_index + seed * 0x85EBCA77);
+}
 
-  BITLEAN_INLINE Ints at(int i) const { return load(window_ + i) + offset_; }
-
- private:
-  const uint32_t* window_;
-  Ints offset_;
-};
+// The random bits of a block's elements from `i` on, for one addition a vector.
+BITLEAN_INLINE Ints noise(uint32_t key, uint32_t phase, int i) {
+  return load(kNoiseTable.words + key % kBlockSize + i) + splat(key + phase);
+}
 
 BITLEAN_INLINE Floats with_plain_nan(Floats x) {
   return select(is_nan(x), from_bits(splat(0x7FC00000u)), x);

@@ -189,33 +189,7 @@ struct NibblePair {
   static BITLEAN_INLINE Ints code_of(int slot, Ints byte) {
     return slot ? byte & splat(15u) : signed_shift(byte, 4);
   }
-
-  // Both slots get the bytes, since a caller may hold a copy for each.
-  static BITLEAN_INLINE void encode(const High& high, const Low& low,
-                                    const float (*values)[kBlockSize], const Noise& noise,
-                                    int count, void* const* codes) {
-    for (int i = 0; i < count; i += kGroup) {
-      Ints group[kGroup / kLanes];
-      for (int j = i; j < i + kGroup; j += kLanes) {
-        group[(j - i) / kLanes] = high.encode(load(values[0] + j), noise.at(j)) << 4 |
-                                  low.encode(load(values[1] + j), noise.at(j));
-      }
-      for (int slot = 0; slot < 2; ++slot)
-        store_group(static_cast<int8_t*>(codes[slot]) + i, group);
-    }
-  }
+  static BITLEAN_INLINE Ints byte_of(Ints high, Ints low) { return high << 4 | low; }
 };
-
-template <class Coder>
-BITLEAN_INLINE void encode_block(const Coder& coder, const float* values, const Noise& noise,
-                                 int count, typename Coder::Code* codes) {
-  for (int i = 0; i < count; i += kGroup) {
-    Ints group[kGroup / kLanes];
-    for (int j = 0; j < kGroup; j += kLanes) {
-      group[j / kLanes] = coder.encode(load(values + i + j), noise.at(i + j));
-    }
-    store_group(codes + i, group);
-  }
-}
 
 }  // namespace bitlean::BITLEAN_ISA

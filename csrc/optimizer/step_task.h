@@ -6,7 +6,7 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-using BlockKernel = void (*)(const StepContext&, const Block&);
+using BlockKernel = void (*)(const StepContext&, const BlockRun&);
 
 // Calls copy(position in the block, offset in the tensor) for `count` elements in logical order.
 template <class Copy>
@@ -42,43 +42,47 @@ class BlockWalker {
       : context_(context), job_(context.job), kernel_(kernel), slots_(slots), sizes_(value_sizes) {}
 
   void walk(const Task& task) const {
-    const int64_t blocks_per_row = (job_.row_length + kBlockSize - 1) / kBlockSize;
-    int64_t column = task.first_block % blocks_per_row * kBlockSize;
-    Block block{};
-    block.first_index = task.first_block / blocks_per_row * job_.row_length + column;
-    for (block.number = task.first_block; block.number < task.end_block; ++block.number) {
-      block.count = int(smaller<int64_t>(kBlockSize, job_.row_length - column));
-      if (job_.geometry || block.count % kGroup) {
-        step_through_buffers(block);
+    const int64_t length = job_.row_length, blocks_per_row = (length + kBlockSize - 1) / kBlockSize;
+    for (int64_t number = task.first_block; number < task.end_block;) {
+      const int64_t row = number / blocks_per_row, column = number % blocks_per_row * kBlockSize;
+      const int64_t first_index = row * length + column;
+      const int64_t ragged = length % kGroup ? (row + 1) * blocks_per_row - 1 : task.end_block;
+      if (job_.geometry || number == ragged) {
+        const int count = int(smaller<int64_t>(kBlockSize, length - column));
+        step_through_buffers({number++, first_index, count});
       } else {
-        step_in_place(block);
+        const int64_t end = smaller(ragged, task.end_block);
+        step_in_place({{}, {}, {}, {}, number, end, first_index, column, length});
+        number = end;
       }
-      block.first_index += block.count;
-      column += block.count;
-      if (column == job_.row_length) column = 0;
     }
   }
 
  private:
-  char* values_of(int slot, const Block& block) const {
-    return static_cast<char*>(job_.slots[slot].values) + block.first_index * sizes_[slot];
+  struct Block {
+    int64_t number, first_index;
+    int count;
+  };
+
+  char* values_at(int slot, int64_t index) const {
+    return static_cast<char*>(job_.slots[slot].values) + index * sizes_[slot];
   }
 
-  void step_in_place(Block& block) const {
-    block.param = static_cast<Weight*>(job_.param) + block.first_index;
-    block.grad = static_cast<const Weight*>(job_.grad) + block.first_index;
-    if (job_.gate) block.gate = static_cast<const Weight*>(job_.gate) + block.first_index;
-    for (int s = 0; s < slots_; ++s) block.values[s] = values_of(s, block);
-    kernel_(context_, block);
+  void step_in_place(BlockRun run) const {
+    run.param = static_cast<Weight*>(job_.param) + run.first_index;
+    run.grad = static_cast<const Weight*>(job_.grad) + run.first_index;
+    if (job_.gate) run.gate = static_cast<const Weight*>(job_.gate) + run.first_index;
+    for (int s = 0; s < slots_; ++s) run.values[s] = values_at(s, run.first_index);
+    kernel_(context_, run);
   }
 
   // The padding is zeros, which no rule turns into state and no grid takes notice of.
   void step_through_buffers(const Block& block) const {
     alignas(64) Weight param[kBlockSize], grad[kBlockSize], gate[kBlockSize];
     alignas(64) char values[BITLEAN_MAX_SLOTS][kBlockSize * sizeof(float)];
-    Block padded = block;
-    padded.count = (block.count + kGroup - 1) / kGroup * kGroup;
-    const int last_group = padded.count - kGroup;
+    const int last_group = (block.count - 1) / kGroup * kGroup;
+    BlockRun padded{
+        {}, {}, {}, {}, block.number, block.number + 1, block.first_index, 0, last_group + kGroup};
 
     auto gather = [&](Weight* buffer, const void* tensor, Operand operand) {
       memset(buffer + last_group, 0, kGroup * sizeof(Weight));
@@ -92,7 +96,8 @@ class BlockWalker {
     if (job_.gate) padded.gate = gather(gate, job_.gate, kGrad);
     for (int s = 0; s < slots_; ++s) {
       memset(values[s] + last_group * sizes_[s], 0, kGroup * sizeof(float));
-      padded.values[s] = memcpy(values[s], values_of(s, block), block.count * sizes_[s]);
+      padded.values[s] =
+          memcpy(values[s], values_at(s, block.first_index), block.count * sizes_[s]);
     }
 
     kernel_(context_, padded);
@@ -101,7 +106,7 @@ class BlockWalker {
     Weight* const tensor = static_cast<Weight*>(job_.param);
     for_each_element(block, kParam, [&](int i, int64_t offset) { tensor[offset] = param[i]; });
     for (int s = 0; s < slots_; ++s) {
-      memcpy(values_of(s, block), values[s], block.count * sizes_[s]);
+      memcpy(values_at(s, block.first_index), values[s], block.count * sizes_[s]);
     }
   }
 

@@ -100,14 +100,18 @@ BITLEAN_INLINE void store(Float16* p, Floats a) {
   store_32_bytes(p, _mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Packing works within quarters of a register, so a shuffle puts the bytes in order.
+BITLEAN_INLINE void store_packed_bytes(void* p, __m512i bytes) {
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+  store_32_bytes(p, _mm512_castsi512_si256(_mm512_permutexvar_epi32(order, bytes)));
+}
 BITLEAN_INLINE void store_group(int8_t* p, const Ints* a) {
-  _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(a[0].v));
-  _mm_storeu_si128((__m128i*)p + 1, _mm512_cvtepi32_epi8(a[1].v));
+  const __m512i words = _mm512_packs_epi32(a[0].v, a[1].v);
+  store_packed_bytes(p, _mm512_packs_epi16(words, words));
 }
 BITLEAN_INLINE void store_group(uint8_t* p, const Ints* a) {
-  const __m512i zero = _mm512_setzero_si512();
-  const Ints clamped[] = {{_mm512_max_epi32(a[0].v, zero)}, {_mm512_max_epi32(a[1].v, zero)}};
-  store_group((int8_t*)p, clamped);
+  const __m512i words = _mm512_packs_epi32(a[0].v, a[1].v);
+  store_packed_bytes(p, _mm512_packus_epi16(words, words));
 }
 BITLEAN_INLINE void store_group(int16_t* p, const Ints* a) {
   store_32_bytes(p, _mm512_cvtepi32_epi16(a[0].v));

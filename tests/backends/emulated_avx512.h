@@ -89,8 +89,10 @@ inline __m512 add_pair_products(__m512 sums, __m512i a, __m512i b) {
 #undef _mm512_dpbf16_ps
 #define _mm512_dpbf16_ps(sums, a, b) emulated::add_pair_products(sums, (__m512i)a, (__m512i)b)
 #define _mm512_cvtph_ps emulated::from_halves
+#undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(a, rounding) emulated::to_halves<rounding>(a)
 #define _mm512_srav_epi32 emulated::shift_signed
+#undef _mm512_srai_epi32
 #define _mm512_srai_epi32(a, n) emulated::shift_signed(a, _mm512_set1_epi32(n))
 #define _mm512_reduce_add_epi32(a) emulated::reduce(a, [](auto x, auto y) { return x + y; })
 #define _mm512_reduce_max_epu32(a) emulated::reduce(a, [](auto x, auto y) { return x > y ? x : y; })

@@ -39,7 +39,7 @@ Floats awkward_gradient(int64_t count, int64_t dtype, int step) {
 Floats run(const BitleanRuntime& runtime, const Rule& rule, int64_t storage, int64_t dtype,
            bool has_options) {
   const int64_t rows = storage == BITLEAN_BLOCKWISE ? one_of({1, 3}) : 1;
-  const int64_t length = one_of({1, 31, 64, 255, 300, 513}), count = rows * length;
+  const int64_t length = one_of({1, 31, 64, 255, 288, 300, 513}), count = rows * length;
   const int64_t gap = has_options ? one_of({1, 2}) : 1, geometry[] = {1, count, gap, 1};
   const int64_t blocks = storage == BITLEAN_TENSORWISE ? 1 : rows * ((length + 255) / 256);
   Bytes param = to_bytes(normal((count - 1) * gap + 1), dtype);
