@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bitlean
 from bitlean import optim
+from bitlean.backends.gloo import pause_at_exit
 from bitlean.optim.shards import gathered, whole
 from tests.helpers import assert_same, use_threads
 from tests.processes import run_ranks
@@ -178,6 +179,7 @@ def test_two_ranks_train_as_one_and_their_checkpoint_resumes_on_one_and_three(tm
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
+    pause_at_exit()
     {"save": save, "resume": resume}[sys.argv[1]](sys.argv[2])
     distributed.barrier()
     distributed.destroy_process_group()

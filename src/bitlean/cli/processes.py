@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import distributed
 
+from bitlean.backends.gloo import pause_at_exit
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", "0")) if count() > 1 else 0
@@ -22,6 +24,7 @@ def joined(device: torch.device) -> Iterator[None]:
         yield
         return
     distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    pause_at_exit()
     try:
         yield
     finally:

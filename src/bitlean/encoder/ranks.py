@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from bitlean.backends.encoder import Batch
+from bitlean.backends.gloo import pause_at_exit
 from bitlean.encoder.mapping import Mapping
 
 # A rank that dies is noticed at once. This is for one that is stuck, or slow to load.
@@ -54,6 +55,7 @@ class Ranks:
         # Its own group, so that the program's collectives and ours cannot be taken for each other.
         self._group = distributed.new_group(timeout=_PATIENCE)
         self._lock = threading.Lock()
+        pause_at_exit()
 
     def _gather(self, values: Tensor) -> list[Tensor]:
         everyone = [torch.empty_like(values) for _ in range(self.mapping.world_size)]
