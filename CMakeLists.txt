@@ -27,13 +27,15 @@ include_directories(csrc)
 # The compiler must not fuse multiply-adds: optimizers and quantizers give the same bits everywhere.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 
-set(shared_sources csrc/dispatch.cpp csrc/processor.cpp csrc/optimizer/optimizer_tasks.cpp)
+set(shared_sources
+  csrc/crew.cpp csrc/dispatch.cpp csrc/processor.cpp csrc/optimizer/optimizer_tasks.cpp)
 add_library(bitlean MODULE ${shared_sources})
 set_target_properties(bitlean PROPERTIES PREFIX "lib" SUFFIX ".so")
 set(binaries bitlean)
 if(BITLEAN_NATIVE_TESTS)
   file(GLOB test_sources tests/native/*.cpp)
   add_executable(check_kernels ${shared_sources} ${test_sources})
+  target_link_libraries(check_kernels PRIVATE -pthread)
   list(APPEND binaries check_kernels)
 endif()
 

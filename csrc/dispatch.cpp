@@ -1,5 +1,7 @@
 #include "dispatch.h"
 
+#include "crew.h"
+
 namespace bitlean {
 
 const OptimizerKernels& optimizer_kernels_for([[maybe_unused]] int32_t isa) {
@@ -75,6 +77,11 @@ int32_t bitlean_panel_width(const BitleanRuntime* runtime) {
 
 int32_t bitlean_encode(const BitleanRuntime* runtime, const BitleanEncoder* encoder,
                        const BitleanBatch* batch, void* workspace, int64_t* bytes) {
-  return bitlean::matrix_kernels_for(runtime->isa)
-      .encode(*runtime, *encoder, *batch, workspace, *bytes);
+  auto encode = [&](const BitleanRuntime& threads) {
+    return bitlean::matrix_kernels_for(runtime->isa)
+        .encode(threads, *encoder, *batch, workspace, *bytes);
+  };
+  // A sum over ranks calls back into torch, and waits for other processes.
+  return encoder->sum_over_ranks ? encode(*runtime)
+                                 : bitlean::with_crew(*runtime, std::cref(encode));
 }

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 
 namespace {
 
@@ -11,9 +12,17 @@ std::vector<int32_t> instruction_sets;
 int comparisons = 0;
 
 // Each worker in turn, the last first: it shows up a worker's buffers that are too few.
-int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
-                     void* context) {
+int32_t in_turn(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                void* context) {
   for (int64_t i = end - 1; i >= begin; --i) body(i, i + 1, context);
+  return 0;
+}
+
+int32_t at_once(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                void* context) {
+  std::vector<std::thread> threads;
+  for (int64_t i = begin; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
+  for (std::thread& thread : threads) thread.join();
   return 0;
 }
 
@@ -66,8 +75,9 @@ void require_ok(int32_t status) {
 void compare(const std::string& name, float tolerance,
              const std::function<Floats(const BitleanRuntime&)>& work) {
   const int32_t threads = one_of({1, 3});
+  const BitleanParallelFor parallel_for = comparisons % 2 ? at_once : in_turn;
   const std::mt19937 start = generator;
-  const Floats expected = work({parallel_for, threads, BITLEAN_SCALAR});
+  const Floats expected = work({in_turn, threads, BITLEAN_SCALAR});
   float peak = 0;
   for (float value : expected)
     peak = std::isfinite(value) ? std::fmax(peak, std::fabs(value)) : peak;
