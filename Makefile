@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 # Idle threads must not spin, since the workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 CHECK_FLAGS := -O1 -DBITLEAN_QUICK_BUILD
+SANITIZE := -O0 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all
 # Few of the installed modules are ever imported, and those are compiled once, at first use.
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
@@ -52,7 +53,7 @@ gpu-check:
 
 # For the x86 instruction sets that this CPU lacks. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512:
-	$(call build_checks,emulated,,-DBITLEAN_EMULATE_AVX512=ON)
+	$(call build_checks,emulated,$(SANITIZE),-DBITLEAN_EMULATE_AVX512=ON)
 	build/emulated/check_kernels 5
 
 # Needs a cross-compiler and an emulator (Debian: g++-aarch64-linux-gnu, qemu-user).
@@ -63,7 +64,7 @@ test-aarch64:
 	qemu-aarch64 -cpu cortex-a53 build/aarch64/check_kernels 1
 
 test-sanitizers:
-	$(call build_checks,sanitized,-O0 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+	$(call build_checks,sanitized,$(SANITIZE))
 	build/sanitized/check_kernels
 
 # From an sdist's wheel, from git, and without a compiler. The last two take what is committed.
