@@ -39,7 +39,7 @@ void apply_terms(const ColumnTerms& terms, const float* kept, int64_t float_coun
                  float (*spans)[kSpan]) {
   for (int first = 0; first < columns; first += 2 * kLanes) {
     Floats values[kRows][2];
-    auto each = [&](const auto& body) __attribute__((always_inline)) {
+    auto each = [&](const auto& body) BITLEAN_INLINE_LAMBDA {
       BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
         body(values[r][0], r, first), body(values[r][1], r, first + kLanes);
       }

@@ -62,7 +62,7 @@ void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Bloc
   constexpr int kWidth = greatest(kPanel, kGroup), kDepth = kPieceBytes / 4 / kWidth * kPerLane;
   Prefetcher none;
   with_decoder(weight, [&](const auto& decoder) {
-    auto lay_out = [&](int64_t row, int64_t column, float* to) __attribute__((always_inline)) {
+    auto lay_out = [&](int64_t row, int64_t column, float* to) BITLEAN_INLINE_LAMBDA {
       Floats vectors[kGroupVectors][kPerLane];
       BITLEAN_UNROLL for (int i = 0; i < kPerLane; ++i) {
         Floats group[kGroupVectors] = {};

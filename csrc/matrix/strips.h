@@ -158,7 +158,7 @@ class Columns {
   template <int kSize>
   Ints rotate() const {
     Ints peaks = splat(0u);
-    auto normalize = [&](Floats x) __attribute__((always_inline)) {
+    auto normalize = [&](Floats x) BITLEAN_INLINE_LAMBDA {
       x = x * splat(normalizer_of(kSize));
       peaks = max(peaks, magnitude_bits(x));
       return x;

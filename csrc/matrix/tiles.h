@@ -86,7 +86,7 @@ __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* pa
     const float* scales = reinterpret_cast<const float*>(panel);
     if constexpr (kHasScales) panel += sizeof(PanelSpan::scales);
     Ints totals[kRows][kTileVectors];
-    auto start = [&](int64_t group) __attribute__((always_inline)) {
+    auto start = [&](int64_t group) BITLEAN_INLINE_LAMBDA {
       for_each_vector<kRows>([&](int r, int v) {
         totals[r][v] = splat(kSumsHaveOffset ? tile->starts[r][group] : 0);
       });
@@ -129,7 +129,7 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
     BITLEAN_UNROLL for (Floats& total : totals[r]) total = splat(0.0f);
   }
-  auto step = [&](int64_t k) __attribute__((always_inline)) {
+  auto step = [&](int64_t k) BITLEAN_INLINE_LAMBDA {
     Floats weights[kVectors];
     BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
       weights[v] = load(panel.data + k * panel.stride + v * kLanes);

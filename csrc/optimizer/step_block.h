@@ -4,8 +4,6 @@
 
 #include "optimizer/update_rules.h"
 
-#define BITLEAN_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace bitlean::BITLEAN_ISA {
 
 // Blocks that follow each other in memory. Each is a multiple of kGroup elements.

@@ -14,9 +14,11 @@
 // Without these, the kernels compile several times as fast.
 #ifdef BITLEAN_QUICK_BUILD
 #define BITLEAN_INLINE inline
+#define BITLEAN_INLINE_LAMBDA
 #define BITLEAN_UNROLL
 #else
 #define BITLEAN_INLINE inline __attribute__((always_inline))
+#define BITLEAN_INLINE_LAMBDA __attribute__((always_inline))
 #define BITLEAN_UNROLL BITLEAN_UNROLL_BY(16)
 #endif
 
