@@ -1,5 +1,7 @@
 """Every instruction set gives the reference's bits. Each run is left to itself, so drift shows."""
 
+from functools import lru_cache
+
 import pytest
 import torch
 from hypothesis import given
@@ -38,6 +40,13 @@ def awkward_gradient(shape, generator, step):
     return grad * (step != 0 or len(shape) != 2)
 
 
+@lru_cache(maxsize=4)
+def weights_and_gradients(shapes, steps):
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(shape, generator=generator) for shape in shapes]
+    return weights, [[awkward_gradient(shape, generator, s) for shape in shapes] for s in steps]
+
+
 def outcome(
     kernels,
     variant,
@@ -48,16 +57,13 @@ def outcome(
     device="cpu",
     steps=range(6),
 ):
-    generator = torch.Generator().manual_seed(0)
-    params = [
-        torch.nn.Parameter(layout(torch.randn(shape, generator=generator).to(device, dtype)))
-        for shape in shapes
-    ]
+    weights, gradients = weights_and_gradients(tuple(map(tuple, shapes)), steps)
+    params = [torch.nn.Parameter(layout(weight.to(device, dtype, copy=True))) for weight in weights]
     with use_kernels(kernels):
         optimizer = make(variant, params, min_8bit_size=0, **options)
-        for step in steps:
-            for param in params:
-                param.grad = awkward_gradient(param.shape, generator, step).to(device, dtype)
+        for grads in gradients:
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad.to(device, dtype, copy=True)
             optimizer.step()
     return params, optimizer.state_dict()["state"]
 

@@ -204,19 +204,6 @@ def test_what_does_not_go_together(command, tmp_path, capsys, flags, data, messa
 
 
 def test_two_processes_killed_in_mid_save_resume_to_the_same_bits(command, tmp_path, monkeypatch):
-    def torchrun(words):
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            f"--master-port={free_port()}",
-        ]
-        done = subprocess.run(
-            [sys.executable, *launcher, "-m", "bitlean", *words], capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.count("accuracy: ") == 1
-
     program = """if True:
         import os, sys, transformers
         from bitlean.cli.main import main
@@ -232,6 +219,11 @@ def test_two_processes_killed_in_mid_save_resume_to_the_same_bits(command, tmp_p
     assert codes[1] == 9, errors[1]
     assert OutputFolder(tmp_path / "out").latest_checkpoint().name == "checkpoint-4"
     assert main(command("--resume", "--epochs", 3)) == 1  # alone, it would see other batches
-    torchrun(command("--resume", "--epochs", 3))
-    torchrun(command("--epochs", 3, out="straight"))
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    words = [sys.executable, *torchrun, "-m", "bitlean", *command("--resume", "--epochs", 3)]
+    resumed = subprocess.run(words, capture_output=True, text=True)
+    assert resumed.returncode == 0, resumed.stderr
+    assert resumed.stdout.count("accuracy: ") == 1
+    codes, errors = run_ranks(2, "-m", "bitlean", *command("--epochs", 3, out="straight"))
+    assert codes == [0, 0], errors
     assert_same(weights(tmp_path / "out"), weights(tmp_path / "straight"))
