@@ -45,6 +45,10 @@ function(add_instruction_set isa header sources)
   target_compile_definitions(kernels_${isa} PRIVATE
     BITLEAN_ISA=${isa} BITLEAN_SIMD_HEADER="simd/${header}")
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  if(BITLEAN_NATIVE_TESTS)
+    # Kernels throw nothing, and a sanitizer would add clean-up code around each of their calls.
+    target_compile_options(kernels_${isa} PRIVATE -fno-exceptions)
+  endif()
   foreach(binary ${binaries})
     target_link_libraries(${binary} PRIVATE kernels_${isa})
   endforeach()

@@ -5,8 +5,11 @@ MAKEFLAGS += --no-print-directory
 BIN := $(VENV)/bin
 # Idle threads must not spin, since the workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+SELECT ?= not exhaustive
 CHECK_FLAGS := -O1 -DBITLEAN_QUICK_BUILD
-SANITIZE := -O0 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all
+# Traps compile much faster than UBSan's messages. ASan reports them, and null pointers, with a stack.
+SANITIZE := -O0 -fsanitize=address,undefined -fsanitize-undefined-trap-on-error -fno-sanitize=null
+export ASAN_OPTIONS ?= handle_sigill=1:handle_sigtrap=1
 # Few of the installed modules are ever imported, and those are compiled once, at first use.
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
@@ -15,12 +18,15 @@ TORCH ?= torch==2.13.0
 OLDEST = $(shell grep -oE '(torch|numpy|ml_dtypes|transformers|peft|accelerate)>=[0-9.]+' pyproject.toml | tr '>' '=')
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: test run-tests lint demo bench run-benchmarks test-avx512 test-aarch64 test-sanitizers test-packages test-oldest gpu-check install
+.PHONY: test test-all run-tests lint demo bench run-benchmarks test-avx512 test-aarch64 test-sanitizers test-packages test-oldest gpu-check install
 
 test: lint run-tests
 
+test-all:
+	$(MAKE) SELECT= test
+
 run-tests: install
-	$(PYTEST)
+	$(PYTEST) -m "$(SELECT)"
 
 lint: install
 	$(BIN)/ruff check .
@@ -72,7 +78,7 @@ test-packages: install
 	tests/packages/check.sh $(BIN)/python wheel git no-compiler
 
 test-oldest:
-	$(MAKE) VENV=.venv-oldest TORCH="$(OLDEST)" run-tests
+	$(MAKE) VENV=.venv-oldest TORCH="$(OLDEST)" SELECT= run-tests
 
 # Takes a folder's name, compiler flags and CMake's.
 define build_checks

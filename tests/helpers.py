@@ -3,6 +3,7 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 
 import bitlean
@@ -35,6 +36,17 @@ SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2"]
 # Twice the relative error that each scheme's steps give on normal values.
 TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11], strict=True))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def sampled(cases, every):
+    """Marks all but each n-th case as exhaustive.
+
+    To reach every value of a grid, n must share no factor with the length of an inner axis.
+    """
+    return [
+        pytest.param(*case, marks=[pytest.mark.exhaustive] if index % every else [])
+        for index, case in enumerate(cases)
+    ]
 
 
 def make(variant, params, **options):

@@ -1,6 +1,7 @@
 """Every instruction set gives the reference's bits. Each run is left to itself, so drift shows."""
 
 from functools import lru_cache
+from itertools import product
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.helpers import (
     VARIANTS,
     assert_same,
     make,
+    sampled,
     train,
     use_kernels,
     use_threads,
@@ -68,9 +70,9 @@ def outcome(
     return params, optimizer.state_dict()["state"]
 
 
-@pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "dtype", "options"), sampled(product(VARIANTS, DTYPES, OPTIONS), 4), ids=str
+)
 def test_kernels_match_reference(variant, dtype, options):
     expected = outcome("reference", variant, dtype, OPTIONS[options])
     for name in OPTIMIZER_SETS:

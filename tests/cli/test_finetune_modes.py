@@ -203,6 +203,7 @@ def test_what_does_not_go_together(command, tmp_path, capsys, flags, data, messa
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.exhaustive
 def test_two_processes_killed_in_mid_save_resume_to_the_same_bits(command, tmp_path, monkeypatch):
     program = """if True:
         import os, sys, transformers

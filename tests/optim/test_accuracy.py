@@ -7,18 +7,20 @@ import torch
 
 from benchmarks.gradient_streams import OUTLIER_STREAMS, STREAMS, drift
 from bitlean import optim
-from tests.helpers import VARIANTS, make, parameter, state_bytes, train
+from tests.helpers import VARIANTS, make, parameter, sampled, state_bytes, train
 
 # Without a signal, nothing averages out the noise of a second moment spread over four decades.
 LIMITS = {"steady": 0.02, "wide, no signal": 0.09, **dict.fromkeys(OUTLIER_STREAMS, 0.10)}
 
 
-@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize(["stream"], sampled(zip(STREAMS), 2))
 def test_adamw_stays_near_torch(stream):
     assert drift(optim.AdamW8bit, torch.optim.AdamW, stream) <= LIMITS.get(stream, 0.07)
 
 
-@pytest.mark.parametrize("stream", ["wide", "1e4 always"])
+@pytest.mark.parametrize(
+    "stream", ["wide", pytest.param("1e4 always", marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - {"descent", "adam", "adamw"}))
 def test_every_optimizer_stays_near_its_32_bit_form(variant, stream):
     build = partial(make, variant, weight_decay=0)

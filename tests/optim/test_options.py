@@ -15,6 +15,7 @@ from tests.helpers import (
     make,
     parameter,
     relative_error,
+    sampled,
     train,
     twin,
 )
@@ -131,9 +132,10 @@ def state_values(optimizer, param):
     return slots, as_floats(optimizer.state[param], param, slots)
 
 
-@pytest.mark.parametrize("block_wise", [True, False])
-@pytest.mark.parametrize("bits", [8, 32])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "bits", "block_wise"),
+    sampled(itertools.product(VARIANTS, [8, 32], [True, False]), 3),
+)
 def test_skip_zeros_leaves_weights_and_state_alone(variant, bits, block_wise):
     param = parameter(4096, dtype=torch.bfloat16)
     options = {"optim_bits": bits, "block_wise": block_wise, "weight_decay": 1e-3}

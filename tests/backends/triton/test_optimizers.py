@@ -10,7 +10,7 @@ from bitlean.backends.reference import optimizer_step as reference
 from tests.backends.test_kernels import OPTIONS, outcome
 from tests.backends.test_kernels import SHAPES as ALL_SHAPES
 from tests.backends.triton.devices import DEVICE, HAS_GPU, TRITON, assert_same_values, needs_gpu
-from tests.helpers import DTYPES, VARIANTS, make, train, use_kernels
+from tests.helpers import DTYPES, VARIANTS, make, sampled, train, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -32,7 +32,7 @@ def parameters(*shapes, dtype=torch.float32, device=DEVICE):
     ]
 
 
-@pytest.mark.parametrize(("variant", "options", "dtype"), CASES, ids=str)
+@pytest.mark.parametrize(("variant", "options", "dtype"), sampled(CASES, 4), ids=str)
 def test_kernels_match_reference(variant, options, dtype):
     assert_like_reference(variant, dtype, OPTIONS[options])
 
