@@ -7,13 +7,13 @@ import torch
 
 from benchmarks.gradient_streams import OUTLIER_STREAMS, STREAMS, drift
 from bitlean import optim
-from tests.helpers import VARIANTS, make, parameter, sampled, state_bytes, train
+from tests.helpers import VARIANTS, make, parameter, state_bytes, train
 
 # Without a signal, nothing averages out the noise of a second moment spread over four decades.
 LIMITS = {"steady": 0.02, "wide, no signal": 0.09, **dict.fromkeys(OUTLIER_STREAMS, 0.10)}
 
 
-@pytest.mark.parametrize(["stream"], sampled(zip(STREAMS), 2))
+@pytest.mark.parametrize("stream", STREAMS)
 def test_adamw_stays_near_torch(stream):
     assert drift(optim.AdamW8bit, torch.optim.AdamW, stream) <= LIMITS.get(stream, 0.07)
 
