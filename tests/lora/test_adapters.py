@@ -157,3 +157,56 @@ def test_a_lost_adapter_is_refused_before_anything_is_merged():
     assert sum(isinstance(param, QuantizedWeight) for param in model.parameters()) == 7
     with pytest.raises(ValueError, match="no adapter"):
         merge(base())
+
+
+def train_all(model):
+    for param in model.parameters():
+        if param.requires_grad:
+            param.data += 0.05 * torch.randn_like(param)
+    return model.eval()
+
+
+@pytest.mark.parametrize("how", ["get_peft_model", "add_adapter", "inside a module"])
+@pytest.mark.parametrize("scheme", [None, "nf4"])
+def test_a_classifiers_trained_head_is_merged(scheme, how, tmp_path):
+    model = transformers.AutoModelForSequenceClassification.from_config(tiny_config())
+    model = bitlean.quantize(model, scheme, skip="pooler") if scheme else model
+    config = peft.LoraConfig(task_type="SEQ_CLS", modules_to_save=["pooler", "classifier"])
+    if how == "add_adapter":
+        model.add_adapter(config)
+    else:
+        model = peft.get_peft_model(model, config)
+    expected = logits(train_all(model))
+    merged = merge(torch.nn.Sequential(model))[0] if how == "inside a module" else merge(model)
+    merged.save_pretrained(tmp_path)
+    assert relative_error(logits(type(merged).from_pretrained(tmp_path)), expected) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["wte", "ln_f"]},
+        {"modules_to_save": ["wte", "lm_head"], "ensure_weight_tying": True},
+        {"bias": "all"},
+        {"lora_bias": True, "init_lora_weights": True},
+        {"use_rslora": True},
+    ],
+    ids=str,
+)
+def test_all_that_an_adapter_trains_is_merged(changes, tmp_path):
+    model = train_all(with_adapter(base("nf4", "gpt2"), **changes))
+    expected = logits(model)
+    (merged := merge(model)).save_pretrained(tmp_path)
+    assert relative_error(logits(type(merged).from_pretrained(tmp_path)), expected) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:Already following adapters")
+def test_a_second_adapter_is_merged_after_a_first():
+    model = with_adapter(base(None))
+    model.add_adapter("second", copy.deepcopy(model.peft_config["default"]))
+    model.base_model.set_adapter(["default", "second"])
+    expected = logits(train_all(model))
+    model.merge_adapter(["default"])
+    assert relative_error(logits(merge(model)), expected) < 1e-5

@@ -95,9 +95,10 @@ def test_diffusers_wan_animate_trains_and_merges():
     torch.testing.assert_close(bitlean.lora.merge(model)(**inputs).sample, after, atol=1e-4, rtol=0)
 
 
-def test_a_start_that_rewrites_quantized_weights_is_refused():
-    with pytest.raises(ValueError, match="pissa rewrites"):
-        get_loraconfig(bitlean.quantize(with_linears(["blocks.0"])), init_lora_weights="pissa")
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "OLoRA", "astra"])
+def test_a_start_that_rewrites_quantized_weights_is_refused(start):
+    with pytest.raises(ValueError, match=f"{start} rewrites"):
+        get_loraconfig(bitlean.quantize(with_linears(["blocks.0"])), init_lora_weights=start)
 
 
 def test_other_words():

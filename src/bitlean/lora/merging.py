@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,8 @@ class _Survival:
 def merge(peft_model: Any, *, requantize: bool = False, dtype: torch.dtype | None = None) -> Any:
     """Merge the active LoRA adapters, in place, and return the base model, in float.
 
+    The adapter's trained copies of `modules_to_save` take the places of the originals.
+
     Args:
         requantize: return each layer to its scheme, and log how much of the adapter survives.
         dtype: of the result. By default the model's own, or float32 if that would spoil the
@@ -64,7 +67,7 @@ def merge(peft_model: Any, *, requantize: bool = False, dtype: torch.dtype | Non
         # A new parameter, or a tied embedding table would change with the output head.
         before = old.float().dequantize() if is_quantized else old.to(_at_least_float32(old))
         site.install(nn.Parameter(before.clone(), requires_grad=False))
-        layer.merge()
+        layer.merge(adapter_names=_unmerged(layer))
         exact = site.weight
         if isinstance(old, QuantizedWeight) and requantize:
             weight = QuantizedWeight.from_floats(exact, old.matrix.format, old.transposed)
@@ -76,8 +79,9 @@ def merge(peft_model: Any, *, requantize: bool = False, dtype: torch.dtype | Non
         if dtype or requantize:
             exact.data = exact.to(own_dtypes[exact])
 
-    model = peft_model.unload() if _is_peft_model(peft_model) else _unwrapped(peft_model)
-    _untie_config(model)
+    model = _unwrapped(peft_model)
+    for module in model.modules():
+        _untie_config(module)
     if requantize:
         update_config(model)
     else:
@@ -103,10 +107,6 @@ def _at_least_float32(weight: Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, torch.float32)
 
 
-def _is_peft_model(model: Any) -> bool:
-    return isinstance(model, import_peft().PeftModel | import_peft().LoraModel)
-
-
 def _layers_to_merge(model: Any, requantize: bool) -> list[Any]:
     """Check all, so that no model is left half merged."""
     peft = import_peft()
@@ -121,33 +121,45 @@ def _layers_to_merge(model: Any, requantize: bool) -> list[Any]:
                 f"{name} is no LoRA over a layer's weight: call bitlean.dequantize(model), and "
                 "then PEFT's merge_and_unload()"
             )
-        own = (p for key, p in layer.named_parameters() if key.startswith("lora_"))
-        if not all(param.isfinite().all() for param in own):
+    for key, param in model.named_parameters():
+        name, *own = re.split(r"\.(?:lora_|modules_to_save\.)", key, maxsplit=1)
+        if own and not param.isfinite().all():
             raise ValueError(f"the adapter of {name} has NaN or infinity: merge an earlier one")
     if not layers:
         raise ValueError("the model has no adapter to merge: give it what get_peft_model returned")
     if requantize and not any(isinstance(p, QuantizedWeight) for p in model.parameters()):
         raise ValueError("nothing is quantized: merge without requantize, then bitlean.quantize")
-    return [layer for layer in layers.values() if not layer.merged]
+    return [layer for layer in layers.values() if _unmerged(layer)]
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """For adapters that `add_adapter` or `inject_adapter_in_model` put into the model itself."""
+def _unmerged(layer: Any) -> list[str]:
+    return [name for name in layer.active_adapters if name not in layer.merged_adapters]
+
+
+def _unwrapped(module: Any) -> Any:
+    """Without PEFT's wrappers, at any depth. Its own `unload` would bring back untrained heads."""
     peft = import_peft()
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, peft.tuners.lora.LoraLayer):
-                setattr(parent, name, child.get_base_layer())
-            elif isinstance(child, peft.utils.ModulesToSaveWrapper):
-                setattr(parent, name, child.unload_and_optionally_merge_module(True, False, None))
+    if isinstance(module, peft.PeftModel | peft.PeftMixedModel):
+        return _unwrapped(module.base_model)
+    if isinstance(module, peft.tuners.tuners_utils.BaseTuner):
+        return _unwrapped(module.model)
+    if isinstance(module, peft.tuners.lora.LoraLayer):
+        return _unwrapped(module.get_base_layer())
+    if isinstance(module, peft.utils.ModulesToSaveWrapper):
+        trained = [name for name in module.active_adapters if name in module.modules_to_save]
+        return _unwrapped(module.modules_to_save[trained[0]] if trained else module.original_module)
+    for name, child in list(module._modules.items()):
+        if child is not None:
+            module._modules[name] = _unwrapped(child)
     for name in ("peft_config", "_hf_peft_config_loaded"):
-        model.__dict__.pop(name, None)
-    return model
+        module.__dict__.pop(name, None)
+    return module
 
 
 def _untie_config(model: Any) -> None:
     """Or `from_pretrained` would tie a merged head to its embedding table again."""
-    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+    is_pretrained = hasattr(type(model), "base_model_prefix")
+    if is_pretrained and getattr(model.config, "tie_word_embeddings", False):
         head = model.get_output_embeddings()
         if head is not None and head.weight is not model.get_input_embeddings().weight:
             model.config.tie_word_embeddings = False

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 _CANDIDATES_SHOWN = 40
+_STARTS_THAT_EDIT_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga", "astra")
 
 
 def get_loraconfig(
@@ -46,7 +47,7 @@ def get_loraconfig(
             f"no linear layer has any of {wanted} in its name and none of {unwanted}: choose other "
             f"words with include= and exclude=. The candidates are {_candidates(layers)}"
         )
-    edits_base = str(init_lora_weights).startswith(("pissa", "olora", "loftq", "corda", "lora_ga"))
+    edits_base = str(init_lora_weights).lower().startswith(_STARTS_THAT_EDIT_THE_BASE)
     if edits_base and any(isinstance(layers[name].weight, QuantizedWeight) for name in targets):
         raise ValueError(
             f"{init_lora_weights} rewrites the base weights, and these are quantized: choose "
