@@ -1,5 +1,6 @@
 """An 8-bit optimizer for Trainer."""
 
+import weakref
 from typing import Any, cast
 
 from torch import nn
@@ -12,7 +13,8 @@ def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options
     """Build the AdamW that Trainer would, with 8-bit state, for `Trainer(optimizers=(it, None))`.
 
     The learning rate, betas, eps and weight decay come from `training_args`; biases and norms do
-    not decay. `options` go to `AdamW8bit`, and beat those of `training_args`.
+    not decay. `options` go to `AdamW8bit`, and beat those of `training_args`. Call it once the
+    model has its adapter: a step refuses a model whose trainable parameters came later.
     """
     options = {
         "lr": training_args.learning_rate,
@@ -41,7 +43,30 @@ def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options
     if optimizer._release:
         # Trainer reads the gradients' norm for its log, even if it does not clip.
         optimizer._release.guards_gradients = False
+    _check_at_first_step(optimizer, model)
     return optimizer
+
+
+def _check_at_first_step(optimizer: AdamW8bit, model: nn.Module) -> None:
+    """TRL's trainers add the adapter themselves, after this optimizer was made for the base."""
+    known = {name for name, _ in model.named_parameters()}
+    unchecked = [weakref.ref(model)]
+
+    def check(optimizer: Any, *_: Any) -> None:
+        if not unchecked or (model := unchecked[0]()) is None:
+            return
+        held = {param for group in optimizer.param_groups for param in group["params"]}
+        params = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        late = [name for name, param in params.items() if name not in known and param not in held]
+        if late or not any(param.requires_grad for param in held):
+            cause = f"it lacks {late[0]}" if late else "all of its parameters are frozen"
+            raise RuntimeError(
+                f"the model changed after make_optimizer, and {cause}. Make the trainer first, "
+                "then set trainer.optimizer = make_optimizer(trainer.model, trainer.args)"
+            )
+        unchecked.clear()
+
+    optimizer.register_step_pre_hook(check)
 
 
 def _check_release(training_args: TrainingArguments) -> None:
