@@ -152,7 +152,7 @@ def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatc
 @pytest.mark.parametrize("epochs", [2, 1.5])
 def test_a_run_stopped_in_its_evaluation_loses_no_step(finetune, out, monkeypatch, epochs):
     finetune("--epochs", epochs, out=out.with_name("straight"))
-    with mock.patch("bitlean.cli.training._evaluate", side_effect=KeyboardInterrupt):
+    with mock.patch("bitlean.cli.saved_model._evaluate", side_effect=KeyboardInterrupt):
         assert finetune("--epochs", epochs) == 130
     monkeypatch.delattr(optim.base.FusedOptimizer, "_step_parameters")
     assert finetune("--epochs", epochs, "--resume") == 0
@@ -215,9 +215,10 @@ def test_two_runs_cannot_share_a_folder(finetune, out, capsys):
     assert "another run" in capsys.readouterr().err
 
 
-def test_the_frozen_record_of_a_run_still_reads(finetune, out, capsys):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_frozen_record_of_a_run_still_reads(finetune, out, capsys, version):
     out.mkdir()
-    shutil.copy(Path(__file__).with_name("record_v1.json"), out / "bitlean_finetune.json")
+    shutil.copy(Path(__file__).with_name(f"record_v{version}.json"), out / "bitlean_finetune.json")
     assert finetune("--resume", model="tiny") == 0
     assert "finished already" in capsys.readouterr().err
 

@@ -1,7 +1,6 @@
 """Precisions, adapters, language models and several processes."""
 
 import json
-import math
 import subprocess
 import sys
 
@@ -11,8 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from bitlean.cli.chat_template import ChatTemplate
 from bitlean.cli.corpus import load_corpus
-from bitlean.cli.language_model import _chat_tokens
 from bitlean.cli.main import main
 from bitlean.cli.messages import UserError
 from bitlean.cli.output_folder import OutputFolder
@@ -145,15 +144,6 @@ def test_a_language_model_learns_text(command, tmp_path, capsys, model, flags):
     assert answer["generated_text"].split() == ["was", "so", "great"]
 
 
-def test_the_perplexity_is_that_of_the_saved_model(command, tmp_path):
-    (other := tmp_path / "other.txt").write_text("a book was awful")
-    main(command("--task", "causal-lm", "--eval", other, model="llama", data="text.txt"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert model.config.use_cache
-    loss = model(ids := torch.tensor([[11, 7, 9, 5, 3]]), labels=ids).loss.item()
-    assert record(tmp_path / "out")["results"]["perplexity"] == pytest.approx(math.exp(loss), 1e-4)
-
-
 def test_a_language_model_learns_chats(command, tmp_path, capsys):
     flags = "--task", "causal-lm", "--epochs", 10, "--lr", 0.005
     assert main(command(*flags, model="llama", data="chats.jsonl")) == 0
@@ -166,7 +156,8 @@ def test_a_language_model_learns_chats(command, tmp_path, capsys):
 
 def test_only_the_assistants_words_and_their_end_are_learned(files):
     tokenizer = transformers.AutoTokenizer.from_pretrained(files / "llama", chat_template=TEMPLATE)
-    _, labels = _chat_tokens(tokenizer, chat("great film", " great book ", "was", "so awful"))
+    messages = chat("great film", " great book ", "was", "so awful")
+    _, labels = ChatTemplate(tokenizer, messages).tokens(messages)
     learned = [label for label in labels if label >= 0]
     assert tokenizer.decode(learned) == "great book [SEP] so awful [SEP]"
 

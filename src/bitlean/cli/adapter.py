@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from torch import nn
+from transformers import GenerationConfig
 
-import bitlean
 from bitlean.cli.pretrained import Task
+from bitlean.convert.atomic import writing
 from bitlean.convert.new_folder import ADAPTER_FOLDER
 from bitlean.convert.selection import heads_of
 from bitlean.convert.sites import sites_of
@@ -21,6 +21,11 @@ def with_adapter(task: Task, rank: int) -> Any:
     heads = heads_of(model)
     if task.peft_type == "SEQ_CLS":
         whole |= {site.key.rpartition(".")[0] for site in sites_of(model) if site.module in heads}
+    options: dict[str, Any] = {}
+    if task.pretrained.added_rows:
+        table, output = model.get_input_embeddings(), model.get_output_embeddings()
+        whole |= {name for name, module in model.named_modules() if module in (table, output)}
+        options["ensure_weight_tying"] = output is not None and output.weight is table.weight
     # PEFT wraps these two by itself, and cannot wrap their parts as well.
     whole = {name for name in whole if name.partition(".")[0] not in ("classifier", "score")}
     layers = [s for s in sites_of(model) if s.is_linear and s.name == "weight"]
@@ -32,17 +37,32 @@ def with_adapter(task: Task, rank: int) -> Any:
         target_modules=[site.label for site in targets],
         modules_to_save=sorted(whole) or None,
         fan_in_fan_out=all(site.transposed for site in targets),
+        **options,
     )
     return peft.get_peft_model(model, config)
 
 
-def save_adapter(model: Any, target: Path, merge: bool) -> nn.Module | None:
-    """Write the adapter into its folder. Return the merged model, if that is wanted."""
-    model.save_pretrained(folder := target / ADAPTER_FOLDER, save_embedding_layers=False)
+def save_adapter(model: Any, task: Task, target: Path) -> None:
+    """PEFT keeps no config of the base, so what the fine-tune changed in it goes beside."""
+    with writing((folder := target / ADAPTER_FOLDER) / "adapter_model.safetensors"):
+        model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
-    if model.active_peft_config.task_type == "SEQ_CLS":  # PEFT keeps no config of the base
+    if task.pretrained.added_rows:  # by this, AutoPeftModel knows to grow the table
+        with writing(folder / "tokenizer.json"):
+            task.pretrained.tokenizer.save_pretrained(folder)
+    if task.peft_type == "SEQ_CLS":
         labels = {
             key: getattr(model.config, key) for key in ("id2label", "label2id", "pad_token_id")
         }
-        (folder / "labels.json").write_text(json.dumps(labels, indent=2) + "\n")
-    return bitlean.lora.merge(model) if merge else None
+        with writing(path := folder / "labels.json"):
+            path.write_text(json.dumps(labels, indent=2) + "\n")
+    else:
+        with writing(target / "generation_config.json"):
+            task.pretrained.model.generation_config.save_pretrained(target)
+
+
+def load_adapter(base: Any, target: Path) -> Any:
+    """The counterpart of `save_adapter`."""
+    if (target / "generation_config.json").exists():
+        base.generation_config = GenerationConfig.from_pretrained(target)
+    return peft.PeftModel.from_pretrained(base, str(target / ADAPTER_FOLDER), torch_device="cpu")

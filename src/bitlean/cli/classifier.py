@@ -24,6 +24,9 @@ def load_classifier(name: str, arguments: Namespace, data: Dataset) -> Task:
     least = tokenizer.num_special_tokens_to_add(pair=pairs) + 1 + pairs
     # Inference then cuts texts as training did.
     tokenizer.model_max_length = checked_max_length(arguments.max_length, pretrained, least)
+    # On the left, padding would shift the positions. XLNet's head reads the last of them.
+    if pretrained.model.config.model_type != "xlnet":
+        tokenizer.padding_side = "right"
     return Task(
         pretrained,
         "SEQ_CLS",

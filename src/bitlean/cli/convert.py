@@ -59,7 +59,7 @@ def _run(arguments: Namespace) -> None:
     if Path(arguments.model).expanduser().resolve() == arguments.output.resolve():
         raise UserError("converting in place would lose the original: give -o another folder")
     check_replaceable(arguments.output, arguments.overwrite)
-    source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES)
+    source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES, whole=True)
     if arguments.layout == "transformers":
         require_hf_extra("convert")
         from bitlean.cli.quantized_copy import write_quantized_copy  # slow to import

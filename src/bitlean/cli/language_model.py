@@ -7,18 +7,12 @@ from typing import Any
 
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, DataCollatorForSeq2Seq
 
-from bitlean.cli.corpus import Chat, Corpus, Document
-from bitlean.cli.messages import UserError, note, quoted
+from bitlean.cli.chat_template import IGNORED, ChatTemplate
+from bitlean.cli.corpus import Corpus, Document
+from bitlean.cli.messages import UserError, note
 from bitlean.cli.pretrained import Row, Task, checked_max_length, load_pretrained
 
-_IGNORED = -100  # as a label
 _CHARACTERS_AT_ONCE = 2**20
-_PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' and eos_token else '' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
-)
 
 
 def load_language_model(name: str, arguments: Namespace, corpus: Corpus) -> Task:
@@ -32,11 +26,16 @@ def load_language_model(name: str, arguments: Namespace, corpus: Corpus) -> Task
     if pretrained.fresh:
         raise UserError(f"{name!r} has no weights for {pretrained.fresh[0]}: use a language model")
     tokenizer, limit = pretrained.tokenizer, checked_max_length(arguments.max_length, pretrained, 2)
-    has_chats = any(not isinstance(item, str) for item in [*corpus.train, *corpus.evaluation])
-    if has_chats and not tokenizer.chat_template:
-        note(f"{name} has no chat template, so it gets a plain one, which is saved with it")
-        tokenizer.chat_template = _PLAIN_TEMPLATE
-    padding = DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=_IGNORED)
+    chats = [item for item in [*corpus.train, *corpus.evaluation] if not isinstance(item, str)]
+    template = ChatTemplate(tokenizer, chats[0]) if chats else None
+    train = _encode(tokenizer, template, corpus.train, limit, "training")
+    evaluation = _encode(tokenizer, template, corpus.evaluation, limit, "evaluation")
+    ends = [tokenizer.eos_token_id] * (len(chats) < len(corpus.train) + len(corpus.evaluation))
+    if template:
+        template.report_losses()
+        ends.append(template.stop_token)
+    _stop_at(pretrained.model.generation_config, ends)
+    padding = DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=IGNORED)
 
     def collate(rows: list[Row]) -> Any:
         # On the left, padding would shift the positions. Generation keeps the tokenizer's own side.
@@ -47,26 +46,41 @@ def load_language_model(name: str, arguments: Namespace, corpus: Corpus) -> Task
     return Task(
         pretrained,
         "CAUSAL_LM",
-        _encode(tokenizer, corpus.train, limit, "training"),
-        _encode(tokenizer, corpus.evaluation, limit, "evaluation"),
+        train,
+        evaluation,
         collate,
         _sum_losses,
         lambda mean, count: {"perplexity": math.exp(min(mean, 700)), "evaluated_tokens": count},
     )
 
 
-def _encode(tokenizer: Any, documents: list[Document], limit: int, purpose: str) -> list[Row]:
+def _stop_at(generation_config: Any, tokens: list[int | None]) -> None:
+    """Generation must end where training taught a text or an answer to."""
+    known = generation_config.eos_token_id
+    known = known if isinstance(known, list) else [known] * (known is not None)
+    if new := [token for token in dict.fromkeys(tokens) if token not in (None, *known)]:
+        generation_config.eos_token_id = [*known, *new]
+        generation_config._from_model_config = False  # or loading could derive it anew
+
+
+def _encode(
+    tokenizer: Any,
+    template: ChatTemplate | None,
+    documents: list[Document],
+    limit: int,
+    purpose: str,
+) -> list[Row]:
     """Texts run on from one to the next, and are cut into rows. Each chat is a row."""
     stream = [t for text in documents if isinstance(text, str) for t in _tokens(tokenizer, text)]
     pieces = [stream[start : start + limit] for start in range(0, len(stream), limit)]
-    chats = [_chat_tokens(tokenizer, chat) for chat in documents if not isinstance(chat, str)]
+    chats = [template.tokens(chat) for chat in documents if template and not isinstance(chat, str)]
     rows = [
         {"input_ids": ids[:limit], "labels": labels[:limit]}
         for ids, labels in [*zip(pieces, pieces, strict=True), *chats]
-        if any(label != _IGNORED for label in labels[1:limit])
+        if any(label != IGNORED for label in labels[1:limit])
     ]
     if cut := sum(len(ids) > limit for ids, _ in chats):
-        lost = sum(set(labels[1:limit]) <= {_IGNORED} for _, labels in chats)
+        lost = sum(set(labels[1:limit]) <= {IGNORED} for _, labels in chats)
         note(
             f"{cut:,} chats are cut at {limit} tokens; {lost:,} lose every answer, and are left out"
         )
@@ -90,42 +104,6 @@ def _tokens(tokenizer: Any, text: str) -> Iterator[int]:
     yield from [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
 
 
-def _chat_tokens(tokenizer: Any, chat: Chat) -> tuple[list[int], list[int]]:
-    """Return the ids and their labels. Only the assistant's turns count, with their ends."""
-
-    def render(messages: Chat) -> str:
-        try:
-            return str(tokenizer.apply_chat_template(messages, tokenize=False))
-        except Exception as error:  # a template raises what it likes
-            raise UserError(
-                f"the model's chat template refuses the chat that begins "
-                f"{quoted(chat[0]['content'])} ({error}). Mend or delete it"
-            ) from error
-
-    # Templates differ in how they render a part of a chat, so each answer is found in the whole.
-    text, spans = render(chat), []
-    for index, message in enumerate(chat):
-        if message["role"] == "assistant":
-            marked = render([*chat[:index], {**message, "content": "\0"}, *chat[index + 1 :]])
-            before, _, after = marked.partition("\0")
-            start = _shared_length(text, before)
-            end = len(text) - _shared_length(text[start:][::-1], after[::-1])
-            # The first token after it, past any white space, ends the turn.
-            spans.append((start, len(text) - len(text[end:].lstrip())))
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, offsets, labels = encoded.input_ids, encoded.offset_mapping, []
-    for token, (first, last) in zip(ids, offsets, strict=True):
-        counts = any(last > start and first <= end for start, end in spans)
-        labels.append(token if counts else _IGNORED)
-    return ids, labels
-
-
-def _shared_length(text: str, start: str) -> int:
-    if text.startswith(start):
-        return len(start)
-    return next((i for i, (a, b) in enumerate(zip(text, start, strict=False)) if a != b), len(text))
-
-
 def _sum_losses(model: Any, batch: Any) -> tuple[float, int]:
-    count = int((batch["labels"][:, 1:] != _IGNORED).sum())
+    count = int((batch["labels"][:, 1:] != IGNORED).sum())
     return float(model(**batch).loss) * count, count

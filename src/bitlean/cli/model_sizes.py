@@ -17,6 +17,7 @@ _ROOM_FOR_HEADS = 2**27  # values that start at random, or that a model works ou
 
 
 def check_sizes(folder: Path) -> None:
+    held = sum(file.stat().st_size for file in weight_files(folder))
     path = folder / "config.json"
     _check_counts(path, read_json(path))
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -25,7 +26,6 @@ def check_sizes(folder: Path) -> None:
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config, trust_remote_code=False)
     claimed = sum(tensor.numel() for tensor in chain(model.parameters(), model.buffers()))
-    held = sum(file.stat().st_size for file in weight_files(folder))
     if claimed > 2 * held + _ROOM_FOR_HEADS:  # no scheme has under 4 bits
         raise UserError(
             f"{path} describes {claimed:,} values, and the weights have only {held:,} bytes: mend "

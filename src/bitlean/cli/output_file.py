@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from bitlean.cli.messages import UserError
-from bitlean.convert.files import replacing
+from bitlean.convert.atomic import replacing
 
 
 def check_output(path: Path, input: Path, overwrite: bool) -> None:

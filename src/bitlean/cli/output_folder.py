@@ -13,12 +13,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from bitlean.cli.checkpoints import check_whole, write_checksums
 from bitlean.cli.messages import UserError
-from bitlean.convert.files import flush
-from bitlean.convert.new_folder import publish_model
+from bitlean.convert.atomic import commit, contents, replacing
+from bitlean.convert.new_folder import FINETUNE_RECORD, new_model_folder
 
-_FORMAT_VERSION = 1
-_RECORD = "bitlean_finetune.json"
+_FORMAT_VERSION = 2
 # What a run had if its record does not say.
 _UNRECORDED = {"task": "classification", "precision": "fp32", "lora": None, "quant": None}
 
@@ -29,15 +29,17 @@ class OutputFolder:
         self._work = path / "unfinished-run"
         self.scratch = self._work / "scratch"
         self._settings: dict[str, Any] = {}
+        self._version = _FORMAT_VERSION  # a resumed run keeps the one that it began with
         # The latest of this run, as opposed to one of a run that --overwrite is to replace.
         self.own_checkpoint: Path | None = None
 
     def is_finished(self) -> bool:
-        return (self.path / _RECORD).exists() and not self.latest_checkpoint()
+        return (self.path / FINETUNE_RECORD).exists() and not self.latest_checkpoint()
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file: give -o a folder")
+        held = contents(self.path) - {self._work}
         if overwrite or (resume and (self.latest_checkpoint() or self.is_finished())):
             return
         if self.latest_checkpoint():
@@ -45,21 +47,28 @@ class OutputFolder:
                 f"{self.path} holds an unfinished run: go on with --resume, or start again with "
                 "--overwrite"
             )
-        if self.path.exists() and set(self.path.iterdir()) - {self._work}:
+        if held:
             content = "holds a finished model" if self.is_finished() else "is not empty"
             raise UserError(f"{self.path} {content}: choose another folder, or add --overwrite")
 
     def earlier_settings(self) -> dict[str, Any]:
         """Of the run that is there, unfinished or else finished."""
-        path = (self._work if self.latest_checkpoint() else self.path) / _RECORD
+        return self._earlier_record()[1]
+
+    def earlier_version(self) -> int:
+        """The format version of that run."""
+        return self._earlier_record()[0]
+
+    def _earlier_record(self) -> tuple[int, dict[str, Any]]:
+        path = (self._work if self.latest_checkpoint() else self.path) / FINETUNE_RECORD
         try:
             record = json.loads(path.read_text(encoding="utf-8"))
             version, earlier = record["format_version"], dict(record["settings"])
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{path} is damaged: start again with --overwrite") from None
-        if version != _FORMAT_VERSION:
+        if version not in range(1, _FORMAT_VERSION + 1):
             raise UserError(f"{path} has format version {version}: upgrade bitlean to resume it")
-        return _UNRECORDED | earlier
+        return version, _UNRECORDED | earlier
 
     def check_same_run(self, settings: dict[str, Any]) -> None:
         """Refuse to resume what was begun, or finished, with other settings."""
@@ -91,12 +100,14 @@ class OutputFolder:
                 self.scratch.mkdir()
                 if resume and (checkpoint := self.latest_checkpoint()):
                     self.check_same_run(settings)
+                    self._version = self.earlier_version()
+                    check_whole(checkpoint, settings["processes"], self._version > 1)
                     self.own_checkpoint = checkpoint
                 yield
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
             if not self.latest_checkpoint():
-                for name in (_RECORD, "lock"):
+                for name in (FINETUNE_RECORD, "lock"):
                     (self._work / name).unlink(missing_ok=True)
                 for folder in made:
                     if not any(folder.iterdir()):
@@ -110,17 +121,17 @@ class OutputFolder:
         )
 
     def latest_checkpoint(self) -> Path | None:
-        checkpoints = self._checkpoints() if (self._work / _RECORD).exists() else []
+        checkpoints = self._checkpoints() if (self._work / FINETUNE_RECORD).exists() else []
         return checkpoints[-1] if checkpoints else None
 
     def keep_checkpoint(self, written: Path) -> None:
         """Make a complete checkpoint in `scratch` the one to resume from."""
-        _flush(written)
+        write_checksums(written)
         if self.own_checkpoint is None:
             self._discard(self._checkpoints())
             self._write_record(self._work)
         older = self._checkpoints()
-        self.own_checkpoint = written.rename(self._work / written.name)
+        self.own_checkpoint = commit(written, self._work / written.name)
         self._discard(older)
 
     def discard_own_checkpoint(self) -> None:
@@ -134,19 +145,13 @@ class OutputFolder:
 
     def publish(self, written: Path, results: dict[str, Any]) -> None:
         """Move a complete model from `scratch` into the folder, and end the run."""
-        publish_model(written, self.path)
-        self._write_record(self.path, results=results)
+        self._write_record(written, results=results)
+        with new_model_folder(self.path) as staged:
+            for path in list(written.iterdir()):
+                path.rename(staged / path.name)
         self.discard_own_checkpoint()
 
     def _write_record(self, folder: Path, **more: Any) -> None:
-        temporary = self.scratch / _RECORD
-        record = {"format_version": _FORMAT_VERSION, "settings": self._settings, **more}
-        text = json.dumps(record, indent=2)
-        temporary.write_text(text + "\n", encoding="utf-8")
-        temporary.replace(folder / _RECORD)
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.iterdir():
-        if path.is_file():
-            flush(path)
+        record = {"format_version": self._version, "settings": self._settings, **more}
+        with replacing(folder / FINETUNE_RECORD) as written:
+            written.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

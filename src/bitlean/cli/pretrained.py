@@ -9,21 +9,25 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from bitlean.cli.messages import UserError, listed
+from bitlean.cli.messages import UserError, listed, note
 from bitlean.cli.model_sizes import check_sizes
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 from bitlean.integrations.transformers import BitleanConfig
+from bitlean.nn.quantized_weight import QuantizedWeight
 
 _DEFAULT_MAX_LENGTH = 512
 
 Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pretrained:
-    model: Any
+    model: Any  # None once it is saved, to free its memory
     tokenizer: Any
     fresh: list[str]  # the weights that start at random
+    added_rows: int  # of the embedding table, for a tokenizer that was larger
+    auto_class: Any
+    load_base: Callable[[str | None], Any]  # the model as it was before training, in this scheme
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,46 @@ def load_pretrained(
         raise UserError(
             f"{name} is no folder. MODEL comes first: a model's folder, or its hub name"
         )
-    # The libraries raise many kinds of error for a model that they cannot find or read.
+    folder = model_folder(name, SIDE_FILES + WEIGHT_FILES)
+
+    def load(quant: str | None) -> Pretrained:
+        model, tokenizer, fresh = _load(name, folder, auto_class, head, configure, quant)
+        if not arguments.lora and getattr(model.config, "quantization_config", None):
+            raise _quantized_already(name)
+        model.name_or_path = model.config.name_or_path = name  # an adapter records it
+        _check_body_is_pretrained(name, model, fresh)
+        _prepare_tokenizer(name, tokenizer, model)
+        added = _grow_embeddings(name, tokenizer, model)
+        return Pretrained(model, tokenizer, fresh, added, auto_class, lambda q: load(q).model)
+
+    pretrained = load(arguments.quant)
+    if pretrained.added_rows:
+        note(
+            f"The tokenizer has {pretrained.added_rows:,} more tokens than the embedding table, "
+            "which grows to fit" + ", and is trained with the adapter" * bool(arguments.lora)
+        )
+    return pretrained
+
+
+def _load(
+    name: str,
+    folder: Path,
+    auto_class: Any,
+    head: str,
+    configure: Callable[[Any], None],
+    quant: str | None,
+) -> tuple[Any, Any, list[str]]:
+    # The libraries raise many kinds of error for a model that they cannot read.
     try:
-        check_sizes(model_folder(name, SIDE_FILES + WEIGHT_FILES))
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        check_sizes(folder)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         configure(config)
-        quantized = _quantization(name, config, arguments)
+        if quant and getattr(config, "quantization_config", None):
+            raise _quantized_already(name)
+        quantized = {"quantization_config": BitleanConfig(quant)} if quant else {}
         model, loading = auto_class.from_pretrained(
-            name,
+            folder,
             config=config,
             dtype=torch.float32,
             use_safetensors=True,
@@ -72,15 +107,11 @@ def load_pretrained(
             f"safetensors weights, a tokenizer and an architecture that has a {head} head"
         ) from error
     fresh = [*loading["missing_keys"], *(mismatch[0] for mismatch in loading["mismatched_keys"])]
-    _check_body_is_pretrained(name, model, fresh)
-    _prepare_tokenizer(name, tokenizer, model)
-    return Pretrained(model, tokenizer, fresh)
+    return model, tokenizer, fresh
 
 
-def _quantization(name: str, config: Any, arguments: Namespace) -> dict[str, Any]:
-    if getattr(config, "quantization_config", None) and (arguments.quant or not arguments.lora):
-        raise UserError(f"{name!r} is quantized already: give --lora RANK, and no --quant")
-    return {"quantization_config": BitleanConfig(arguments.quant)} if arguments.quant else {}
+def _quantized_already(name: str) -> UserError:
+    return UserError(f"{name!r} is quantized already: give --lora RANK, and no --quant")
 
 
 def _check_body_is_pretrained(name: str, model: Any, fresh: list[str]) -> None:
@@ -102,8 +133,30 @@ def _prepare_tokenizer(name: str, tokenizer: Any, model: Any) -> None:
                 f"the tokenizer of {name!r} has no pad_token: set one and save it again"
             )
         tokenizer.pad_token = tokenizer.eos_token
-    if getattr(model.config, "pad_token_id", None) is None:
+    # A decoder's classifier reads the last token that is not this one.
+    if getattr(model.config, "pad_token_id", None) is None or hasattr(model, "score"):
         model.config.pad_token_id = tokenizer.pad_token_id
+
+
+def _grow_embeddings(name: str, tokenizer: Any, model: Any) -> int:
+    """Return the number of new rows, which start at the mean of the others."""
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:  # it hashes characters, as CANINE does
+        return 0
+    if not isinstance(table, torch.nn.Embedding):
+        return 0
+    needed, rows = int(max(tokenizer.get_vocab().values())) + 1, len(table.weight)
+    if needed <= rows:
+        return 0
+    layers = [table, model.get_output_embeddings() or table]
+    if any(isinstance(layer.weight, QuantizedWeight) for layer in layers):
+        raise UserError(
+            f"the tokenizer of {name!r} has {needed:,} tokens, and its quantized embedding table "
+            f"or head has {rows:,} rows and cannot grow: start from the float model"
+        )
+    model.resize_token_embeddings(needed)
+    return needed - rows
 
 
 def checked_max_length(wanted: int | None, pretrained: Pretrained, least: int) -> int:

@@ -9,6 +9,7 @@ import transformers
 import bitlean
 from bitlean.cli.messages import UserError, listed, note
 from bitlean.cli.model_sizes import check_sizes
+from bitlean.convert.atomic import writing
 from bitlean.convert.files import CheckpointError, read_json, weight_files
 from bitlean.convert.hub import side_files
 from bitlean.convert.new_folder import copy_files, new_model_folder
@@ -21,7 +22,8 @@ def write_quantized_copy(source: Path, arguments: Namespace) -> str:
     weight_files(source)  # refuses pickles
     with new_model_folder(arguments.output) as folder:
         model = _load_quantized(source, arguments)
-        model.save_pretrained(folder)
+        with writing(folder / "model.safetensors"):
+            model.save_pretrained(folder)
         copy_files(side_files(source), source, folder)
 
     layers = bitlean.summary(model).layers

@@ -1,5 +1,6 @@
 """The fine-tune itself, on transformers' Trainer."""
 
+import gc
 import os
 import time
 from argparse import Namespace
@@ -7,12 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from tqdm import tqdm
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 from transformers.trainer_pt_utils import LengthGroupedSampler
@@ -20,7 +19,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 import bitlean
 from bitlean.cli import processes
 from bitlean.cli.allocator import keep_freed_memory
-from bitlean.cli.callbacks import Checkpointer, Diverged, NoStepsLeft, Progress, redraw_gap
+from bitlean.cli.callbacks import Checkpointer, Diverged, NoStepsLeft, Progress
 from bitlean.cli.classifier import load_classifier
 from bitlean.cli.corpus import Corpus
 from bitlean.cli.dropout import use_quick_dropout
@@ -29,6 +28,8 @@ from bitlean.cli.language_model import load_language_model
 from bitlean.cli.messages import UserError, note
 from bitlean.cli.output_folder import OutputFolder
 from bitlean.cli.pretrained import Task
+from bitlean.cli.saved_model import save_merged, save_trained, score_saved
+from bitlean.convert.atomic import writing
 from bitlean.integrations.transformers import make_optimizer
 
 _WARMUP_SHARE = 0.1
@@ -37,7 +38,7 @@ _WARMUP_SHARE = 0.1
 def fine_tune(
     arguments: Namespace, data: Dataset | Corpus, folder: OutputFolder, target: Path
 ) -> dict[str, float]:
-    """Train, from the folder's checkpoint if it has one, and save the model to `target`."""
+    """Train, from the folder's checkpoint if any, save the model to `target`, and score it."""
     transformers.logging.set_verbosity_error()  # its advice is for those who call it themselves
     transformers.logging.disable_progress_bar()
     transformers.set_seed(arguments.seed)
@@ -49,8 +50,20 @@ def fine_tune(
         task = load_language_model(source, arguments, data)
     else:
         task = load_classifier(source, arguments, data)
-    model = _model_to_train(task, arguments)
+    results = _train_and_save(task, arguments, folder, target)
+    task.pretrained.model = None
+    gc.collect()  # Trainer is in cycles, and holds the model and the optimizer's state
+    if arguments.lora and not arguments.adapter_only and not processes.rank():
+        save_merged(task, target)
+        gc.collect()
+    processes.wait_for_all()
+    return score_saved(task, arguments, target) | results
 
+
+def _train_and_save(
+    task: Task, arguments: Namespace, folder: OutputFolder, target: Path
+) -> dict[str, float]:
+    checkpoint, model = folder.own_checkpoint, _model_to_train(task, arguments)
     uses_cache = getattr(model.config, "use_cache", None)
     training_args = _training_arguments(arguments, folder.scratch)
     optimizer = make_optimizer(model, training_args) if arguments.optimizer == "adamw8bit" else None
@@ -78,12 +91,10 @@ def fine_tune(
         if not all(param.isfinite().all() for param in model.parameters() if param.requires_grad):
             raise Diverged
         results = {"training_seconds": time.perf_counter() - started, **_state_sizes(trainer)}
-        # The score is that of the model as it is saved: without the rounding of training.
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         _set_int8(model, False)
-        results = _evaluate(task, model, arguments.batch_size) | results
         if not processes.rank():
-            _save(task, model, arguments, target)
+            save_trained(model, task, arguments, target)
     except Diverged:
         if not processes.rank():
             folder.discard_own_checkpoint()
@@ -94,8 +105,6 @@ def fine_tune(
             raise UserError(
                 f"cannot resume from {checkpoint} ({error}): use --overwrite"
             ) from error
-        if isinstance(error, SafetensorError):
-            raise UserError(f"cannot save ({error}): free some disk space, and --resume") from error
         raise
     finally:
         progress.close()
@@ -119,16 +128,6 @@ def _set_int8(model: Any, enabled: bool) -> bool:
     with suppress(ValueError):  # it has only layers of other classes, as GPT-2 without a head has
         bitlean.lora.use_int8_matmuls(model, enabled)
     return any(layer.scheme for layer in bitlean.summary(model).layers)
-
-
-def _save(task: Task, model: Any, arguments: Namespace, target: Path) -> None:
-    if arguments.lora:
-        from bitlean.cli.adapter import save_adapter
-
-        model = save_adapter(model, target, merge=not arguments.adapter_only)
-    if model is not None:
-        model.save_pretrained(target)
-    task.pretrained.tokenizer.save_pretrained(target)
 
 
 def _state_sizes(trainer: Trainer) -> dict[str, int]:
@@ -191,18 +190,6 @@ def _training_arguments(arguments: Namespace, scratch: Path) -> TrainingArgument
     )
 
 
-@torch.no_grad()
-def _evaluate(task: Task, model: Any, size: int) -> dict[str, float]:
-    model.eval()
-    rows, scores = sorted(task.evaluation, key=lambda row: len(row["input_ids"])), [(0.0, 0)]
-    starts = range(0, len(rows), size)[processes.rank() :: processes.count()]
-    quiet = bool(processes.rank())
-    for start in tqdm(starts, "Evaluating", delay=3, mininterval=redraw_gap(), disable=quiet):
-        scores.append(task.score(model, task.collate(rows[start : start + size]).to(model.device)))
-    score, count = processes.total(*map(sum, zip(*scores, strict=True)))
-    return task.results(score / count, int(count))
-
-
 class _RepeatableLengthGroups(LengthGroupedSampler):
     """Batches of like length need little padding. Seeded by the epoch, their order can resume."""
 
@@ -224,6 +211,25 @@ class _RepeatableLengthGroups(LengthGroupedSampler):
 
 
 class _Trainer(Trainer):
+    def _save_checkpoint(self, *args: Any, **options: Any) -> None:
+        with writing(Path(str(self.args.output_dir), f"checkpoint-{self.state.global_step}")):
+            super()._save_checkpoint(*args, **options)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """As Trainer's, but each failure names its file, and PEFT does not ask the hub."""
+        if not self.args.should_save:
+            return
+        folder, model = Path(str(output_dir)), self.accelerator.unwrap_model(self.model)
+        is_adapter = hasattr(model, "peft_config")
+        with writing(folder / f"{'adapter_' * is_adapter}model.safetensors"):
+            model.save_pretrained(folder, **{"save_embedding_layers": False} if is_adapter else {})
+        with writing(folder / "tokenizer.json"):
+            cast(Any, self.processing_class).save_pretrained(folder)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with writing(Path(output_dir, "optimizer.pt")):
+            super()._save_optimizer_and_scheduler(output_dir)
+
     def _prepare_inputs(self, inputs: Any) -> Any:
         model: Any = self.model
         no_cache = {"use_cache": False} if model.can_generate() else {}

@@ -1,8 +1,6 @@
 """Reading and writing safetensors files, with errors that name them."""
 
 import json
-import os
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bitlean.convert.atomic import replacing, writing
 from bitlean.formats.schemes import FORMAT_VERSION, NewerFormatError, check_version
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_state import companions, from_tensors, quantized_keys
@@ -62,6 +61,7 @@ def weight_files(folder: Path, own_name: str | None = None) -> list[Path]:
             return [folder / name]
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
+        _check_is_no_adapter(folder)
         raise FileNotFoundError(
             f"{folder} has no {f'{own_name} or ' if own_name else ''}model.safetensors: check the "
             "path. Pickled weights (.bin, .pt) are not read; save them as safetensors"
@@ -74,6 +74,16 @@ def weight_files(folder: Path, own_name: str | None = None) -> list[Path]:
         if missing := [name for name in names if not (folder / name).is_file()]:
             raise ValueError(f"its shard {missing[0]} is missing")
     return [folder / name for name in sorted(set(names))]
+
+
+def _check_is_no_adapter(folder: Path) -> None:
+    if any((folder / sub / "adapter_config.json").is_file() for sub in ("", "adapter")):
+        has_merged = folder.name == "adapter" and (folder.parent / "config.json").is_file()
+        raise FileNotFoundError(
+            f"{folder} holds an adapter, and no whole model: "
+            + f"give {folder.parent}, which has the merged model, or " * has_merged
+            + "load it with PEFT, and save what bitlean.lora.merge returns"
+        )
 
 
 class Checkpoint:
@@ -148,21 +158,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         written.touch()
         mode = written.stat().st_mode  # safetensors makes files that only their owner can read
         try:
-            save_file(unique, written, {"format": "pt", "bitlean": json.dumps(record)})
+            with writing(path):
+                save_file(unique, written, {"format": "pt", "bitlean": json.dumps(record)})
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
         written.chmod(mode)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, whose file then takes the place of `path`, whole or not at all."""
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as work:
-        yield (written := Path(work, path.name))
-        flush(written)
-        written.replace(path)
-
-
-def flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

@@ -1,13 +1,12 @@
-"""Writing a folder so that it appears whole, or not at all."""
+"""A model's folder: which of its files a new model replaces."""
 
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from bitlean.convert.files import flush
+from bitlean.convert.atomic import contents, replacing_files
 
+FINETUNE_RECORD = "bitlean_finetune.json"
 ADAPTER_FOLDER = "adapter"
 
 # Left over from another model, these would be loaded along with the new one.
@@ -19,6 +18,10 @@ _MODEL_FILES = (
     f"{ADAPTER_FOLDER}/adapter_config.json",
     f"{ADAPTER_FOLDER}/labels.json",
     f"{ADAPTER_FOLDER}/adapter_model.safetensors",
+    f"{ADAPTER_FOLDER}/tokenizer*.json",
+    f"{ADAPTER_FOLDER}/chat_template.jinja",
+    FINETUNE_RECORD,
+    "config.json",
     "tokenizer.json",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -31,50 +34,26 @@ _MODEL_FILES = (
 )
 _TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
-    *("chat_template.jinja", "preprocessor_config.json"),
+    *("chat_template.jinja", "preprocessor_config.json", "additional_chat_templates/*.jinja"),
 )
 
 
 def check_replaceable(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file: name a folder")
-    if folder.exists() and any(folder.iterdir()) and not overwrite:
+    if contents(folder) and not overwrite:
         raise FileExistsError(f"{folder} is not empty: choose another folder, or add --overwrite")
 
 
-@contextmanager
-def new_model_folder(folder: Path) -> Iterator[Path]:
+def new_model_folder(folder: Path) -> AbstractContextManager[Path]:
     """Yield an empty folder, whose files then replace the model in `folder`. Other files stay."""
-    made = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as work:
-            yield Path(work)
-            publish_model(Path(work), folder)
-    finally:
-        if made and not any(folder.iterdir()):
-            folder.rmdir()
+    return replacing_files(folder, lambda: _model_files(folder))
 
 
-def publish_model(written: Path, folder: Path) -> None:
-    """Move a complete model into a folder that may hold another."""
-    files = [path for path in written.rglob("*") if path.is_file()]
-    for path in files:
-        flush(path)
-    # The config leaves first and comes back last: a mix of two models must not load.
+def _model_files(folder: Path) -> list[Path]:
     configs = (folder / "config.json", folder / ADAPTER_FOLDER / "adapter_config.json")
     held_model = any(config.exists() for config in configs)
-    (folder / "config.json").unlink(missing_ok=True)
-    for pattern in _MODEL_FILES + _TOKENIZER_FILES * held_model:
-        for stale in list(folder.glob(pattern)):
-            if not (written / stale.relative_to(folder)).exists():
-                stale.unlink()
-                if stale.parent != folder and not any(stale.parent.iterdir()):
-                    stale.parent.rmdir()
-    for path in sorted(files, key=lambda path: path == written / "config.json"):
-        target = folder / path.relative_to(written)
-        target.parent.mkdir(exist_ok=True)
-        path.replace(target)
+    return [path for p in _MODEL_FILES + _TOKENIZER_FILES * held_model for path in folder.glob(p)]
 
 
 def copy_files(names: list[Path], source: Path, target: Path) -> None:

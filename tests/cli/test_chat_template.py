@@ -1,0 +1,94 @@
+from pathlib import Path
+
+import pytest
+import transformers
+import trl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from bitlean.cli.chat_template import ChatTemplate
+
+SPECIAL = [
+    *("<|im_start|>", "<|im_end|>", "<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>", "<|end|>"),
+    *("<|START_OF_TURN_TOKEN|>", "<|user|>", "<|return|>", "<｜end▁of▁sentence｜>", "<|eot_id|>"),
+    "<end_of_turn>",
+]
+THOUGHT = "<think>add them</think>Four"
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def byte_tokenizer(template, special=SPECIAL):
+    """The template is a text, or the name of one of TRL's."""
+    if "{" not in template:
+        template = (Path(trl.__file__).parent / f"chat_templates/{template}.jinja").read_text()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def learned(tokenizer, messages):
+    template = ChatTemplate(tokenizer, messages)
+    ids, labels = template.tokens(messages)
+    template.report_losses()
+    assert len(ids) == len(labels)
+    return tokenizer.decode([i for i in labels if i >= 0]), tokenizer.decode([template.stop_token])
+
+
+@pytest.mark.parametrize(
+    ("name", "closing"),
+    [
+        ("qwen2_5", ["<|im_end|>"]),
+        ("cohere2", ["<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>"]),
+        ("phi3", ["<|end|>"]),
+        ("llama3", ["<|eot_id|>"]),
+        ("gemma", ["<end_of_turn>"]),
+        ("deepseek_r1_distill", ["<｜end▁of▁sentence｜>"]),
+        # These have no token of their own for it.
+        ("glm4moe", ["</s>"]),
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}", ["</s>"]),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }} END\n{% endfor %}",
+            [" END", "</s>"],
+        ),
+    ],
+)
+def test_each_answer_is_learned_with_all_that_closes_it(name, closing, capsys):
+    text, stop = learned(byte_tokenizer(name), chat("Ping", "Pong", "Tick", "Tock"))
+    assert text == "Pong{0}Tock{0}".format("".join(closing))
+    assert stop == closing[-1]
+    assert not capsys.readouterr().err
+
+
+def test_a_last_turn_that_closes_otherwise():
+    text, stop = learned(byte_tokenizer("gptoss"), chat("Ping", "Pong", "Tick", "Tock"))
+    assert (text, stop) == ("Pong<|end|>Tock<|return|>", "<|return|>")
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3", "qwen2_5"])
+def test_reasoning_is_learned_where_a_template_would_strip_it(name, capsys):
+    text, _ = learned(byte_tokenizer(name), chat("2+2", THOUGHT, "3+1", THOUGHT))
+    assert text.startswith(THOUGHT)
+    assert text.count("add them") == text.count("</think>") == text.count("Four") == 2
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "role"),
+    [
+        ("{{ m.content if m.role != 'system' }}", "system"),
+        ("{{ m.content[:1] if m.role == 'user' else m.content }}", "user"),
+        ("</think>{{ m.content.split('</think>')[-1] }}", "assistant"),
+    ],
+)
+def test_what_a_template_drops_is_reported(content, role, capsys):
+    tokenizer = byte_tokenizer("{% for m in messages %}" + content + "<|im_end|>{% endfor %}")
+    learned(tokenizer, [{"role": "system", "content": "add"}, *chat("2+2", THOUGHT)])
+    (message,) = capsys.readouterr().err.splitlines()
+    assert f"drops or changes text in 1 {role} messages" in message
