@@ -1,4 +1,3 @@
-import copy
 import json
 import shutil
 import subprocess
@@ -156,8 +155,6 @@ def test_saving_and_loading_refuse_what_would_lose_something(tmp_path):
     for quant in ("int8", None):
         with pytest.raises(ValueError, match="was saved in nf4"):
             Encoder.from_pretrained(tmp_path / "saved", quant)
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        copy.deepcopy(encoder)
 
 
 def test_the_frozen_sample_of_version_1(matrix_kernels):

@@ -14,15 +14,14 @@ from tokenizers import processors
 
 from bitlean.encoder import Encoder, spans
 from bitlean.encoder.tokenizer import Tokenizer, windows
+from tests.encoder.text_models import edit_json
 from tests.tiny_models import save_encoder, save_tiny_model, sentences
 
 TEXTS = ["the film was great", "", "so awful a book"]
 
 
 def states_of(model, folder, *texts):
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
-        *texts, return_tensors="pt", return_token_type_ids=True
-    )
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts, return_tensors="pt")
     return model(**inputs)
 
 
@@ -90,7 +89,7 @@ def test_a_sentence_transformers_folder(tmp_path, pooling):
     np.testing.assert_array_equal(encoder.embed("film", prompt="so a "), encoder.embed("film"))
     assert not np.allclose(encoder.embed("film", prompt_name="bare"), encoder.embed("film"))
     with pytest.raises(ValueError, match="it has 'query', 'bare'"):
-        encoder.embed("film", prompt_name="document")
+        encoder.embed("film", prompt_name="title")
 
 
 def test_an_unknown_module_is_not_skipped(tmp_path):
@@ -228,8 +227,8 @@ def test_windows_give_each_token_once(length, size):
 )
 def test_special_tokens_and_truncation_are_the_librarys(tmp_path, processor):
     theirs = Splitter.from_file(str(save_tiny_model(tmp_path) / "tokenizer.json"))
-    theirs.post_processor = processor
-    ours, texts = Tokenizer(Splitter.from_str(theirs.to_str())), sentences(12, 14)
+    theirs.post_processor, settings = processor, {"model_input_names": ["token_type_ids"]}
+    ours, texts = Tokenizer(Splitter.from_str(theirs.to_str()), settings), sentences(12, 14)
     theirs.enable_truncation(14)
     for group in [(text,) for text in texts] + [(a, b) for a in texts for b in texts]:
         sequence, expected = ours.fit(ours.split(list(group)), 14)[0], theirs.encode(*group)
@@ -269,9 +268,7 @@ def test_settings_that_are_saved_with_a_model_hold(tmp_path):
     plain = Encoder.from_pretrained(tmp_path)
     settings = {"truncate_dim": 8, "prompts": {"q": "so "}, "default_prompt_name": "q"}
     write_json(tmp_path / "config_sentence_transformers.json", settings)
-    write_json(
-        tmp_path / "tokenizer_config.json", {"truncation_side": "left", "model_max_length": 8}
-    )
+    edit_json(tmp_path / "tokenizer_config.json", truncation_side="left", model_max_length=8)
     encoder = Encoder.from_pretrained(tmp_path)
     assert encoder.rerank("a", ["book"]) == plain.rerank("so a", ["book"])
     with pytest.warns(UserWarning, match="over 8 tokens"):

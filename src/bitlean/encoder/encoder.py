@@ -1,88 +1,61 @@
-"""The encoder and its tasks."""
+"""The encoder as users call it: each task's arguments and results."""
 
 import os
+import warnings
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NoReturn, Self
 
-import numpy as np
 import torch
 
 from bitlean.backends.encoder import Floats
-from bitlean.backends.gpu import checked_device, wants_triton
+from bitlean.convert.hub import HubOptions
 from bitlean.convert.new_folder import new_model_folder
-from bitlean.encoder import spans
-from bitlean.encoder.config import BERTConfig
-from bitlean.encoder.folders import OWN_FILE, ModelFolder
-from bitlean.encoder.layout import HEADS, check_divides, head_of
+from bitlean.encoder import ranking, windowed
+from bitlean.encoder.folders import OWN_FILE
+from bitlean.encoder.loading import DEFAULT_QUANT, Loaded, load
 from bitlean.encoder.mapping import Mapping
-from bitlean.encoder.metadata import Metadata
-from bitlean.encoder.network import Network
 from bitlean.encoder.padded import Output, run_padded
 from bitlean.encoder.quant_config import QuantConfig
-from bitlean.encoder.ranks import Ranks, check_mapping
-from bitlean.encoder.texts import Truncator, check_readable, checked_texts, chunks
-from bitlean.encoder.tokenizer import windows
-from bitlean.encoder.weights import Quantization, read_weights, write_weights
+from bitlean.encoder.sentence_methods import SentenceMethods
+from bitlean.encoder.sentence_transformers import SCORES
+from bitlean.encoder.texts import Reader, check_count, check_readable, checked_texts, with_progress
+from bitlean.encoder.vectors import Embedder
+from bitlean.encoder.weights import write_weights
 
 
-class Prediction(TypedDict):
-    label: str
-    score: float
-    scores: dict[str, float]
-
-
-class Ranked(TypedDict):
-    index: int
-    score: float
-
-
-class _Unspoken(str):
-    """A default that can be told from the same value, given."""
-
-
-_INT8 = _Unspoken("int8")
-_LEAST_LENGTH = 8
-
-
-class Encoder:
-    """A BERT or RoBERTa model, for inference. Several threads may call one at once.
+class Encoder(SentenceMethods):
+    """A transformer that reads texts, for inference. Several threads may call one at once.
 
     Tasks take a list of texts and give results in its order; a lone text gets a lone result.
+    Set `progress` to False for no progress bar, or True for one on every list.
     """
 
-    def __init__(
-        self,
-        config: BERTConfig,
-        scheme: str | None,
-        network: Network,
-        metadata: Metadata,
-        max_length: int | None,
-    ) -> None:
+    def __init__(self, loaded: Loaded) -> None:
         """Use `from_pretrained`."""
-        self.config, self.quant, self.labels = config, scheme, metadata.labels
-        self._network, self._metadata, self._head = network, metadata, head_of(config)
-        if max_length is not None and not _LEAST_LENGTH <= max_length <= network.max_length:
-            raise ValueError(
-                f"for this model, max_length must be from {_LEAST_LENGTH} to {network.max_length}"
-            )
-        saved = max(
-            metadata.recipe.max_length or metadata.max_length or network.max_length, _LEAST_LENGTH
+        self.config, self.quant, self._network, self._head, self._metadata, self._max_length = (
+            loaded
         )
-        self._max_length = max_length or min(saved, network.max_length)
+        self.labels = self._metadata.labels
+        self.similarity_fn_name = self._metadata.recipe.similarity
+        self.progress: bool | None = False if self.config.mapping.rank else None
+        self._embedder = Embedder(self._network, self._metadata.recipe)
 
     @classmethod
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
-        quant: str | QuantConfig | None = _INT8,
+        quant: str | QuantConfig | None = DEFAULT_QUANT,
         mapping: Mapping | None = None,
         *,
         device: torch.device | str = "cpu",
         dtype: torch.dtype | None = None,
         max_length: int | None = None,
         token_budget: int = 8192,
+        revision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
     ) -> Self:
         """Load a hub model, or a folder of transformers, TensorRT-LLM or `save_pretrained`.
 
@@ -93,43 +66,11 @@ class Encoder:
             dtype: of the activations on a GPU; by default the config's. A CPU uses float32.
             max_length: the tokens that are read of a text, if not as many as the model says.
             token_budget: the tokens of one batch. It bounds memory, and changes no result.
+            revision, cache_dir, token, local_files_only: for a hub name, as in transformers.
         """
-        quantization = Quantization.of(quant)
-        mapping, device = mapping or Mapping(), checked_device(device)
-        allowed = [torch.float32] + [torch.float16, torch.bfloat16] * (
-            device.type != "cpu" or wants_triton(device)
-        )
-        if dtype not in (None, *allowed):
-            raise ValueError(f"on {device}, dtype must be None or one of {allowed}, not {dtype!r}")
-        check_mapping(mapping)
-        for name, value in (("token_budget", token_budget), ("max_length", max_length or 1)):
-            if type(value) is not int or value < 1:
-                raise ValueError(f"{name} must be a whole number from 1 on, not {value!r}")
-        folder = ModelFolder(name_or_folder)
-        if folder.is_own:
-            saved, saved_length = folder.saved_options()
-            max_length, scheme = max_length or saved_length, folder.own_scheme
-            agrees = quant is _INT8 or quant in (saved, scheme)
-            if scheme and (not agrees or mapping.tp_size > 1):
-                raise ValueError(
-                    f"{folder.path} was saved in {scheme}, for one process: leave out quant and "
-                    "mapping, or load the float model that it came from"
-                )
-            if agrees:
-                quant, quantization = saved, Quantization(scheme)
-        check_divides(folder.config, mapping.tp_size)
-
-        config = folder.config
-        ranks = Ranks(mapping, device) if mapping.world_size > 1 else None
-        with torch.inference_mode(False), torch.device("cpu"):
-            body, head = read_weights(
-                folder, quantization, ranks.mapping.rank if ranks else 0, mapping.tp_size
-            )
-            config.mapping = ranks.mapping if ranks else mapping
-            config.quantization = quant if isinstance(quant, QuantConfig) else QuantConfig()
-            network = Network(config, body, head, device, dtype, ranks, token_budget)
+        hub = HubOptions(revision, cache_dir, token, local_files_only)
         return cls(
-            config, quantization.scheme, network, Metadata(folder, network.engine), max_length
+            load(name_or_folder, hub, quant, mapping, device, dtype, max_length, token_budget)
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -162,85 +103,110 @@ class Encoder:
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
     ) -> Output:
         """Run padded token ids, as a transformers model does."""
-        width = {None: self.config.hidden_size, "answer": 2}.get(self._head, len(self.labels))
-        return run_padded(
-            self._network, self._head, width, input_ids, attention_mask, token_type_ids
-        )
+        head = None if self._head == "lm" else self._head
+        width = {None: self.config.hidden_size, "answer": 2}.get(head, self.config.num_labels or 2)
+        return run_padded(self._network, head, width, input_ids, attention_mask, token_type_ids)
 
     def embed(
-        self, texts: Any, *, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        texts: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
     ) -> Floats:
-        """Return a float32 vector for each text, read after a prompt: the model's, or yours."""
-        recipe, network, items = self._metadata.recipe, self._network, checked_texts(texts)
-        if recipe.unsupported:
-            raise NotImplementedError(f"this model cannot embed here: {recipe.unsupported}")
-        prefix, truncator = recipe.prompt(prompt_name, prompt), self._truncator()
-        prepare = str.lower if recipe.lower_case else str
-        unpooled = 0
-        if prefix and not recipe.pools_prompt:
-            (ids,) = self._metadata.tokenizer.split([prepare(prefix)])
-            unpooled = self._metadata.tokenizer.place_of_last(ids) + len(ids)
+        """Return a float32 vector for each text, read after a prompt: the model's, or yours.
 
-        vectors, done = np.empty((len(items), recipe.width), np.float32), 0
-        for batch in network.batches(truncator.sequences(prepare(prefix + text) for text in items)):
-            rows = network.run(batch, recipe.poolings, unpooled)
-            for step in recipe.steps:
-                rows = step(rows)
-            vectors[done : done + len(rows)] = rows
-            done += len(rows)
-        truncator.warn()
+        Args:
+            dimensions: keep only so many, the first, as a Matryoshka model allows.
+            normalize: whether the result has length 1. By default, if the model's vectors have.
+        """
+        embedder = self._embedder
+        if dimensions is not None:
+            check_count("dimensions", dimensions)
+            if dimensions > embedder.width:
+                raise ValueError(f"this model has {embedder.width} dimensions, not {dimensions}")
+            normalize = embedder.normalizes if normalize is None else normalize
+        items = checked_texts(texts)
+        reader = self._embedding_reader(self._metadata.recipe.prompt(prompt_name, prompt))
+        vectors = embedder.dense(
+            reader,
+            items,
+            dimensions,
+            unit_before_cut=normalize is None,
+            unit_after_cut=bool(normalize),
+        )
+        reader.warn()
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def embed_sparse(
+        self, texts: Any, *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> Any:
+        """Return a SPLADE model's {"indices", "values"} for each text: token ids, and weights."""
+        recipe = self._metadata.recipe
+        if self._head != "lm" or self._metadata.is_causal:
+            self._refuse("embed_sparse", "ForMaskedLM")
+        reader = self._embedding_reader(recipe.prompt(prompt_name, prompt))
+        vectors = self._embedder.sparse(reader, checked_texts(texts))
+        reader.warn()
         return vectors[0] if isinstance(texts, str) else vectors
 
     def classify(self, texts: Any) -> Any:
         """Return a Prediction for each text, or for each pair of texts."""
-        self._require_head("sequence", "classify")
-        predictions, score = [], self._metadata.label_function()
-        for logits in self._sequence_logits(checked_texts(texts, pairs=True)):
-            scores, best = score(logits).tolist(), int(logits.argmax())
-            by_label = dict(zip(self.labels, scores, strict=True))
-            predictions.append(
-                Prediction(label=self.labels[best], score=scores[best], scores=by_label)
+        self._require_scores("classify")
+        items = checked_texts(texts, pairs=True)
+        if isinstance(texts, tuple) and len(items) == 2 and all(isinstance(t, str) for t in items):
+            warnings.warn(
+                "a tuple of two texts gets two results: write [(query, document)] for a pair, or "
+                "a list for two texts",
+                stacklevel=2,
             )
-        return predictions[0] if isinstance(texts, str) else predictions
+        score = self._metadata.label_function()
+        logits = self._text_logits(items, self._metadata.recipe.default_prompt)
+        results = ranking.predictions(logits, self.labels, score)
+        return results[0] if isinstance(texts, str) else results
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, top_k: int | None = None
-    ) -> list[Ranked]:
-        """Return each document's index and score, the best first."""
-        self._require_head("sequence", "rerank")
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_k: int | None = None,
+        label: str | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> list[ranking.Ranked]:
+        """Return each document's index and score, the best first.
+
+        Args:
+            label: the one that means relevant, for a model whose labels do not tell.
+            prompt: goes before the query, or is a language model's instruction.
+        """
+        self._require_scores("rerank")
         if not isinstance(query, str):
             raise TypeError(f"the query must be a str, not {type(query).__name__}")
         if top_k is not None and top_k < 0:
             raise ValueError(f"top_k must be None, or 0 or more, not {top_k}")
-        score = self._metadata.rerank_function()
-        logits = self._sequence_logits([(query, text) for text in checked_texts(documents)])
-        # By the logits, which still differ where a sigmoid has reached 1.
-        margins = [row[-1] - row[:-1].sum() for row in logits]
-        order = sorted(range(len(logits)), key=lambda index: -margins[index])[:top_k]
-        return [Ranked(index=index, score=float(score(logits[index])[-1])) for index in order]
+        index, score = ranking.relevant_label(self.labels, label), self._metadata.rerank_function()
+        pairs = [(query, text) for text in checked_texts(documents)]
+        logits = self._text_logits(pairs, self._metadata.recipe.prompt(prompt_name, prompt))
+        return ranking.ranked(logits, index, score, top_k)
 
     def tag(self, texts: Any) -> Any:
         """Return each text's entities, with `text[start:end]` as their text."""
-        self._require_head("token", "tag")
-        tokenizer, items, results = self._metadata.tokenizer, checked_texts(texts), []
+        if self._head != "token":
+            self._refuse("tag", "ForTokenClassification")
+        reader, items = Reader(self._metadata.tokenizer, self._max_length), checked_texts(texts)
         check_readable(items)
-        size, first = self._max_length - tokenizer.special_count(1), tokenizer.place_of_last([])
-        for chunk in chunks(items):
-            encodings = tokenizer.split_with_offsets(chunk)
-            plans = [(encoding.ids, windows(len(encoding), size)) for encoding in encodings]
-            outputs = self._network.token_outputs(
-                tokenizer.join(ids[w.start : w.stop]) for ids, plan in plans for w in plan
-            )
-            for text, encoding, (_, plan) in zip(chunk, encodings, plans, strict=True):
-                logits = spans.merge_windows(
-                    plan, [rows[first:] for rows in islice(outputs, len(plan))]
-                )
-                results.append(spans.find_entities(text, encoding, logits, self.labels))
+        found = windowed.entities(self._network, reader, items, self.labels)
+        results = list(with_progress(found, len(items), self.progress))
         return results[0] if isinstance(texts, str) else results
 
     def answer(self, question: Any, context: Any, *, max_answer_tokens: int = 30) -> Any:
         """Return the likeliest Answer in the context. Either argument may be a list, or both."""
-        self._require_head("answer", "answer")
+        if self._head != "answer":
+            self._refuse("answer", "ForQuestionAnswering")
         if max_answer_tokens < 1:
             raise ValueError(f"max_answer_tokens must be 1 or more, not {max_answer_tokens}")
         questions, contexts = checked_texts(question), checked_texts(context)
@@ -256,53 +222,41 @@ class Encoder:
         check_readable(questions)
         check_readable(contexts)
 
-        truncator, answers = self._truncator(), []
-        for chunk in chunks(zip(questions, contexts, strict=True)):
-            answers += self._answer_some(chunk, truncator, max_answer_tokens)
-        truncator.warn()
+        reader = Reader(self._metadata.tokenizer, self._max_length)
+        pairs = list(zip(questions, contexts, strict=True))
+        found = windowed.answers(self._network, reader, pairs, max_answer_tokens)
+        answers = list(with_progress(found, len(pairs), self.progress))
+        reader.warn()
         return answers[0] if isinstance(question, str) and isinstance(context, str) else answers
 
-    def _answer_some(
-        self, pairs: list[tuple[str, str]], truncator: Truncator, max_tokens: int
-    ) -> list[spans.Answer]:
-        tokenizer = self._metadata.tokenizer
-        room = self._max_length - tokenizer.special_count(2)
-        questions = tokenizer.split([question for question, _ in pairs])
-        encodings = tokenizer.split_with_offsets([context for _, context in pairs])
-        plans = []
-        for asked, encoding in zip(questions, encodings, strict=True):
-            kept = asked[: max(room // 2, room - len(encoding))]
-            truncator.has_cut |= len(kept) < len(asked)
-            plans.append((kept, encoding.ids, windows(len(encoding), room - len(kept))))
-        outputs = self._network.token_outputs(
-            tokenizer.join(kept, ids[w.start : w.stop]) for kept, ids, plan in plans for w in plan
-        )
-        answers = []
-        for (_, context), encoding, (kept, _, plan) in zip(pairs, encodings, plans, strict=True):
-            first = tokenizer.place_of_last(kept, [])
-            places = [0, *range(first, first + len(plan[0]))]
-            logits = [rows[places] for rows in islice(outputs, len(plan))]
-            answers.append(spans.find_answer(context, encoding, plan, logits, max_tokens))
-        return answers
+    def _embedding_reader(self, prompt: str, task: str | None = None) -> Reader:
+        metadata, length = self._metadata, self._max_length
+        if task and (own := metadata.text.lengths.get(task)):
+            length = min(own, self._network.max_length)
+        chat = metadata.embedding_chat()
+        return Reader(metadata.tokenizer, length, prompt, self.progress, chat, task)
 
-    def _truncator(self) -> Truncator:
-        return Truncator(self._metadata.tokenizer, self._max_length)
-
-    def _sequence_logits(self, items: list[Any]) -> list[Floats]:
-        truncator, prompt = self._truncator(), self._metadata.recipe.default_prompt
-        if prompt:  # a cross-encoder's goes before the query
-            items = [
-                prompt + item if isinstance(item, str) else (prompt + item[0], item[1])
-                for item in items
-            ]
-        logits = list(self._network.sequence_logits(truncator.sequences(items)))
-        truncator.warn(stacklevel=4)
+    def _text_logits(self, items: list[Any], prompt: str) -> Floats:
+        metadata = self._metadata
+        chat = metadata.scoring_chat(has_pairs=not all(isinstance(item, str) for item in items))
+        reader = Reader(metadata.tokenizer, self._max_length, prompt, self.progress, chat)
+        logits = ranking.text_logits(self._network, metadata, reader, items)
+        reader.warn(stacklevel=4)
         return logits
 
-    def _require_head(self, head: str, task: str) -> None:
-        if self._head != head:
-            ending = next(ending for ending, name in HEADS.items() if name == head)
-            raise ValueError(
-                f"{task} needs a model saved as Bert{ending} or the like, and this one is "
-                f"{self.config.architecture}: choose one that is fine-tuned for the task"
-            )
+    def _require_scores(self, task: str) -> None:
+        recipe = self._metadata.recipe
+        has_only_its_head = self._metadata.text.task == "feature-extraction"
+        if recipe.unsupported and not (self._head == "sequence" and has_only_its_head):
+            raise NotImplementedError(f"this model cannot {task} here: {recipe.unsupported}")
+        if recipe.answer_tokens and self._head != "lm":
+            self._refuse(task, "ForCausalLM")
+        judges = self._head == "lm" and self._metadata.is_causal and not recipe.has_modules
+        if not (SCORES in recipe.widths or judges):
+            self._refuse(task, "ForSequenceClassification")
+
+    def _refuse(self, task: str, ending: str) -> NoReturn:
+        raise ValueError(
+            f"{task} needs a model saved as Bert{ending} or the like, and this one is "
+            f"{self.config.architecture}: choose one that is fine-tuned for the task"
+        )

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from bitlean.convert.files import Checkpoint, CheckpointError, read_json, weight_files
-from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
+from bitlean.convert.hub import (
+    SIDE_FILES,
+    WEIGHT_FILES,
+    HubOptions,
+    model_folder,
+    transformer_folder,
+)
 from bitlean.encoder.config import BERTConfig
 from bitlean.encoder.layout import Entry, check_divides, head_of
 from bitlean.encoder.quant_config import QuantConfig
@@ -50,25 +56,27 @@ def naming(path: Path) -> Iterator[None]:
 
 
 class ModelFolder:
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], hub: HubOptions | None = None) -> None:
         patterns = (*SIDE_FILES, *WEIGHT_FILES, OWN_FILE, "rank*.safetensors")
-        self.path = model_folder(name, patterns)
-        if not (self.path / "config.json").is_file():
+        self.path = model_folder(name, patterns, hub, whole=True)
+        is_written_by_us = any((self.path / file).is_file() for file in (OWN_FILE, rank_file(0)))
+        inner = self.path if is_written_by_us else transformer_folder(self.path)
+        if not (inner / "config.json").is_file():
             is_adapter = any(
                 (self.path / sub / "adapter_config.json").exists() for sub in ("", "adapter")
             )
             remedy = "merge its adapter first" if is_adapter else "give the folder of a model"
             raise FileNotFoundError(f"{self.path} has no config.json: {remedy}")
-        self.values: dict[str, Any] = read_json(self.path / "config.json")
+        self.values: dict[str, Any] = read_json(inner / "config.json")
         self._has_ranks = "architecture" in self.values and "model_type" not in self.values
-        with naming(self.path / "config.json"):
+        with naming(inner / "config.json"):
             read = BERTConfig.from_dict if self._has_ranks else BERTConfig.from_hugging_face
             self.config: BERTConfig = read(self.values)
             _check_supported(self.config)
 
         self.is_own = (self.path / OWN_FILE).is_file()
         if self.is_own or not self._has_ranks:
-            self._checkpoints = [Checkpoint(weight_files(self.path, OWN_FILE))]
+            self._checkpoints = [Checkpoint(weight_files(inner, OWN_FILE))]
         else:
             with naming(self.path / "config.json"):
                 check_divides(self.config, self.config.mapping.tp_size)
