@@ -100,9 +100,12 @@ def _workspace(folder: Path, name: str = "") -> Iterator[Path]:
     try:
         with FileLock(work / "lock"):
             (work / "new").mkdir()
-            yield work
+            try:
+                yield work
+            finally:
+                _settle(work)
     finally:
-        _settle(work)
+        _remove(work)
 
 
 def _prefix(name: str) -> str:
@@ -112,8 +115,9 @@ def _prefix(name: str) -> str:
 def _sweep(folder: Path, name: str) -> None:
     for new in list(folder.glob(f"{_prefix(name)}*/new")):
         with suppress(OSError):  # its writer is alive, or another user
-            FileLock(new.parent / "lock").acquire(blocking=False).lock.release()
-            _settle(new.parent)
+            with FileLock(new.parent / "lock").acquire(blocking=False):
+                _settle(new.parent)
+            _remove(new.parent)
 
 
 def _switch(work: Path, names: list[Path]) -> None:
@@ -159,7 +163,7 @@ def _point(link: Path, text: str, work: Path) -> None:
 
 
 def _settle(work: Path) -> None:
-    """Put the files that are live in the places of their links, and remove the workspace."""
+    """Put the files that are live in the places of their links."""
     if (work / "live").is_symlink():
         for name in {*_files_in(work / "old"), *_files_in(work / "new")}:
             path = work.parent / name
@@ -169,7 +173,12 @@ def _settle(work: Path) -> None:
                 else:
                     path.unlink()
             _prune(work.parent, name)
-    shutil.rmtree(work, ignore_errors=True)
+        (work / "live").unlink()
+
+
+def _remove(work: Path) -> None:
+    if not (work / "live").is_symlink():  # else links may still lead into it
+        shutil.rmtree(work, ignore_errors=True)
 
 
 def _prune(folder: Path, name: Path) -> None:
