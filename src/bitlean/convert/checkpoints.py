@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.convert.files import Checkpoint, CheckpointError, weight_files, write_tensors
+from bitlean.convert.hosts import update_config
 from bitlean.convert.quantization import Model, install
 from bitlean.convert.sites import Site, tied_sites
-from bitlean.convert.transformers_config import update_config
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_state import with_threshold
 

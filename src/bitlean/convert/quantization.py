@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
+from bitlean.convert.hosts import update_config
 from bitlean.convert.selection import Selection, as_patterns, forget_reasons
 from bitlean.convert.sites import Site, tied_sites
-from bitlean.convert.transformers_config import update_config
 from bitlean.formats.schemes import check_scheme, format_for
 from bitlean.nn.linear import Linear8bitLt
 from bitlean.nn.quantized_weight import QuantizedWeight

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitlean.convert.hosts import update_config
 from bitlean.convert.quantization import dequantize
 from bitlean.convert.sites import Site
-from bitlean.convert.transformers_config import update_config
 from bitlean.lora.peft_import import import_peft
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.ops.linear import FLOAT_DTYPES

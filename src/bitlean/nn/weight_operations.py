@@ -220,13 +220,17 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 
 def _has_values(weight: QuantizedWeight, floats: Tensor) -> bool:
-    """DistributedDataParallel sends a weight round as floats, which must not be rounded again."""
+    """DistributedDataParallel sends a weight round as floats, and an average of equal weights gives
+    them back but for the last bits. They must not be rounded again."""
     if weight.is_meta or floats.device != weight.device:
         return False
     matrix, rows = weight.matrix, floats.T if weight.transposed else floats
     return all(
-        torch.equal(
-            matrix.format.decode(matrix.parts, matrix.row_numbers(t)).to(rows.dtype), rows[t]
+        torch.allclose(
+            matrix.format.decode(matrix.parts, matrix.row_numbers(t)).to(rows.dtype),
+            rows[t],
+            rtol=2**-21,
+            atol=0,
         )
         for t in tiles_of(*rows.shape)
     )
@@ -244,6 +248,36 @@ def _warn_if_change_is_lost(old: QuantizedWeight, floats: Tensor, new: Quantized
             "call bitlean.lora.merge, or bitlean.dequantize(model) first",
             stacklevel=2,
         )
+
+
+@_handles(OPERATORS, aten._foreach_copy_.default)
+def _copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+
+
+@_handles(OPERATORS, aten.lerp_.Scalar, aten.lerp_.Tensor)
+def _lerp(target: Tensor, end: Tensor, weight: Any) -> Any:
+    """A moving average of a frozen weight is that weight."""
+    if not (isinstance(target, QuantizedWeight) and isinstance(end, QuantizedWeight)):
+        return NotImplemented
+    ours, theirs = target.matrix, end.matrix
+    is_same = (
+        (ours.format, ours.first_row, ours.rows) == (theirs.format, theirs.first_row, theirs.rows)
+        and target.transposed == end.transposed
+        and all(torch.equal(part, theirs.parts[name]) for name, part in ours.parts.items())
+    )
+    return target if is_same else NotImplemented
+
+
+@_handles(OPERATORS, aten._foreach_lerp_.Scalar, aten._foreach_lerp_.ScalarList)
+@_handles(OPERATORS, aten._foreach_lerp_.List)
+def _lerp_each(targets: list[Tensor], ends: list[Tensor], weights: Any) -> None:
+    weights = weights if isinstance(weights, list | tuple) else [weights] * len(targets)
+    triples = list(zip(targets, ends, weights, strict=True))
+    # The frozen ones first, so that a refusal leaves the rest as they were.
+    for target, end, weight in sorted(triples, key=lambda t: type(t[0]) is not QuantizedWeight):
+        target.lerp_(end, weight)
 
 
 def _overwrite(operator: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -276,6 +310,11 @@ _set_plain_data = Tensor.data.__set__  # type: ignore[attr-defined]
 @_handles(FUNCTIONS, _set_plain_data)
 def _set_data(target: Tensor, source: Tensor) -> None:
     if not (isinstance(target, QuantizedWeight) and isinstance(source, QuantizedWeight)):
+        if isinstance(target, QuantizedWeight) and source.shape != target.shape:
+            raise RuntimeError(
+                "a quantized weight cannot change its size. Call resize_token_embeddings before "
+                "bitlean.quantize or after bitlean.dequantize, or leave out embeddings=True"
+            )
         raise frozen_error("it cannot swap .data with a float tensor; weight.copy_(floats) works")
     _set_plain_data(target, source)
     target.hold(source.matrix, source.transposed, source.error)

@@ -1,15 +1,22 @@
 """The `quantization_config` of bitlean's models."""
 
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Any
 
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from bitlean.convert.hosts import METHOD
 from bitlean.convert.selection import Selection, as_patterns
-from bitlean.convert.transformers_config import METHOD
 from bitlean.formats.int8_weights import check_threshold
 from bitlean.formats.schemes import FORMAT_VERSION, check_scheme, check_version
+
+
+class _Method(StrEnum):
+    """diffusers reads the `value`."""
+
+    BITLEAN = METHOD
 
 
 @register_quantization_config(METHOD)
@@ -32,7 +39,7 @@ class BitleanConfig(QuantizationConfigMixin):
         check_threshold(threshold)
         if threshold and scheme != "int8":
             raise ValueError(f"{scheme} does not round inputs, so leave out threshold")
-        self.quant_method: Any = METHOD
+        self.quant_method: Any = _Method.BITLEAN
         self.format_version = FORMAT_VERSION
         self.scheme = scheme
         self.skip = list(as_patterns(skip))
@@ -55,3 +62,12 @@ class BitleanConfig(QuantizationConfigMixin):
 
     def selection(self) -> Selection:
         return Selection(tuple(self.skip), self.embeddings, self.heads)
+
+
+def check_one_device(device_map: Any) -> None:
+    devices = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    if len(devices) > 1 or "disk" in devices:
+        raise ValueError(
+            "a model that bitlean quantizes lives in the memory of one device, and device_map "
+            f"puts it on {' and '.join(sorted(devices))}: give it a single one with room enough"
+        )

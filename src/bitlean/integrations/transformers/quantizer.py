@@ -10,12 +10,12 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from bitlean.convert.files import Checkpoint
+from bitlean.convert.hosts import METHOD, update_config
 from bitlean.convert.quantization import dequantize, install, quantize_weight
 from bitlean.convert.selection import Plan
 from bitlean.convert.sites import Site, sites_of, tied_sites
-from bitlean.convert.transformers_config import METHOD, update_config
 from bitlean.formats.nibble_weights import TABLES
-from bitlean.integrations.transformers.config import BitleanConfig
+from bitlean.integrations.transformers.config import BitleanConfig, check_one_device
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_state import companions, from_tensors, with_threshold
 
@@ -36,12 +36,7 @@ class BitleanQuantizer(HfQuantizer):
         self._own_dtypes: dict[str, torch.dtype] = {}
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        devices = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if len(devices) > 1 or "disk" in devices:
-            raise ValueError(
-                "a model that bitlean quantizes lives in the memory of one device, and device_map "
-                f"puts it on {' and '.join(sorted(devices))}: give it a single one with room enough"
-            )
+        check_one_device(device_map)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For device_map="auto"."""
