@@ -121,6 +121,9 @@ def _linear_with_outliers(
         backend_for(input, format),
         matrix._replace(format=format.with_float_inputs()),
     )
+    # Finding the columns would wait for the device, which a CUDA graph cannot. So all stay float.
+    if not input.is_cpu or gpu.wants_triton(input.device):
+        return backend.linear(input, unrounded, bias)
     rows = input.reshape(-1, format.columns)
     (columns,) = (rows.abs() >= format.threshold).any(0).nonzero(as_tuple=True)
     if not len(columns):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlean.backends.pinned import pinned
 from bitlean.backends.step import Rule
 from bitlean.formats import state_slots
 from bitlean.formats.blocks import Storage
@@ -99,7 +100,7 @@ def conform(state: State, param: Tensor, settings: Settings) -> list[Tensor]:
         natural = [known[slot] if slot in known else initial.clone() for slot in slots]
         tensors = state_slots.encode(slots, state_slots.to_stored(slots, natural, storage), storage)
 
-    tensors = [t.contiguous().pin_memory() if is_pinned else t.contiguous() for t in tensors]
+    tensors = [pinned(t) if is_pinned else t.contiguous() for t in tensors]
     for key in {spec.key for spec in old_specs}:
         del state[key]
     state.update((s.key, tensor) for s, tensor in zip(specs, tensors, strict=True))

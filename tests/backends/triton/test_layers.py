@@ -12,6 +12,7 @@ from bitlean.backends.matrix import Matrix
 from bitlean.formats import int8_codes
 from bitlean.formats.rotation import rotate
 from bitlean.formats.schemes import format_for
+from bitlean.ops.linear import linear_now
 from tests.backends.test_matrix_kernels import forward_and_backward, unrotated
 from tests.backends.test_rounded_products import operands, products
 from tests.backends.triton.devices import DEVICE, assert_same_values
@@ -213,3 +214,32 @@ def test_inputs_past_two_to_the_31():
     spread = memory.as_strided((33, 32), (2**26, 1)).copy_(torch.randn(33, 32))
     for rows in (spread, spread.T):
         assert_same_values(rounded(rows, 32), rounded(rows.contiguous(), 32))
+
+
+@pytest.mark.parametrize("rows", [2, 50])
+def test_a_threshold_does_not_make_the_host_wait(rows):
+    class NoWaiting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {
+                *func.tags
+            }
+            return func(*args, **kwargs or {})
+
+    weight, input = quantized(torch.randn(40, 128), "int8", threshold=6.0), torch.randn(rows, 128)
+    input[:, 3] = 300
+    operands = on_device(input), on_device(weight.matrix)
+    with NoWaiting():
+        output = linear_now(*operands)
+    assert relative_error(output.cpu(), input @ weight.dequantize().T) < 1e-3
+
+
+def test_an_unknown_kind_of_weight_is_not_decoded(monkeypatch):
+    from bitlean.backends.triton import linear
+
+    matrix = on_device(quantized(torch.randn(4, 32), "fp8").matrix)
+    monkeypatch.setitem(linear._KINDS, "fp8", "fp6")
+    with pytest.raises(Exception, match="no decoder for this kind"):
+        linear.decode(matrix, torch.float32)
+    monkeypatch.delitem(linear._KINDS, "fp8")
+    with pytest.raises(NotImplementedError, match="no decoder for fp8"):
+        linear.decode(matrix, torch.float32)

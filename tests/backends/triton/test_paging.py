@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from bitlean import optim
+from bitlean.backends.pinned import pinned
 from bitlean.ops import paged_step
 from bitlean.optim.algorithm import Settings
 from tests.backends.triton.devices import HAS_GPU, assert_same_values, needs_gpu
@@ -107,3 +108,23 @@ def test_the_state_takes_no_device_memory_between_steps():
     optimizer.step()
     assert torch.cuda.memory_allocated() - before < state_bytes(optimizer) / 100
     assert optimizer.state[param]["exp_avg_codes"].is_pinned()
+
+
+def test_large_state_pins_its_own_size_until_it_is_freed(monkeypatch):
+    registered = {}
+    if not HAS_GPU:
+        runtime = SimpleNamespace(
+            cudaHostRegister=lambda address, size, _: registered.update({address: size}),
+            cudaHostUnregister=registered.pop,
+        )
+        monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+        for name in ("check_error", "synchronize"):
+            monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    result = pinned(values := torch.randn(513, 512))
+    assert torch.equal(result, values)
+    assert result.is_pinned() if HAS_GPU else registered == {result.data_ptr(): values.nbytes}
+    row = result[3].detach()
+    del result
+    assert HAS_GPU or registered
+    del row
+    assert not registered

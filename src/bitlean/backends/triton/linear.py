@@ -29,6 +29,14 @@ from bitlean.formats.weight_format import Parts, WeightFormat
 
 _FEW_ROWS = 4
 _DECODED_AT_ONCE = 2**26  # weights
+_KINDS = {
+    "int8": "int8",
+    "int8-weight": "int8",
+    "nf4": "nibbles",
+    "fp4": "nibbles",
+    "fp8": "fp8",
+    "fp8-e5m2": "fp8-e5m2",
+}
 
 
 def encode(format: WeightFormat, weight: Tensor) -> Parts:
@@ -186,7 +194,9 @@ def _pieces(matrix: Matrix) -> list[tuple[slice, Matrix]]:
 
 
 def _kind(format: WeightFormat) -> str:
-    return "nibbles" if isinstance(format, NibbleFormat) else format.scheme.removesuffix("-weight")
+    if format.scheme not in _KINDS:
+        raise NotImplementedError(f"the GPU's kernels have no decoder for {format.scheme} weights")
+    return _KINDS[format.scheme]
 
 
 def _rotation(depth: int) -> int:

@@ -20,6 +20,7 @@ def _byte_values(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         halves = (codes.to(tl.int32) & 128) << 8 | (codes.to(tl.int32) & 127) << 7
         values = halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     else:
+        tl.static_assert(KIND == "fp8-e5m2", "no decoder for this kind of weight")
         values = (codes.to(tl.int32) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     return values
 
