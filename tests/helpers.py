@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import os
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ VARIANTS = {
 SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2"]
 # Twice the relative error that each scheme's steps give on normal values.
 TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11], strict=True))
+# From the product with the decoded weight. Only int8 rounds its inputs, and only going forward.
+PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | {"int8": 0.012}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -118,6 +121,11 @@ def state_bytes(optimizer):
 def quantized(floats, scheme, **changes):
     format = dataclasses.replace(format_for(scheme, *floats.shape), **changes)
     return QuantizedWeight.from_floats(floats, format)
+
+
+def decoded(model):
+    """A float copy with the quantized model's values."""
+    return bitlean.dequantize(copy.deepcopy(model))
 
 
 def layer(scheme, inputs, outputs, bias=True):

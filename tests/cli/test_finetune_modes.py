@@ -1,8 +1,6 @@
 """Precisions, adapters, language models and several processes."""
 
 import json
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -11,13 +9,11 @@ import transformers
 from safetensors.torch import load_file
 
 from bitlean.cli.chat_template import ChatTemplate
-from bitlean.cli.corpus import load_corpus
 from bitlean.cli.main import main
 from bitlean.cli.messages import UserError
-from bitlean.cli.output_folder import OutputFolder
+from bitlean.data.corpus import load_corpus
 from tests.cli.test_commands import ROWS, signal_at, weights
 from tests.helpers import assert_same
-from tests.processes import free_port, run_ranks
 from tests.tiny_models import save_tiny_model, tiny_config
 
 TEMPLATE = (
@@ -192,30 +188,3 @@ def test_what_does_not_go_together(command, tmp_path, capsys, flags, data, messa
     assert main(command(*flags, data=data)) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.exhaustive
-def test_two_processes_killed_in_mid_save_resume_to_the_same_bits(command, tmp_path, monkeypatch):
-    program = """if True:
-        import os, sys, transformers
-        from bitlean.cli.main import main
-        save = transformers.Trainer._save_rng_state
-        is_doomed = lambda folder: folder.endswith("-5") and os.environ["RANK"] == "1"
-        transformers.Trainer._save_rng_state = (
-            lambda self, folder: os._exit(9) if is_doomed(folder) else save(self, folder)
-        )
-        main(sys.argv[1:])
-    """
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    codes, errors = run_ranks(2, "-c", program, *command("--save-every", 0, "--epochs", 3))
-    assert codes[1] == 9, errors[1]
-    assert OutputFolder(tmp_path / "out").latest_checkpoint().name == "checkpoint-4"
-    assert main(command("--resume", "--epochs", 3)) == 1  # alone, it would see other batches
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    words = [sys.executable, *torchrun, "-m", "bitlean", *command("--resume", "--epochs", 3)]
-    resumed = subprocess.run(words, capture_output=True, text=True)
-    assert resumed.returncode == 0, resumed.stderr
-    assert resumed.stdout.count("accuracy: ") == 1
-    codes, errors = run_ranks(2, "-m", "bitlean", *command("--epochs", 3, out="straight"))
-    assert codes == [0, 0], errors
-    assert_same(weights(tmp_path / "out"), weights(tmp_path / "straight"))

@@ -8,7 +8,7 @@ from torch import nn
 import bitlean
 from bitlean.nn import Linear4bit, Linear8bitLt, LinearFP8
 from bitlean.nn.quantized_weight import QuantizedWeight
-from tests.helpers import SCHEMES, TOLERANCES, assert_same, relative_error
+from tests.helpers import SCHEMES, assert_same, decoded, relative_error
 from tests.tiny_models import TiedModel, tiny_config
 
 
@@ -37,8 +37,8 @@ def test_modules_stay_the_same_objects(scheme, kind):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("training", [True, False])
 def test_attention_modules(monkeypatch, scheme, training):
-    exact = nn.Transformer(64, 2, 1, 1, 96, dropout=0.0, batch_first=True).train(training)
-    model = bitlean.quantize(copy.deepcopy(exact), scheme)
+    model = nn.Transformer(64, 2, 1, 1, 96, 0.0, "gelu", batch_first=True).train(training)
+    exact = decoded(bitlean.quantize(model, scheme))
     assert set(schemes_of(model).values()) == {scheme}
     monkeypatch.setattr(QuantizedWeight, "dequantize", lambda _: pytest.fail("decoded whole"))
     source, target = torch.randn(2, 5, 64, requires_grad=True), torch.randn(2, 3, 64)
@@ -47,10 +47,10 @@ def test_attention_modules(monkeypatch, scheme, training):
     expected = exact(source, target, **masks)
     with torch.inference_mode(not training):
         output = model(source, target, **masks)
-    assert 0 < relative_error(output, expected) < TOLERANCES[scheme]
+    assert relative_error(output, expected) < (0.015 if scheme == "int8" else 2e-6)
     if training:
         gradients = [torch.autograd.grad(y, source, target)[0] for y in (output, expected)]
-        assert relative_error(*gradients) < 3 * TOLERANCES[scheme]
+        assert relative_error(*gradients) < (0.025 if scheme == "int8" else 5e-6)
 
 
 def test_conv1d_is_converted_and_the_tied_head_is_not(monkeypatch):

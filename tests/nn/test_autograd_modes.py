@@ -45,7 +45,9 @@ def tangent(layer, input, other):
 )
 def test_transforms_give_what_the_float_layer_does(layer, transform):
     exact, inputs = bitlean.dequantize(copy.deepcopy(layer)), torch.randn(2, 3, 192)
-    assert relative_error(transform(layer, *inputs), transform(exact, *inputs)) < 0.03
+    # Only a trainable layer's own backward pass rounds.
+    limit = 0.015 if transform is batched_gradients and layer.weight.requires_grad else 1e-5
+    assert relative_error(transform(layer, *inputs), transform(exact, *inputs)) < limit
 
 
 @pytest.mark.parametrize("backend", ["", "reference"])

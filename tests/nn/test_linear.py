@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 import bitlean
 from bitlean.nn import Linear4bit, Linear8bitLt, LinearFP8
-from tests.helpers import SCHEMES, TOLERANCES, assert_same, layer, quantized, relative_error
+from tests.helpers import (
+    PRODUCT_TOLERANCES,
+    SCHEMES,
+    TOLERANCES,
+    assert_same,
+    decoded,
+    layer,
+    quantized,
+    relative_error,
+)
 
 BUILDERS = {
     "int8": lambda *sizes, **more: Linear8bitLt(*sizes, has_fp16_weights=False, **more),
@@ -34,12 +43,14 @@ def input_gradient(module, input):
 
 
 @every_scheme
-def test_close_to_the_float_layer(matrix_kernels, scheme):
-    exact, input = nn.Linear(320, 70), torch.randn(9, 320)
-    ours = bitlean.quantize(copy.deepcopy(exact), scheme)
-    assert 0 < relative_error(ours(input), exact(input)) < TOLERANCES[scheme]
-    error = relative_error(input_gradient(ours, input), input_gradient(exact, input))
-    assert error < 1.5 * TOLERANCES[scheme]
+@pytest.mark.parametrize("rows", [1, 9])
+def test_products_are_those_of_the_decoded_weight(matrix_kernels, scheme, rows):
+    floats, input = nn.Linear(320, 70), torch.randn(rows, 320, requires_grad=True)
+    ours = bitlean.quantize(copy.deepcopy(floats), scheme)
+    assert 0 < relative_error(ours.weight.dequantize(), floats.weight) < 0.6 * TOLERANCES[scheme]
+    outputs, grad = [ours(input), decoded(ours).double()(input.double())], torch.randn(rows, 70)
+    assert relative_error(*outputs) < PRODUCT_TOLERANCES[scheme]
+    assert relative_error(*(torch.autograd.grad(y, input, grad)[0] for y in outputs)) < 2e-6
 
 
 @every_layer
@@ -59,9 +70,11 @@ def test_any_shape_and_stride(build, inputs, outputs):
         torch.randn(9, 2 * inputs)[1::2, ::2],
         torch.randn(inputs).expand(6, inputs),
     ):
-        torch.testing.assert_close(module(input), exact(input), atol=0.05, rtol=0)
-        expected = input_gradient(exact, input)
-        torch.testing.assert_close(input_gradient(module, input), expected, atol=0.1, rtol=0.02)
+        outputs = [m(input.requires_grad_()) for m in (module, exact)]
+        rounds = getattr(module.weight, "scheme", None) == "int8"
+        torch.testing.assert_close(*outputs, atol=0.025 if rounds else 2e-6, rtol=0)
+        grad = torch.randn_like(outputs[0])
+        torch.testing.assert_close(*(torch.autograd.grad(y, input, grad)[0] for y in outputs))
 
 
 @every_scheme
@@ -88,10 +101,9 @@ def test_strides_do_not_change_the_codes(scheme):
 
 @every_scheme
 def test_a_huge_input_column(matrix_kernels, scheme):
-    exact, input = nn.Linear(256, 64), torch.randn(8, 256)
+    module, input = layer(scheme, 256, 64), torch.randn(8, 256)
     input[:, 5] = 1e5
-    output = bitlean.quantize(copy.deepcopy(exact), scheme)(input)
-    assert relative_error(output, exact(input)) < TOLERANCES[scheme]
+    assert relative_error(module(input), decoded(module)(input)) < PRODUCT_TOLERANCES[scheme]
 
 
 @every_scheme

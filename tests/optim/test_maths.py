@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bitlean import optim
-from tests.helpers import FAMILIES, parameter, relative_error, train, twin
+from tests.helpers import FAMILIES, is_quantized, parameter, relative_error, train, twin
 
 TORCH_CASES = [
     ("Adam", {}),
@@ -112,9 +112,10 @@ def test_adamw_decays_before_it_steps(kernels, cls):
 @pytest.mark.parametrize("suffix", ["", "8bit", "32bit"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_lower_the_loss_of_a_small_layer(family, suffix):
-    layer, inputs = torch.nn.Linear(10, 2), torch.randn(16, 10)
+    layer, inputs = torch.nn.Linear(64, 64), torch.randn(16, 64)
     torch.nn.init.zeros_(layer.bias)
-    optimizer = getattr(optim, family + suffix)(layer.parameters())
+    options = {"momentum": 0.9} if family == "SGD" else {}  # or it has no state
+    optimizer = getattr(optim, family + suffix)(layer.parameters(), **options)
 
     def closure():
         optimizer.zero_grad()
@@ -126,3 +127,4 @@ def test_defaults_lower_the_loss_of_a_small_layer(family, suffix):
     assert losses[0] > losses[1] > losses[2]
     assert (layer.bias != 0).all()
     assert optimizer.defaults["optim_bits"] == (8 if suffix == "8bit" else 32)
+    assert is_quantized(optimizer, layer.weight) == (suffix == "8bit")
