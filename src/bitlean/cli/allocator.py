@@ -12,3 +12,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 2**28)
         libc.mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+def release_freed_memory() -> None:
+    """What training freed is in pieces that another model's weights would not fit."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -8,6 +8,7 @@ import torch
 from tqdm import tqdm
 
 from bitlean.cli import processes
+from bitlean.cli.allocator import release_freed_memory
 from bitlean.cli.callbacks import redraw_gap
 from bitlean.cli.messages import note
 from bitlean.cli.pretrained import Task
@@ -31,6 +32,7 @@ def save_merged(task: Task, target: Path) -> None:
     from bitlean.cli.adapter import load_adapter
     from bitlean.lora import merge
 
+    release_freed_memory()
     _save_model(merge(load_adapter(task.pretrained.load_base(None), target)), target)
 
 
@@ -40,6 +42,7 @@ def _save_model(model: Any, target: Path) -> None:
 
 
 def score_saved(task: Task, arguments: Namespace, target: Path) -> dict[str, float]:
+    release_freed_memory()
     if arguments.adapter_only:
         from bitlean.cli.adapter import load_adapter
 
