@@ -10,7 +10,7 @@ from bitlean.cli.chat_template import ChatTemplate
 SPECIAL = [
     *("<|im_start|>", "<|im_end|>", "<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>", "<|end|>"),
     *("<|START_OF_TURN_TOKEN|>", "<|user|>", "<|return|>", "<｜end▁of▁sentence｜>", "<|eot_id|>"),
-    "<end_of_turn>",
+    *("<end_of_turn>", "<|start_header_id|>"),
 ]
 THOUGHT = "<think>add them</think>Four"
 
@@ -48,6 +48,7 @@ def learned(tokenizer, messages):
         ("cohere2", ["<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>"]),
         ("phi3", ["<|end|>"]),
         ("llama3", ["<|eot_id|>"]),
+        ("llama3_1_v2", ["<|eot_id|>"]),
         ("gemma", ["<end_of_turn>"]),
         ("deepseek_r1_distill", ["<｜end▁of▁sentence｜>"]),
         # These have no token of their own for it.

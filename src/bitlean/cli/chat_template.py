@@ -122,6 +122,9 @@ class ChatTemplate:
             last = special[0]
             while last + 1 in special:
                 last += 1
+            # Some templates always go on to open another answer: a token, and then its role.
+            if last > special[0] and after[offsets[last][1] :][:1].isalpha():
+                last -= 1
             return after[: offsets[last][1]].rstrip(), ids[last]
         return after[: offsets[visible[-1]][1]].rstrip() if visible else "", None
 
