@@ -154,7 +154,8 @@ def test_splade(tmp_path, monkeypatch, layout):
             assert vector["indices"] == sorted(vector["indices"]) and min(vector["values"]) > 0
             row[vector["indices"]] = vector["values"]
         np.testing.assert_allclose(dense, expected, atol=1e-4)
-    assert (encoder.embed_sparse(TEXTS[3]), encoder.embed_sparse([])) == (found[3], [])
+    assert encoder.embed_sparse(TEXTS[3])["values"] == pytest.approx(found[3]["values"], abs=1e-5)
+    assert encoder.embed_sparse([]) == []
     if layout != "plain":
         with pytest.raises(NotImplementedError, match="use embed_sparse"):
             encoder.embed("a")

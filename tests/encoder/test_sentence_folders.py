@@ -168,6 +168,8 @@ def test_a_transformer_in_a_subfolder(source, tmp_path):
         assert main([*export, "--dtype", "float32"]) == 0
     exported = Encoder.from_pretrained(tmp_path / "ranks", None)
     assert_same_vectors(folder, *loaded_and_reloaded(folder), exported)
+    with pytest.raises(FileExistsError, match="would be lost"):
+        exported.save_pretrained(folder)
 
 
 def assert_same_scores(folder, **options):

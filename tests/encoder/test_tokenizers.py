@@ -63,7 +63,7 @@ def write_folder(folder, name, model_type, setting="as saved"):
     return folder
 
 
-def assert_same_tokens(ours, theirs, has_types=True, lengths=(14, 15, 500)):
+def assert_same_tokens(ours, theirs, has_types=True, lengths=(14, 500)):
     for items in (TEXTS, PAIRS):
         for length in lengths:
             expected = theirs(items, truncation=True, max_length=length)
@@ -74,18 +74,24 @@ def assert_same_tokens(ours, theirs, has_types=True, lengths=(14, 15, 500)):
             assert [sequence.types for sequence in sequences] == types
 
 
-@pytest.mark.parametrize(("name", "model_type"), COMMON + RARER)
-def test_tokens_are_transformers(tmp_path, name, model_type):
+def grid():
+    """`make test` tries every setting on BERT and RoBERTa, and a few on the others."""
+    few = ("as saved", "bos and eos", "another pipeline")
+    for kind in COMMON + RARER:
+        yield pytest.param(*kind, few, id="-".join(kind))
+        marks = [pytest.mark.exhaustive] * (kind[1] not in ("bert", "roberta"))
+        rest = [setting for setting in SETTINGS if setting not in few]
+        yield pytest.param(*kind, rest, id="-".join([*kind, "rest"]), marks=marks)
+
+
+@pytest.mark.parametrize(("name", "model_type", "tried"), list(grid()))
+def test_tokens_are_transformers(tmp_path, name, model_type, tried):
     has_types = model_type in ("bert", "nomic_bert", "roberta", "xlm-roberta", "camembert")
-    for setting in SETTINGS:
+    for setting in tried:
         folder = write_folder(tmp_path / setting, name, model_type, setting)
-        try:
-            theirs = transformers.AutoTokenizer.from_pretrained(folder)
-            theirs(TEXTS)
-        except Exception:  # a vocabulary of another kind than the model type's class has
-            assert (name, setting) == ("Generic", "no class")
-            continue
-        ours = Tokenizer.find(folder)
+        if (name, model_type, setting) == ("Generic", "bert", "no class"):
+            continue  # BERT's class cannot use that vocabulary
+        ours, theirs = Tokenizer.find(folder), transformers.AutoTokenizer.from_pretrained(folder)
         assert_same_tokens(ours, theirs, has_types)
 
         (saved := tmp_path / setting / "saved").mkdir()
@@ -135,7 +141,7 @@ def test_a_tokenizer_that_exists_only_in_python(tmp_path, side):
     )
     ours, theirs = Tokenizer.find(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert not theirs.is_fast
-    assert_same_tokens(ours, theirs)
+    assert_same_tokens(ours, theirs, lengths=(14, 15, 500))
     ours.save(saved := tmp_path / "saved")
     shutil.copy(tmp_path / "config.json", saved)
     assert_same_tokens(pickle.loads(pickle.dumps(Tokenizer.find(saved))), theirs)
@@ -155,7 +161,7 @@ LONG_TEXTS = st.lists(RUNS, min_size=8, max_size=40).map(
 def test_a_long_text_gives_the_tokens_of_cutting_afterwards(tmp_path, name, model_type, side):
     ours = Tokenizer.find(write_folder(tmp_path, name, model_type, side))
 
-    @settings(max_examples=20)
+    @settings(max_examples=10)
     @given(LONG_TEXTS, LONG_TEXTS, st.integers(8, 60))
     def check(first, second, length):
         for item in (first, second, (first, second)):

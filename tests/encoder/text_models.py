@@ -58,7 +58,7 @@ def tokenizer_of(name):
     elif name in ("Llama", "Gemma"):
         specials = angled if name == "Llama" else ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
         options = _pairs(specials, ["▁", "\n", *letters], "▁")
-        options |= {"add_bos_token": True, "add_eos_token": name == "Gemma"}
+        options |= {"add_bos_token": True, "add_eos_token": name == "Gemma", "pad_token": "<pad>"}
     else:
         specials = [*angled, "<mask>"] if name == "Roberta" else ["<|endoftext|>"]
         options = _pairs(specials, sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġ")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from bitlean.backends.encoder import Floats
-from bitlean.convert.hub import HubOptions
+from bitlean.convert.hub import HubOptions, transformer_folder
 from bitlean.convert.new_folder import new_model_folder
 from bitlean.encoder import ranking, windowed
 from bitlean.encoder.folders import OWN_FILE
@@ -78,7 +78,9 @@ class Encoder(SentenceMethods):
         if self.config.mapping.world_size > 1:
             raise ValueError("a rank has only its shard: save from a single process")
         target = Path(folder)
-        if (target / "config.json").exists() and not (target / OWN_FILE).exists():
+        if (transformer_folder(target) / "config.json").exists() and not (
+            target / OWN_FILE
+        ).exists():
             raise FileExistsError(
                 f"{target} holds another kind of model, which would be lost: choose another folder"
             )

@@ -123,7 +123,7 @@ class Metadata:
     def rerank_function(self) -> scores.Function:
         if len(self.labels) == 1:
             return scores.named_function(self._score_function or "torch.nn.Sigmoid")
-        return self.label_function()
+        return scores.softmax if len(self.labels) == 2 else self.label_function()
 
     def write(self, folder: Path, options: dict[str, Any]) -> None:
         """`options` are those of `from_pretrained` that the folder is to remember."""

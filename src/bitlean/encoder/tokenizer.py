@@ -92,7 +92,7 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """With every setting applied, so that loading it needs no transformers."""
-        settings = self.special_tokens | {
+        settings: Settings = self.special_tokens | {
             tokenizer_json.RESOLVED: True,
             "tokenizer_class": tokenizer_json.GENERIC,
             "model_input_names": [
