@@ -1,10 +1,11 @@
 """Damaged files either load or are refused by name. FUZZ_EXAMPLES=5000 searches for longer."""
 
+import gzip
 import json
 import os
 import shutil
-from argparse import Namespace
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,15 +14,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 import bitlean
-from bitlean.cli.columns import ColumnNames
-from bitlean.cli.corpus import load_corpus
-from bitlean.cli.examples import load_dataset
-from bitlean.cli.inputs import open_inputs, read_inputs
 from bitlean.cli.main import main
-from bitlean.cli.messages import UserError
 from bitlean.convert.files import CheckpointError
+from bitlean.data.corpus import load_corpus
+from bitlean.data.messages import DataError
 from bitlean.encoder import Encoder
 from bitlean.formats.schemes import format_for, from_record, to_record
+from tests.data.files import read, rows_of, texts_of, workbook, write
 from tests.helpers import SCHEMES, TOLERANCES, assert_same, parameter, relative_error, train
 from tests.tiny_models import save_encoder
 
@@ -35,6 +34,9 @@ TABLES = {
     "a.json": b'[{"text": "a", "label": "x"}, {"text": "b", "label": "y"}]',
     "b.csv": "text;label\na;x\nb;y\n".encode("utf-16"),
     "chat.jsonl": json.dumps({"messages": CHAT}).encode(),
+    "a.csv.gz": gzip.compress(b"text,label\na,x\nb,y\n", mtime=0),
+    "a.parquet": pd.DataFrame({"text": ["a", "b"], "label": [0, 1]}).to_parquet(),
+    "a.xlsx": workbook(Data=[["text", "label"], ["a", 0], ["b", 1]]),
 }
 PIECES = [
     *(bytes([byte]) for byte in b'",;\t\n\r\0{}[]:\\\xff\xc3 '),
@@ -110,29 +112,18 @@ def replace_item(data, mapping, values):
 @fuzzed
 @given(name=st.sampled_from(list(TABLES)), edits=EDITS)
 def test_tables_and_chats(scratch, name, edits):
-    (path := scratch / name).write_bytes(edited(TABLES[name], edits))
-    flags = Namespace(
-        file=path,
-        encoding=None,
-        lines=False,
-        text_column=None,
-        text_pair_column=None,
-        keep_column=[],
-    )
+    content = edited(TABLES[name], edits)
     readers = (
-        lambda: [
-            row.texts
-            for row in load_dataset(path, None, ColumnNames(None, None, None), None, 0.1, 0).train
-        ],
-        lambda: [
-            row.texts for rows in read_inputs(flags, open_inputs(flags), True) for row in rows
-        ],
-        lambda: load_corpus(path, None, None, 0.1, 0).train,
+        lambda: rows_of(read(scratch, content, name, holdout=0.1)),
+        lambda: texts_of(scratch, content, name, pairs=True),
+        lambda: load_corpus(write(scratch, content, name), None, None, 0.1, 0).train,
     )
-    for read in readers:
+    for reader in readers:
         try:
-            json.dumps(read(), ensure_ascii=False).encode()  # a tokenizer takes only valid Unicode
-        except UserError as error:
+            json.dumps(
+                reader(), ensure_ascii=False
+            ).encode()  # a tokenizer takes only valid Unicode
+        except DataError as error:
             assert name in str(error)
 
 

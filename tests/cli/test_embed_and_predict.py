@@ -2,14 +2,16 @@ import csv
 import io
 import json
 import re
+import shutil
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from bitlean.cli import text_files
 from bitlean.cli.main import main
+from bitlean.data import source
 from bitlean.encoder import Encoder
 from tests.tiny_models import save_encoder, sentences
 
@@ -25,7 +27,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(params=[61, 2**18])
 def chunk_size(request, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_BYTES", request.param)
+    monkeypatch.setattr(source, "_BLOCK_BYTES", request.param)
 
 
 def run(*arguments):
@@ -73,7 +75,7 @@ def test_each_line_gets_a_vector_blank_ones_too(model, tmp_path, end):
 
 
 def test_standard_input_and_one_note_of_long_texts(model, monkeypatch, capsys):
-    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(source, "_BLOCK_BYTES", 200)
     monkeypatch.setattr(
         sys, "stdin", io.TextIOWrapper(io.BytesIO(b"great\n" + (b"so " * 60 + b"\n") * 5))
     )
@@ -125,7 +127,7 @@ def test_an_empty_file_gives_no_vectors(model, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_input(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 2**15)
+    monkeypatch.setattr(source, "_BLOCK_BYTES", 2**15)
     # The native workspace is bounded, but is larger than all else and varies with the last batch.
     monkeypatch.setenv("BITLEAN_BACKEND", "reference")
     file, peaks = tmp_path / "in.csv", []
@@ -147,8 +149,8 @@ def test_memory_does_not_grow_with_the_input(model, tmp_path, monkeypatch):
         ("a.csv", b"id,text\n" + b"1,a\n" * 300 + b"1,a,b\n", "line 302: there are 3 fields"),
         ("a.csv", b"id,text\n" + b"1,a\n" * 300 + b'1,"a\n', "line 302: a field opens"),
         ("a.csv", b"foo,bar\n1,2\n", "--text-column.*--lines"),
-        ("a.txt", b"a\n" * 300 + "привет мир".encode("cp1251"), "line 301: this is not UTF-8"),
-        ("a.txt", b"PK\x03\x04...", "workbook"),
+        ("a.txt", b"a\n" * 300 + b"\x81\x8d", "line 301: this is not utf-8"),
+        ("a.txt", b"PK\x03\x04...", "cannot read .* as xlsx"),
     ],
     ids=range(6),
 )
@@ -230,3 +232,56 @@ def test_a_table_without_rows_still_gets_its_header(model, tmp_path, capsys):
         assert run("predict", model, path, "--format", "csv", "--keep-column", "id") == 0
         outputs.append(capsys.readouterr().out.splitlines())
     assert outputs[0] == outputs[1][:1] and outputs[0][0].startswith("line,input_id,text,")
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [("embed", "v.jsonl"), ("embed", "v.NPZ"), ("predict", "v.xlsx")]
+)
+def test_an_extension_of_another_format_is_refused(model, tmp_path, capsys, command, name):
+    (path := tmp_path / "a.txt").write_text("so\n")
+    assert run(command, model, path, "-o", tmp_path / name) == 1
+    assert f"does not write {name[1:].lower()} files" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_redirected_input_is_not_written_to(model, tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "f.csv").write_text("id,text\n1,so\n")
+    with path.open() as reading, path.open("a") as adding, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", reading)
+        assert run("predict", model, "-", "-o", path, "--overwrite") == 1
+        assert "is the input" in capsys.readouterr().err
+        patch.setattr(sys, "stdout", adding)
+        assert run("predict", model, path) == 1
+        assert "goes to the input" in capsys.readouterr().err
+    assert path.read_text() == "id,text\n1,so\n"
+
+
+@pytest.mark.parametrize(
+    ("header", "flags", "texts"),
+    [
+        ("question,text", [], ["great"]),
+        ("Title,Feedback", ["--text-column", "feedback"], ["great"]),
+        ("A,B", ["--text-column", "B", "--text-pair-column", "A"], ["great", "so"]),
+        ("A,B", ["--text-column", "B", "--lora", 2], ["great"]),
+    ],
+)
+def test_predict_takes_the_columns_of_training(model, tmp_path, capsys, header, flags, texts):
+    (path := tmp_path / "a.csv").write_text(f"{header},label\nso,great,x\na,awful,y\n")
+    assert run("finetune", model, path, "-o", tmp_path / "new", "--epochs", 1, *flags) == 0
+    assert run("convert", tmp_path / "new", "-o", tmp_path / "int8", "--layout", "encoder") == 0
+    capsys.readouterr()
+    for folder in ("new", "int8"):
+        row = predictions(capsys, tmp_path / folder, path)[0]
+        assert [row[key] for key in ("text", "text_pair") if key in row] == texts
+
+    (path := tmp_path / "a.txt").write_text("so\n")
+    assert run("predict", tmp_path / "new", path) == 0
+    assert ("was trained on pairs of texts" in capsys.readouterr().err) == (len(texts) == 2)
+
+
+def test_a_fine_tune_that_records_no_columns_says_so(model, tmp_path, capsys):
+    folder = shutil.copytree(model, tmp_path / "old")
+    shutil.copy(Path(__file__).with_name("record_v1.json"), folder / "bitlean_finetune.json")
+    (path := tmp_path / "a.csv").write_text("question,text\nso,great\n")
+    assert run("predict", folder, path) == 0
+    assert "does not record the columns" in capsys.readouterr().err

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from bitlean.cli.chat_template import ChatTemplate
 from bitlean.cli.main import main
-from bitlean.cli.messages import UserError
 from bitlean.data.corpus import load_corpus
+from bitlean.data.messages import DataError
 from tests.cli.test_commands import ROWS, signal_at, weights
 from tests.helpers import assert_same
 from tests.tiny_models import save_tiny_model, tiny_config
@@ -171,7 +171,7 @@ def test_only_the_assistants_words_and_their_end_are_learned(files):
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
     (path := tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n\n' + line)
-    with pytest.raises(UserError, match=f"line 3: .*{message}"):
+    with pytest.raises(DataError, match=f"line 3: .*{message}"):
         load_corpus(path, None, None, 0.1, 0)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
 
-from bitlean.cli.examples import Dataset, Example
 from bitlean.cli.messages import note
 from bitlean.cli.pretrained import Pretrained, Row, Task, checked_max_length, load_pretrained
+from bitlean.data.examples import Dataset, Example
 
 _TOKENIZED_AT_ONCE = 4096
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bitlean.cli.inputs import add_input_arguments, encoder_for, open_inputs, read_inputs
 from bitlean.cli.messages import note
-from bitlean.cli.output_file import check_output, new_file
+from bitlean.cli.output_file import check_extension, check_output, new_file
 
 
 def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
@@ -28,12 +28,16 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
 
 def _run(arguments: Namespace) -> None:
     check_output(arguments.output, arguments.file, arguments.overwrite)
-    chunks = open_inputs(arguments)
-    with encoder_for(arguments) as encoder, new_file(arguments.output) as file:
+    check_extension(arguments.output, (".npy",))
+    with (
+        open_inputs(arguments) as source,
+        encoder_for(arguments) as encoder,
+        new_file(arguments.output) as file,
+    ):
         embed = partial(encoder.embed, prompt=arguments.prompt, prompt_name=arguments.prompt_name)
         count, width = embed([]).shape
         _write_header(file, count, width)
-        for batch in read_inputs(arguments, chunks, pairs=False):
+        for batch in read_inputs(arguments, source, pairs=False):
             file.write(embed([input.texts[0] for input in batch]).astype("<f4").tobytes())
             count += len(batch)
         file.seek(0)

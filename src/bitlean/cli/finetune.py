@@ -12,13 +12,16 @@ from typing import Any
 
 from bitlean.backends.cpu.library import select_kernels
 from bitlean.cli import processes
-from bitlean.cli.columns import ColumnNames
-from bitlean.cli.corpus import Corpus, load_corpus
 from bitlean.cli.devices import add_device_argument, best_device
-from bitlean.cli.examples import Dataset, Example, load_dataset
 from bitlean.cli.messages import UserError, note, require_hf_extra
 from bitlean.cli.output_folder import OutputFolder
+from bitlean.cli.reading import reporting
+from bitlean.convert.atomic import replacing
+from bitlean.convert.files import read_json
 from bitlean.convert.new_folder import ADAPTER_FOLDER
+from bitlean.data.columns import COLUMNS_KEY, ColumnNames
+from bitlean.data.corpus import Corpus, load_corpus
+from bitlean.data.examples import Dataset, Example, load_dataset
 from bitlean.formats.schemes import SCHEMES
 
 # The arguments that decide the result, and so must not change when a run resumes.
@@ -115,7 +118,9 @@ def _run(arguments: Namespace) -> None:
     arguments.device = arguments.device or best_device()
     folder = OutputFolder(arguments.output)
     folder.check_usable(arguments.resume, arguments.overwrite)
-    data = _load_data(arguments)
+    goes_on = bool(arguments.resume and (folder.latest_checkpoint() or folder.is_finished()))
+    with reporting():
+        data = _load_data(arguments, legacy=goes_on and folder.earlier_version() == 1)
     _fill_in_defaults(arguments, folder)
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     settings |= {"data": _digest(data), "processes": processes.count()}
@@ -136,6 +141,8 @@ def _run(arguments: Namespace) -> None:
         results = fine_tune(arguments, data, folder, written := folder.scratch / "model")
         if processes.rank():
             return
+        if isinstance(data, Dataset) and not arguments.adapter_only:
+            _record_columns(written / "config.json", data)
         folder.publish(written, results)
 
     seconds = time.perf_counter() - started
@@ -172,12 +179,19 @@ def _check_combination(arguments: Namespace) -> None:
             )
 
 
-def _load_data(arguments: Namespace) -> Dataset | Corpus:
-    reading = arguments.encoding, arguments.holdout, arguments.seed
+def _load_data(arguments: Namespace, legacy: bool) -> Dataset | Corpus:
+    reading = arguments.encoding, arguments.holdout, arguments.seed, legacy
     if arguments.task == "causal-lm":
         return load_corpus(arguments.data, arguments.eval, *reading)
     named = ColumnNames(arguments.text_column, arguments.text_pair_column, arguments.label_column)
     return load_dataset(arguments.data, arguments.eval, named, *reading)
+
+
+def _record_columns(config: Path, data: Dataset) -> None:
+    """In the config, they stay with the model when it is converted or uploaded."""
+    values = read_json(config) | {COLUMNS_KEY: data.text_columns}
+    with replacing(config) as written:
+        written.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
 def _fill_in_defaults(arguments: Namespace, folder: OutputFolder) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, DataCollatorForSeq2Seq
 
 from bitlean.cli.chat_template import IGNORED, ChatTemplate
-from bitlean.cli.corpus import Corpus, Document
 from bitlean.cli.messages import UserError, note
 from bitlean.cli.pretrained import Row, Task, checked_max_length, load_pretrained
+from bitlean.data.corpus import Corpus, Document
 
 _CHARACTERS_AT_ONCE = 2**20
 

@@ -21,15 +21,15 @@ from bitlean.cli import processes
 from bitlean.cli.allocator import keep_freed_memory
 from bitlean.cli.callbacks import Checkpointer, Diverged, NoStepsLeft, Progress
 from bitlean.cli.classifier import load_classifier
-from bitlean.cli.corpus import Corpus
 from bitlean.cli.dropout import use_quick_dropout
-from bitlean.cli.examples import Dataset
 from bitlean.cli.language_model import load_language_model
 from bitlean.cli.messages import UserError, note
 from bitlean.cli.output_folder import OutputFolder
 from bitlean.cli.pretrained import Task
 from bitlean.cli.saved_model import save_merged, save_trained, score_saved
 from bitlean.convert.atomic import writing
+from bitlean.data.corpus import Corpus
+from bitlean.data.examples import Dataset
 from bitlean.integrations.transformers import make_optimizer
 
 _WARMUP_SHARE = 0.1

@@ -1,10 +1,13 @@
 """Finding the text and label columns of a table."""
 
+import re
 from functools import partial
 from typing import NamedTuple
 
-from bitlean.cli.messages import listed
-from bitlean.cli.tables import Table, column_key
+from bitlean.data.messages import DataError, listed, log
+from bitlean.data.table import Table
+
+COLUMNS_KEY = "bitlean_text_columns"  # in a fine-tuned model's config.json
 
 # As column keys, the likeliest first.
 _TEXTS = [
@@ -23,12 +26,19 @@ _PAIRS = [
         for second in ("sentence", "passage", "document")
     ),
 ]
+_TEXTS_OR_PAIRS = [*_TEXTS, *(first for first, _ in _PAIRS)]
 _ASKING_PAIRS = [("question", "context"), ("question", "text"), ("query", "text")]
 _LABELS = [
     *("label", "labels", "goldlabel", "class", "target", "category", "sentiment", "intent"),
     *("topic", "emotion", "isduplicate", "y"),
 ]
-_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0")
+_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0", "indexlevel0")
+_MAX_NAME = 1000  # characters
+
+
+def column_key(name: str) -> str:
+    """What is left of a column's name when case, spaces and punctuation are ignored."""
+    return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
 
 
 class ColumnNames(NamedTuple):
@@ -37,14 +47,29 @@ class ColumnNames(NamedTuple):
     text: str | None = None
     text_pair: str | None = None
     label: str | None = None
+    trained: tuple[str, ...] = ()  # those of the model's training texts
+    needs_label: bool = False
 
-    def has_text(self, keys: list[str]) -> bool:
-        texts = [column_key(self.text)] if self.text else _TEXTS + [pair[0] for pair in _PAIRS]
-        return any(key in texts for key in keys)
+    def is_given(self, name: str) -> bool:
+        given = (self.text, self.text_pair, self.label, *self.trained)
+        return any(other and column_key(other) == column_key(name) for other in given)
 
-    def header_score(self, keys: list[str]) -> int:
-        labels = [column_key(self.label)] if self.label else _LABELS
-        return self.has_text(keys) + any(key in labels for key in keys)
+    def has_text(self, names: list[str]) -> bool:
+        return bool(self._weight(names, self.text, [*self.trained, "text"], _TEXTS_OR_PAIRS))
+
+    def evidence(self, names: list[str]) -> int:
+        """How much these cells sound like a header."""
+        text = self._weight(names, self.text, [*self.trained, "text"], _TEXTS_OR_PAIRS)
+        label = self._weight(names, self.label, ["label"], _LABELS * self.needs_label)
+        return text + label + self._weight(names, None, [], list(_ROW_NUMBERS[1:]))
+
+    @staticmethod
+    def _weight(names: list[str], given: str | None, sure: list[str], likely: list[str]) -> int:
+        """A word such as "review" is also found in titles and rows, and so counts half."""
+        keys = {column_key(name) for name in names if len(name) < _MAX_NAME}
+        if not keys.isdisjoint(map(column_key, [given] if given else sure)):
+            return 2
+        return int(not given and not keys.isdisjoint(likely))
 
 
 class Columns(NamedTuple):
@@ -53,15 +78,31 @@ class Columns(NamedTuple):
 
 
 def find_columns(table: Table, named: ColumnNames) -> Columns:
-    texts, label = _find(table, named, _PAIRS, needs_label=True)
+    texts, label = _find(table, _as_trained(table, named), _PAIRS, needs_label=True)
     assert label is not None
     return Columns(texts, label)
 
 
 def find_text_columns(table: Table, named: ColumnNames, pairs: bool) -> tuple[int, ...]:
     """For a table that need not have labels."""
-    known = [*_PAIRS, *_ASKING_PAIRS] if pairs else []
-    return _find(table, named, known, needs_label=False)[0]
+    known = [*_PAIRS, *_ASKING_PAIRS] if pairs and len(named.trained) != 1 else []
+    return _find(table, _as_trained(table, named), known, needs_label=False)[0]
+
+
+def _as_trained(table: Table, named: ColumnNames) -> ColumnNames:
+    """The columns of training come before any other that the user did not name."""
+    trained, keys = named.trained, set(map(column_key, table.columns))
+    if named.text or not trained:
+        return named
+    if keys.issuperset(map(column_key, trained[:1] if named.text_pair else trained)):
+        text_pair = named.text_pair or (trained[1] if trained[1:] else None)
+        return named._replace(text=trained[0], text_pair=text_pair)
+    if len(keys.difference(_ROW_NUMBERS, _LABELS)) > len(trained):
+        log.warning(
+            f"training reads {' and '.join(map(repr, trained))}, and {table.path} has other "
+            "columns: --text-column chooses among them"
+        )
+    return named
 
 
 def find_column(table: Table, name: str, is_given: bool = True) -> int:
@@ -75,7 +116,7 @@ def find_column(table: Table, name: str, is_given: bool = True) -> int:
     return (exact or alike)[0]
 
 
-def _column_error(table: Table, problem: str, remedy: str) -> Exception:
+def _column_error(table: Table, problem: str, remedy: str) -> DataError:
     found = f"the columns are {listed(table.columns, limit=20)}"
     return table.error(table.header_line, f"{problem}; {found}. {remedy}")
 
@@ -88,9 +129,9 @@ def _find(
     fail = partial(_column_error, table)
 
     def position(name: str) -> int:
-        return find_column(table, name, is_given=name in named)
+        return find_column(table, name, is_given=name in named[:3])
 
-    text, text_pair, label = (None if name is None else position(name) for name in named)
+    text, text_pair, label = (None if name is None else position(name) for name in named[:3])
     given = [index for index in (text, text_pair, label) if index is not None]
     if len(set(given)) < len(given):
         raise fail("one column is named for two purposes", "Name different ones")

@@ -1,0 +1,170 @@
+"""An open file, and its text as lines."""
+
+import codecs
+import gzip
+import io
+import itertools
+import json
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from bs4.dammit import UnicodeDammit
+
+from bitlean.data.messages import DataError, log, quoted
+
+STANDARD_INPUT = Path("-")
+MAX_BYTES = 2**30  # of what is read whole
+MAX_LINE = 10_000_000  # of a stream
+
+_BLOCK_BYTES = 2**18
+_USUAL_ENCODINGS = ["utf-8", "cp1252"]
+_SIGNATURES = {
+    b"PK\x03\x04": "xlsx",
+    b"PAR1\x15": "Parquet",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook",
+    b"%PDF-": "a PDF",
+    b"BZh91AY": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+}
+
+
+@contextmanager
+def opened(path: Path, encoding: str | None = None, whole: bool = False) -> Iterator["Source"]:
+    """Open a file, or standard input for "-". Unless read `whole`, it comes a block at a time."""
+    try:
+        b"a".decode(encoding or "utf-8", "ignore")
+    except LookupError:
+        raise DataError(f"{encoding!r} is no text encoding: try utf-8, cp1252 or gbk") from None
+    with ExitStack() as stack:
+        file: Any
+        try:
+            if path == STANDARD_INPUT:
+                path, file = Path("standard input"), sys.stdin.buffer
+                file = file if hasattr(file, "peek") else io.BufferedReader(file)
+            else:
+                file = stack.enter_context(path.open("rb"))
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error.strerror}. Check the path") from None
+        if file.peek(2).startswith(b"\x1f\x8b"):
+            file = stack.enter_context(gzip.open(file))
+        try:
+            source = Source(path, file, encoding, whole)
+            if whole and path.is_file():
+                source.check_size(path.stat().st_size)
+            if source.kind == "text":
+                source.read_all() if whole else source.peek(1)
+            yield source
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{path} is cut off or damaged ({error}): copy it again") from None
+
+
+class Source:
+    def __init__(self, path: Path, file: Any, encoding: str | None, whole: bool) -> None:
+        self.path, self.file, self.whole = path, file, whole
+        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        start = file.peek(8)
+        self.kind = next((kind for s, kind in _SIGNATURES.items() if start.startswith(s)), "text")
+        if self.kind not in ("text", "xlsx", "Parquet"):
+            raise DataError(f"{path} is {self.kind}: save it as CSV, JSON Lines, xlsx or text")
+        self.lines: list[str] = []  # read and not yet taken, each with its "\n"
+        self.taken = 0
+        self._rest = ""
+        self._texts = self._decoded(encoding)
+
+    def error(self, line: int, message: str) -> DataError:
+        return DataError(f"{self.path}, line {line}: {message}")
+
+    def check_size(self, size: int) -> None:
+        if size > MAX_BYTES:
+            raise DataError(
+                f"{self.path} is over the limit of {MAX_BYTES >> 20} MiB for what is read whole: "
+                "use a part of it"
+            )
+
+    def ahead(self) -> Iterator[str]:
+        """The lines that have not been taken, which are read as they are needed."""
+        for index in itertools.count():
+            while index == len(self.lines):
+                if not self._read():
+                    return
+            yield self.lines[index]
+
+    def peek(self, count: int) -> list[str]:
+        return list(itertools.islice(self.ahead(), count))
+
+    def take(self, count: int | None = None) -> list[str]:
+        """Without a count, all that has arrived."""
+        lines = self.lines[:count]
+        del self.lines[:count]
+        self.taken += len(lines)
+        return lines
+
+    def read_all(self) -> None:
+        self.whole = True
+        while self._read():
+            pass
+
+    def _read(self) -> bool:
+        more = next(self._texts, None)
+        text = self._rest + (more or "")
+        # A carriage return at the very end may yet be followed by its line feed.
+        end = len(text) if more is None else len(text.rstrip("\r"))
+        # "\r\r\n" is what the csv module writes on Windows when used carelessly. Joined files have
+        # marks in their middle, and fixed-width exports pad with NUL.
+        clean = re.sub(r"\r\r?\n|\r", "\n", text[:end]).replace("\ufeff", "").replace("\0", "")
+        *lines, last = clean.split("\n")
+        self.lines += [line + "\n" for line in lines] + [last] * bool(last and more is None)
+        self._rest = "" if more is None else last + text[end:]
+        return more is not None or bool(last)
+
+    def _blocks(self) -> Iterator[bytes]:
+        """Whole lines, so that no character of UTF-8 is cut."""
+        held, size = bytearray(), 0
+        while data := self.file.read1(_BLOCK_BYTES):
+            if self.whole:
+                self.check_size(size := size + len(data))
+            if end := max(data.rfind(b"\n"), data.rfind(b"\r")) + 1:
+                yield bytes(held) + data[:end]
+                held.clear()
+            held += data[end:]
+            if len(held) > MAX_LINE and not self.whole:
+                raise self.error(self._next_line(), f"over {MAX_LINE:,} bytes. Split it")
+        yield bytes(held)
+
+    def _decoded(self, named: str | None) -> Iterator[str]:
+        blocks, unicode = self._blocks(), json.detect_encoding(self.file.peek(4))
+        is_marked = unicode in ("utf-8-sig", "utf-16", "utf-32")
+        encoding = named if named and not is_marked else unicode
+        try:
+            if named or encoding != "utf-8":
+                yield from codecs.iterdecode(blocks, encoding)
+                return
+            is_told = False
+            for block in filter(None, blocks):
+                result = UnicodeDammit(block, user_encodings=_USUAL_ENCODINGS)
+                if result.original_encoding not in _USUAL_ENCODINGS:
+                    block.decode()  # raises, with the place
+                text = result.unicode_markup or ""
+                if result.original_encoding != "utf-8" and not is_told:
+                    is_told, word = True, next((w for w in text.split() if not w.isascii()), "")
+                    log.warning(
+                        f"{self.path} is not all UTF-8, so it is read as Windows-1252, as in "
+                        f"{quoted(word)}; --encoding chooses another"
+                    )
+                yield text
+        except UnicodeError as error:
+            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+            raise self.error(
+                self._next_line() + (self._rest + before.decode(encoding, "replace")).count("\n"),
+                f"this is not {encoding}. Save the file as UTF-8, or name its encoding with "
+                "--encoding",
+            ) from None
+
+    def _next_line(self) -> int:
+        return self.taken + len(self.lines) + 1

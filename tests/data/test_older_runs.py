@@ -1,0 +1,71 @@
+"""A run whose record has version 1 resumes on the rows that it began with."""
+
+import json
+from unittest import mock
+
+import pytest
+import transformers
+
+from bitlean.cli import finetune
+from bitlean.cli.main import main
+from bitlean.cli.output_folder import OutputFolder
+from tests.cli.test_commands import signal_at, weights
+from tests.data.files import write
+from tests.helpers import assert_same
+from tests.tiny_models import WORDS, save_tiny_model, tiny_config
+
+CHATS = [
+    {
+        "system": "so",
+        "messages": [
+            {"role": "user", "content": word},
+            {"role": "assistant", "content": "a", "reasoning_content": "the"},
+        ],
+    }
+    for word in WORDS * 3
+]
+# Texts recur, and two stray quotes are around an empty note.
+TABLE = "note\ttext\tlabel\n" + "".join(f"n\t{w}\t{len(w) % 2}\n" for w in WORDS * 3)
+TABLE += 'n\t"so\t0\n\tgreat"\t1\n'
+# Each with the digest that version 1's own code recorded for it.
+RUNS = {
+    "classification": (
+        "bert",
+        "rows.tsv",
+        TABLE,
+        "5cd549433ea2aab2945c3ec2e73a52c50176712f8a711578c958d053537c1999",
+    ),
+    "causal-lm": (
+        "llama",
+        "chats.jsonl",
+        "\n".join(map(json.dumps, CHATS)),
+        "d54f9576f285ba86afa750b08b9642c5f2398fb2c677beedd1a169379796139c",
+    ),
+}
+
+
+def prepare(folder, task):
+    kind, name, content, _ = RUNS[task]
+    (config := tiny_config(kind)).update({"max_position_embeddings": 64})
+    auto_class = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
+    base = save_tiny_model(folder / "base", model=auto_class.from_config(config))
+    return ["finetune", str(base), str(write(folder, content, name)), "--task", task]
+
+
+@pytest.mark.parametrize("task", RUNS)
+def test_it_keeps_its_rows_and_its_split(tmp_path, monkeypatch, task):
+    command = [*prepare(tmp_path, task), "--batch-size", "8", "--epochs", "1", "-o"]
+    out, straight, load = tmp_path / "out", tmp_path / "straight", finetune._load_data
+    with mock.patch.object(finetune, "_load_data", lambda flags, legacy: load(flags, True)):
+        assert main([*command, str(straight)]) == 0
+        signal_at(monkeypatch, 1)
+        assert main([*command, str(out)]) == 130
+    assert main([*command, str(out), "--resume"]) == 1  # in version 2, these are other rows
+
+    checkpoint = OutputFolder(out).latest_checkpoint()
+    (checkpoint / "checksums.json").unlink()
+    record = json.loads((path := checkpoint.with_name("bitlean_finetune.json")).read_text())
+    assert record["settings"]["data"] == RUNS[task][3]
+    path.write_text(json.dumps(record | {"format_version": 1}))
+    assert main([*command, str(out), "--resume"]) == 0
+    assert_same(weights(out), weights(straight))
