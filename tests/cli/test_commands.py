@@ -77,7 +77,7 @@ def test_pairs(finetune, data, capsys):
     pairs = [{"premise": "the film", "hypothesis": text, "label": label} for text, label in ROWS]
     data.write_text("\n".join(map(json.dumps, pairs)))
     assert finetune("--epochs", 12) == 0
-    assert "accuracy: 1.0000 on 4 held-out rows" in capsys.readouterr().out
+    assert "accuracy: 1.0000 on 6 held-out rows" in capsys.readouterr().out
 
 
 def test_every_training_flag_changes_the_model(finetune, out):
