@@ -1,20 +1,21 @@
-"""As a program, this file imports the libraries once, and forks a pair of ranks for each run."""
+"""The ranks are forked, since importing the libraries anew would take ten times as long."""
 
 import multiprocessing
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import torch
 import transformers
+from accelerate.state import AcceleratorState
 
 from bitlean.cli import training
 from bitlean.cli.main import main
 from bitlean.cli.output_folder import OutputFolder
 from tests.cli.test_commands import ROWS, weights
 from tests.helpers import assert_same
-from tests.processes import free_port, run_ranks
+from tests.processes import free_port
 from tests.tiny_models import save_tiny_model
 
 
@@ -24,7 +25,10 @@ def command(folder, out, *flags):
 
 
 def run_rank(rank, port, words, doomed_step):
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_PORT=port)
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    torch.set_num_threads(1)  # the parent's threads are not here
+    AcceleratorState._reset_state(reset_partial_state=True)
     save = transformers.Trainer._save_rng_state
     training._Trainer._save_rng_state = lambda self, folder: (
         os._exit(9) if (rank, self.state.global_step) == ("1", doomed_step) else save(self, folder)
@@ -36,10 +40,10 @@ def run_pair(words, doomed_step=None):
     port, fork = str(free_port()), multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(r, port, words, doomed_step)) for r in "01"]
     for process in ranks:
-        process.daemon = True
         process.start()
     for process in ranks:
-        process.join(100)
+        process.join(60)
+        process.kill()
     return [process.exitcode for process in ranks]
 
 
@@ -50,9 +54,13 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_killed_in_mid_save_they_resume_to_the_same_bits(folder, capsys):
-    codes, errors = run_ranks(1, "-m", "tests.cli.test_two_processes", folder)
-    assert codes == [0], errors[0]
+    assert run_pair(command(folder, "out", "--save-every", "0"), doomed_step=5)[1] == 9
+    assert OutputFolder(folder / "out").latest_checkpoint().name == "checkpoint-4"
+    assert run_pair(command(folder, "out", "--resume")) == [0, 0]
+    assert run_pair(command(folder, "straight")) == [0, 0]
     assert_same(weights(folder / "out"), weights(folder / "straight"))
     assert main(command(folder, "out", "--resume")) == 1  # alone, it would see other batches
     assert "processes (2, now 1)" in capsys.readouterr().err
@@ -67,11 +75,3 @@ def test_qlora_under_torchrun(folder):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("accuracy: ") == 1
-
-
-if __name__ == "__main__":
-    transformers.BertForSequenceClassification  # noqa: B018 (imported on first use)
-    assert run_pair(command(sys.argv[1], "out", "--save-every", "0"), doomed_step=5)[1] == 9
-    assert OutputFolder(Path(sys.argv[1], "out")).latest_checkpoint().name == "checkpoint-4"
-    assert run_pair(command(sys.argv[1], "out", "--resume")) == [0, 0]
-    assert run_pair(command(sys.argv[1], "straight")) == [0, 0]
