@@ -39,10 +39,13 @@ from tests.data.files import delimited, read, rows_of, texts_of, workbook
         ("How was your stay?,comment\nfine,a good bed\n", ["a good bed"]),
         ("comment,Date of the purchase\n很好,1\n", ["很好"]),
         ("id,What do you think\na,good\n", ["good"]),
+        ("# Exported: today\n# Source: shop\ntext\na\n", ["a"]),
+        ('{"text": "a"}\r{"text": "b"}\r', ["a", "b"]),
+        (workbook(A=[["id", "text"], [1, "a"], [], [2, "b"]]), ["a", "b"]),
         ('name,review\nAl,"so\n\nText\nso"\n', ["so\n\nText\nso"]),
         (workbook(A=[["text"], ["a_x000D_\nb"], [7], [True], [], []]), ["a\nb", "7", "true"]),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_reads(tmp_path, content, texts):
     assert texts_of(tmp_path, content) == texts

@@ -21,8 +21,7 @@ from bitlean.formats.schemes import SCHEMES
 if TYPE_CHECKING:
     from bitlean.encoder import Encoder
 
-_CHARACTERS_AT_ONCE = 2**15  # about a batch of tokens
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE = 512  # the reader's blocks bound their characters
 
 
 def add_input_arguments(parser: ArgumentParser) -> None:
@@ -92,19 +91,10 @@ def read_inputs(
 ) -> Iterator[list[Input]]:
     """Yield batches, and show the progress."""
     named = ColumnNames(arguments.text_column, arguments.text_pair_column, trained=trained)
-    if arguments.lines:
-        blocks = read_lines(source)
-    else:
-        blocks = read_texts(source, named, pairs, arguments.keep_column)
+    kept = arguments.keep_column
+    blocks = read_lines(source) if arguments.lines else read_texts(source, named, pairs, kept)
     with tqdm(unit=" texts", disable=None, leave=False) as progress:
         for inputs in blocks:
-            batch: list[Input] = []
-            size = 0
-            for input in inputs:
-                batch.append(input)
-                size += sum(map(len, input.texts))
-                is_full = size >= _CHARACTERS_AT_ONCE or len(batch) == _ROWS_AT_ONCE
-                if is_full or input is inputs[-1]:
-                    yield batch
-                    progress.update(len(batch))
-                    batch, size = [], 0
+            for start in range(0, len(inputs), _ROWS_AT_ONCE):
+                yield (batch := inputs[start : start + _ROWS_AT_ONCE])
+                progress.update(len(batch))

@@ -1,8 +1,6 @@
 """Finding the row that names the columns, below any titles."""
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
 
 from bitlean.data.columns import ColumnNames
 from bitlean.data.table import Row
@@ -10,43 +8,29 @@ from bitlean.data.table import Row
 HEADER_WITHIN = 50  # rows
 PREVIEW = 4 * HEADER_WITHIN
 
-Key = TypeVar("Key")
 
-
-class Rank(NamedTuple):
-    """The higher, the more a row is like a header."""
-
-    evidence: float
-    has_columns: bool
-    earliness: int
-    width: int
-
-
-def find_header(readings: dict[Key, list[Row]], names: ColumnNames) -> tuple[Key, int, Rank]:
-    """Of a file's first rows by each delimiter, or of each sheet's: the best, and its header."""
-    found = ((key, *ranked) for key, rows in readings.items() for ranked in _ranks(rows, names))
-    return max(found, key=lambda candidate: candidate[2])
-
-
-def _ranks(rows: list[Row], names: ColumnNames) -> Iterator[tuple[int, Rank]]:
-    filled = [sum(map(bool, row.cells)) for row in rows]
+def find_header(rows: list[Row], names: ColumnNames) -> tuple[tuple[float, ...], int]:
+    """How much the likeliest of these first rows is like a header, and its index."""
+    filled, ranks = [sum(map(bool, row.cells)) for row in rows], [((-1.0, 0, 0, 0), 0)]
     for index, (line, cells) in enumerate(rows[:HEADER_WITHIN]):
-        count, above = filled[index], sum(map(bool, filled[:index]))
+        if not (count := filled[index]):
+            continue
         evidence: float = names.evidence(cells) if count > names.needs_label else 0
-        below = [row.cells for row in rows[index + 1 :] if any(row.cells) and row.cells != cells]
-        if evidence and above:
+        if evidence and any(filled[:index]):
             # A known word may also be a row's. It then recurs, or has rows like its own above it.
+            below = [other for _, other in rows[index + 1 :] if any(other) and other != cells]
             recurs = any(a and a == b for row in below for a, b in zip(cells, row, strict=False))
-            follows_row = (
-                filled[index - 1] == count if count > 1 else filled[index - 1] and above > 1
-            )
-            if (recurs and evidence < 3) or (follows_row and (evidence < 2 or count == 1)):
+            texts = sum(any(row) and not re.search("^#|:", row[0]) for _, row in rows[:index])
+            follows = filled[index - 1] and count in (1, filled[index - 1])
+            is_row = evidence < 2 if count > 1 else texts > 1
+            if (recurs and evidence < 3) or (is_row and follows):
                 evidence = 0
-            elif count == 1 or 2 * sum(len(row) > 1 for row in below) <= len(below):
+            elif count == 1 or 2 * sum(len(row) > 1 for row in below) < max(len(below), 1):
                 evidence = 1
         if evidence and not any(filled[index + 1 : index + 2]):
             evidence -= 0.5  # as a title stands apart
-        yield index, Rank(evidence, count > 1, -line if count else -len(rows) * 9, len(cells))
+        ranks.append(((evidence, count > 1, -line, len(cells)), index))
+    return max(ranks)
 
 
 def lacks_header(header: list[str], rows: list[Row], names: ColumnNames) -> bool:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bs4.dammit import UnicodeDammit
 
@@ -23,14 +23,15 @@ MAX_LINE = 10_000_000  # of a stream
 
 _BLOCK_BYTES = 2**18
 _USUAL_ENCODINGS = ["utf-8", "cp1252"]
+# "\r\r\n" is what the csv module writes on Windows when used carelessly.
+_LINE_END = re.compile(r"\r{0,2}\n|\r")
+_SURE_LINE_END = re.compile(r"\r{0,2}\n|\r(?!\r?\Z)")  # a line feed may yet follow
 _SIGNATURES = {
     b"PK\x03\x04": "xlsx",
     b"PAR1\x15": "Parquet",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook",
     b"%PDF-": "a PDF",
-    b"BZh91AY": "compressed with bzip2",
-    b"\xfd7zXZ": "compressed with xz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    **dict.fromkeys((b"BZh91AY", b"\xfd7zXZ", b"(\xb5/\xfd"), "compressed, and not with gzip"),
 }
 
 
@@ -42,11 +43,10 @@ def opened(path: Path, encoding: str | None = None, whole: bool = False) -> Iter
     except LookupError:
         raise DataError(f"{encoding!r} is no text encoding: try utf-8, cp1252 or gbk") from None
     with ExitStack() as stack:
-        file: Any
         try:
             if path == STANDARD_INPUT:
-                path, file = Path("standard input"), sys.stdin.buffer
-                file = file if hasattr(file, "peek") else io.BufferedReader(file)
+                path, stdin = Path("standard input"), cast(Any, sys.stdin.buffer)
+                file: Any = stdin if hasattr(stdin, "peek") else io.BufferedReader(stdin)
             else:
                 file = stack.enter_context(path.open("rb"))
         except OSError as error:
@@ -74,25 +74,22 @@ class Source:
             raise DataError(f"{path} is {self.kind}: save it as CSV, JSON Lines, xlsx or text")
         self.lines: list[str] = []  # read and not yet taken, each with its "\n"
         self.taken = 0
-        self._rest = ""
-        self._texts = self._decoded(encoding)
+        self._arriving = self._split(self._decoded(encoding))
 
     def error(self, line: int, message: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {message}")
 
     def check_size(self, size: int) -> None:
         if size > MAX_BYTES:
-            raise DataError(
-                f"{self.path} is over the limit of {MAX_BYTES >> 20} MiB for what is read whole: "
-                "use a part of it"
-            )
+            raise DataError(f"{self.path} is over the limit of {MAX_BYTES >> 20} MiB: use a part")
 
     def ahead(self) -> Iterator[str]:
         """The lines that have not been taken, which are read as they are needed."""
         for index in itertools.count():
-            while index == len(self.lines):
-                if not self._read():
-                    return
+            if index == len(self.lines):
+                self.lines += next(self._arriving, [])
+            if index == len(self.lines):
+                return
             yield self.lines[index]
 
     def peek(self, count: int) -> list[str]:
@@ -107,21 +104,25 @@ class Source:
 
     def read_all(self) -> None:
         self.whole = True
-        while self._read():
-            pass
+        self.lines += itertools.chain.from_iterable(self._arriving)
 
-    def _read(self) -> bool:
-        more = next(self._texts, None)
-        text = self._rest + (more or "")
-        # A carriage return at the very end may yet be followed by its line feed.
-        end = len(text) if more is None else len(text.rstrip("\r"))
-        # "\r\r\n" is what the csv module writes on Windows when used carelessly. Joined files have
-        # marks in their middle, and fixed-width exports pad with NUL.
-        clean = re.sub(r"\r\r?\n|\r", "\n", text[:end]).replace("\ufeff", "").replace("\0", "")
-        *lines, last = clean.split("\n")
-        self.lines += [line + "\n" for line in lines] + [last] * bool(last and more is None)
-        self._rest = "" if more is None else last + text[end:]
-        return more is not None or bool(last)
+    def _split(self, texts: Iterator[str]) -> Iterator[list[str]]:
+        rest, line = "", 1
+        try:
+            for text in itertools.chain(texts, [None]):
+                # Joined files have marks in their middle, and fixed-width exports pad with NUL.
+                rest += (text or "").replace("\ufeff", "").replace("\0", "")
+                *lines, rest = (_LINE_END if text is None else _SURE_LINE_END).split(rest)
+                if lines := [f"{whole}\n" for whole in lines] + [rest] * bool(
+                    rest and text is None
+                ):
+                    yield lines
+                line += len(lines)
+        except UnicodeError as error:
+            line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
+            cause = f"this is not {getattr(error, 'encoding', 'in that encoding')}"
+            remedy = "Save the file as UTF-8, or name its encoding with --encoding"
+            raise self.error(line, f"{cause}. {remedy}") from None
 
     def _blocks(self) -> Iterator[bytes]:
         """Whole lines, so that no character of UTF-8 is cut."""
@@ -134,37 +135,28 @@ class Source:
                 held.clear()
             held += data[end:]
             if len(held) > MAX_LINE and not self.whole:
-                raise self.error(self._next_line(), f"over {MAX_LINE:,} bytes. Split it")
+                raise self.error(
+                    self.taken + len(self.lines) + 1, f"over {MAX_LINE:,} bytes. Split it"
+                )
         yield bytes(held)
 
     def _decoded(self, named: str | None) -> Iterator[str]:
-        blocks, unicode = self._blocks(), json.detect_encoding(self.file.peek(4))
-        is_marked = unicode in ("utf-8-sig", "utf-16", "utf-32")
-        encoding = named if named and not is_marked else unicode
-        try:
-            if named or encoding != "utf-8":
-                yield from codecs.iterdecode(blocks, encoding)
-                return
-            is_told = False
-            for block in filter(None, blocks):
-                result = UnicodeDammit(block, user_encodings=_USUAL_ENCODINGS)
-                if result.original_encoding not in _USUAL_ENCODINGS:
-                    block.decode()  # raises, with the place
-                text = result.unicode_markup or ""
-                if result.original_encoding != "utf-8" and not is_told:
-                    is_told, word = True, next((w for w in text.split() if not w.isascii()), "")
-                    log.warning(
-                        f"{self.path} is not all UTF-8, so it is read as Windows-1252, as in "
-                        f"{quoted(word)}; --encoding chooses another"
-                    )
-                yield text
-        except UnicodeError as error:
-            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            raise self.error(
-                self._next_line() + (self._rest + before.decode(encoding, "replace")).count("\n"),
-                f"this is not {encoding}. Save the file as UTF-8, or name its encoding with "
-                "--encoding",
-            ) from None
-
-    def _next_line(self) -> int:
-        return self.taken + len(self.lines) + 1
+        # A stream of UTF-16 cannot be cut at the bytes of a line end, so it needs one decoder.
+        marked = json.detect_encoding(self.file.peek(4))
+        if named or marked != "utf-8":
+            has_mark = marked in ("utf-8-sig", "utf-16", "utf-32")
+            yield from codecs.iterdecode(self._blocks(), marked if has_mark else named or marked)
+            return
+        is_told = False
+        for block in filter(None, self._blocks()):
+            result = UnicodeDammit(block, user_encodings=_USUAL_ENCODINGS)
+            # Past those two it only guesses, so let UTF-8 fail with the place.
+            is_known = result.original_encoding in _USUAL_ENCODINGS
+            text = str(result.unicode_markup) if is_known else block.decode()
+            if result.original_encoding != "utf-8" and not is_told:
+                is_told, word = True, next((w for w in text.split() if not w.isascii()), "")
+                log.warning(
+                    f"{self.path} is not all UTF-8, so it is read as Windows-1252, as in "
+                    f"{quoted(word)}; --encoding chooses another"
+                )
+            yield text

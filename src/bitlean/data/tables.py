@@ -25,8 +25,7 @@ _BETWEEN_RECORDS = re.compile(r"(?:[\s,]+|//.*)*+")
 
 def read_table(source: Source, names: ColumnNames, legacy: bool = False) -> Table:
     """Of a source that is read whole."""
-    tables = list(read_tables(source, names, legacy))
-    if not tables:
+    if not (tables := list(read_tables(source, names, legacy))):
         raise DataError(f"{source.path} is empty: it needs a header and at least one row")
     if not (rows := [row for table in tables for row in table.rows]):
         raise DataError(f"{source.path} has no rows of data: add some")
@@ -48,8 +47,8 @@ def read_tables(source: Source, names: ColumnNames, legacy: bool = False) -> Ite
         return _json(source)
     lines = source.peek(PREVIEW)
     readings = {mark: delimited.preview(lines, mark) for mark in delimited.DELIMITERS}
-    delimiter, index, _ = find_header(readings, names)
-    rows = readings[delimiter]
+    delimiter = max(readings, key=lambda mark: find_header(readings[mark], names)[0])
+    _, index = find_header(rows := readings[delimiter], names)
     source.take(rows[index + 1].line - 1 if rows[index + 1 :] else len(lines))
     blocks = delimited.blocks(source, delimiter, len(rows[index].cells), legacy)
     return _under_header(source, names, rows, index, blocks)
@@ -81,9 +80,8 @@ def _under_header(
     if any(any(row.cells) for row in first[:index]):
         log.info(f"{source.path}: the header is on line {line}, and what is above it is left out")
     width = max((place + 1 for place, name in enumerate(header) if name), default=0)
-    table, keys = Table(source.path, line, header[:width], []), [c.casefold() for c in header]
+    keys, is_told = [name.casefold() for name in header], False
     empty: list[int] = []  # a spreadsheet saves empty rows below its table, which are none of it
-    is_told = False
     for block in chain([[]], blocks):
         rows = []
         for number, cells in block:
@@ -102,12 +100,12 @@ def _under_header(
                 )
             cells = cells[:width] + [""] * (width - len(cells))
             if not any(cells) and (len(header) > 1 or source.kind == "xlsx"):
-                empty += [number] * (not names.needs_label)
+                empty += [number] * (source.kind == "text" and not names.needs_label)
             # Files that were joined end to end repeat their header.
             elif width < 2 or [cell.casefold() for cell in cells] != keys[:width]:
                 rows += [*(Row(gap, [""] * width) for gap in empty), Row(number, cells)]
                 empty.clear()
-        yield replace(table, rows=rows)
+        yield Table(source.path, line, header[:width], rows)
 
 
 def _json(source: Source) -> Iterator[Table]:
@@ -187,16 +185,14 @@ def _workbook(source: Source, names: ColumnNames) -> Iterator[Table]:
             return (Row(n, list(map(text, cells))) for n, cells in enumerate(sheet.values, 1))
 
         book = openpyxl.load_workbook(source.file, read_only=True, data_only=True)
-        shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        sheets = {sheet: list(islice(rows(sheet), PREVIEW)) for sheet in shown}
-        if not (
-            sheets := {s: first for s, first in sheets.items() if any(any(r[1]) for r in first)}
-        ):
+        sheets = {s: list(islice(rows(s), PREVIEW)) for s in book if s.sheet_state == "visible"}
+        sheets = {s: first for s, first in sheets.items() if any(any(row.cells) for row in first)}
+        if not sheets:
             return
-        sheet = max(sheets, key=lambda s: find_header({s: sheets[s]}, names)[2].evidence)
+        sheet = max(sheets, key=lambda sheet: find_header(sheets[sheet], names)[0][0])
         if others := [other.title for other in sheets if other is not sheet]:
             log.warning(f"{source.path}: the sheet {sheet.title!r} is read, not {listed(others)}")
-        _, index, _ = find_header({sheet: (first := sheets[sheet])}, names)
+        _, index = find_header(first := sheets[sheet], names)
         body = islice(rows(sheet), index + 1, None)
         blocks = iter(lambda: list(islice(body, _ROWS_AT_ONCE)), [])
         yield from _under_header(source, names, first, index, blocks)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from bitlean.data.columns import ColumnNames, find_column, find_text_columns
 from bitlean.data.delimited import DELIMITERS, preview
-from bitlean.data.header import HEADER_WITHIN
 from bitlean.data.messages import DataError, log
 from bitlean.data.source import Source
 from bitlean.data.table import Table
@@ -42,9 +41,7 @@ def _cells_of(
     names: list[str] = []
     gaps, first_gap = 0, 0
     for table in read_tables(source, named):
-        if not names and not (table.columns or table.rows):
-            continue
-        if not names:
+        if not names and (table.columns or table.rows):
             try:
                 names = [table.columns[i] for i in find_text_columns(table, named, pairs)]
             except DataError as error:
@@ -75,15 +72,10 @@ def _cells(table: Table, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
 
 def _looks_like_a_table(source: Source, named: ColumnNames) -> bool:
     """Without a telling extension, its first line must be JSON, or a header with a text column."""
-    if source.kind != "text" or source.suffix in (".csv", ".tsv", *JSON_SUFFIXES):
+    has_suffix = source.suffix in (".csv", ".tsv", *JSON_SUFFIXES)
+    if source.kind != "text" or has_suffix or starts_like_json(source):
         return True
-    if starts_like_json(source):
-        return True
-    first = next((line for line in source.lines[:HEADER_WITHIN] if line.strip()), "")[:4096]
-    for delimiter in DELIMITERS:
-        # Prose has spaces after its commas.
-        names = preview([first], delimiter)[0].cells
-        is_header = len(names) > 1 and f"{delimiter} " not in first
-        if is_header and all(len(name.split()) <= 3 for name in names) and named.has_text(names):
-            return True
-    return False
+    first = next((line for line in source.lines if line.strip()), "")[:4096]
+    # Prose has spaces after its commas.
+    headers = (preview([first], mark)[0].cells for mark in DELIMITERS if f"{mark} " not in first)
+    return any(h[1:] and all(n.count(" ") < 3 for n in h) and named.has_text(h) for h in headers)
