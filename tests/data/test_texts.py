@@ -42,10 +42,11 @@ from tests.data.files import delimited, read, rows_of, texts_of, workbook
         ("# Exported: today\n# Source: shop\ntext\na\n", ["a"]),
         ('{"text": "a"}\r{"text": "b"}\r', ["a", "b"]),
         (workbook(A=[["id", "text"], [1, "a"], [], [2, "b"]]), ["a", "b"]),
+        ("text\naa;text\na;\n", ["aa;text", "a;"]),
         ('name,review\nAl,"so\n\nText\nso"\n', ["so\n\nText\nso"]),
         (workbook(A=[["text"], ["a_x000D_\nb"], [7], [True], [], []]), ["a\nb", "7", "true"]),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_reads(tmp_path, content, texts):
     assert texts_of(tmp_path, content) == texts

@@ -29,7 +29,7 @@ def find_header(rows: list[Row], names: ColumnNames) -> tuple[tuple[float, ...],
                 evidence = 1
         if evidence and not any(filled[index + 1 : index + 2]):
             evidence -= 0.5  # as a title stands apart
-        ranks.append(((evidence, count > 1, -line, len(cells)), index))
+        ranks.append(((evidence, count > 1 or evidence > 1, -line, len(cells)), index))
     return max(ranks)
 
 

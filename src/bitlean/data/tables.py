@@ -164,7 +164,10 @@ def _parquet(source: Source) -> Iterator[Table]:
         file = parquet.ParquetFile(source.file, buffer_size=2**20, pre_buffer=False)
         table, count, size = Table(source.path, 1, file.schema_arrow.names, []), 0, 0
         yield table
-        for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+        # Fewer rows at once, if they are long.
+        stored = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+        rows = min(2**18 * file.metadata.num_rows // (stored + 1) + 1, _ROWS_AT_ONCE)
+        for batch in file.iter_batches(rows, use_threads=False):
             source.check_size(size := size + batch.nbytes * source.whole)
             cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
             yield replace(table, rows=[Row(n, list(c)) for n, c in enumerate(cells, count + 1)])
