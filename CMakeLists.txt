@@ -28,7 +28,7 @@ include_directories(csrc)
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 set(shared_sources
-  csrc/crew.cpp csrc/dispatch.cpp csrc/processor.cpp csrc/optimizer/optimizer_tasks.cpp)
+  csrc/thread_team.cpp csrc/dispatch.cpp csrc/processor.cpp csrc/optimizer/optimizer_tasks.cpp)
 add_library(bitlean MODULE ${shared_sources})
 set_target_properties(bitlean PROPERTIES PREFIX "lib" SUFFIX ".so")
 set(binaries bitlean)
@@ -54,7 +54,7 @@ function(add_instruction_set isa header sources)
   endforeach()
 endfunction()
 
-set(matrix_kernels csrc/matrix/matrix_kernels.cpp)
+set(matrix_kernels csrc/matrix_kernels.cpp)
 set(all_kernels csrc/optimizer/optimizer_kernels.cpp ${matrix_kernels})
 
 # Few processors run the scalar kernels, and fully unrolled they would take half of the build's time.

@@ -98,7 +98,7 @@ enum BitleanActivation {
   BITLEAN_SILU
 };
 
-enum { BITLEAN_MAX_FLOAT_COLUMNS = 8 };
+enum { BITLEAN_MAX_OUTLIERS = 8 };
 
 // Some rows of a quantized matrix, as formats/ describes it. Every field takes 64 bits.
 struct BitleanWeight {
@@ -107,12 +107,12 @@ struct BitleanWeight {
   int64_t rotation;  // 1 if there is none
   int64_t run_norm;  // of int8 codes that multiply int8 inputs; 0 for float inputs
   int64_t block_shift;
-  int64_t float_count;
+  int64_t outlier_count;
   const void* codes;
   const float*
       scales;  // per row; for nibbles per block, or per 256 blocks if there are scale_codes
-  const int32_t* float_columns;
-  const float* float_values;  // [float_count][stored_rows]
+  const int32_t* outlier_columns;
+  const float* outlier_values;  // [outlier_count][stored_rows]
   const float* table;
   const uint8_t* scale_codes;
   const float* scale_table;
@@ -200,11 +200,11 @@ BITLEAN_API int32_t bitlean_rounded_linear(const BitleanRuntime* runtime,
 BITLEAN_API int32_t bitlean_rounded_backward(const BitleanRuntime* runtime,
                                              const BitleanWeight* weight, const BitleanRows* input,
                                              void* output);
-// output = grad^T * input, in int8. The input is a whole int8 matrix without float columns.
+// output = grad^T * input, in int8. The input is a whole int8 matrix without outlier columns.
 BITLEAN_API int32_t bitlean_weight_gradient(const BitleanRuntime* runtime,
                                             const BitleanWeight* input, const BitleanRows* grad,
                                             const BitleanRows* output);
-// Fills in the codes, scales and float columns of a whole int8 weight.
+// Fills in the codes, scales and outlier columns of a whole int8 weight.
 BITLEAN_API int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
                                           const BitleanWeight* weight);
 

@@ -1,6 +1,6 @@
 #include "dispatch.h"
 
-#include "crew.h"
+#include "thread_team.h"
 
 namespace bitlean {
 
@@ -83,5 +83,5 @@ int32_t bitlean_encode(const BitleanRuntime* runtime, const BitleanEncoder* enco
   };
   // A sum over ranks calls back into torch, and waits for other processes.
   return encoder->sum_over_ranks ? encode(*runtime)
-                                 : bitlean::with_crew(*runtime, std::cref(encode));
+                                 : bitlean::with_thread_team(*runtime, std::cref(encode));
 }

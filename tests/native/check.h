@@ -40,8 +40,8 @@ struct Weight {
   void pack(const BitleanRuntime& runtime);
 
   Bytes codes, scale_codes;
-  Floats scales, float_values, table, scale_table, scale_offset;
-  std::vector<int32_t> float_columns;
+  Floats scales, outlier_values, table, scale_table, scale_offset;
+  std::vector<int32_t> outlier_columns;
   BitleanWeight view{};
 };
 

@@ -13,8 +13,8 @@ Weight::Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs) {
   scale_codes = Bytes(is_nested * blocks);
   for (uint8_t& code : scale_codes) code = generator();
   table = normal(16), scale_table = normal(256), scale_offset = {0};
-  if (columns > 64) float_columns = {1, int32_t(columns - 1)};
-  float_values = normal(rows * float_columns.size(), 0.1f);
+  if (columns > 64) outlier_columns = {1, int32_t(columns - 1)};
+  outlier_values = normal(rows * outlier_columns.size(), 0.1f);
   view = {kind,
           0,
           rows,
@@ -23,11 +23,11 @@ Weight::Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs) {
           rotation,
           int8_inputs ? 181 : 0,
           6,
-          int64_t(float_columns.size()),
+          int64_t(outlier_columns.size()),
           codes.data(),
           scales.data(),
-          float_columns.data(),
-          float_values.data(),
+          outlier_columns.data(),
+          outlier_values.data(),
           table.data(),
           is_nested ? scale_codes.data() : nullptr,
           scale_table.data(),
@@ -63,7 +63,7 @@ Floats codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
   weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype);
   Floats results = weight.scales;
   results.insert(results.end(), weight.codes.begin(), weight.codes.end());
-  results.insert(results.end(), weight.float_values.begin(), weight.float_values.end());
+  results.insert(results.end(), weight.outlier_values.begin(), weight.outlier_values.end());
   return results;
 }
 
@@ -79,7 +79,7 @@ Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, in
   const Bytes bias = draw(outputs);
   Weight weight(kind, outputs, inputs, int8_inputs), kept(BITLEAN_INT8, rows, inputs, false);
   if (kind == BITLEAN_INT8) weight.quantize(runtime, floats, dtype);
-  kept.view.float_count = 0;
+  kept.view.outlier_count = 0;
   kept.quantize(runtime, input, dtype);
   BitleanWeight plain{};
   plain.kind = BITLEAN_FLOAT_ROWS + dtype, plain.rows = plain.stored_rows = outputs;

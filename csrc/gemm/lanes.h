@@ -2,7 +2,7 @@
 // which some processors multiply twice as fast. Either way the sums are float32.
 #pragma once
 
-#include "matrix/spans.h"
+#include "simd/rows.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -35,7 +35,7 @@ struct Pairs {
 
 // Calls body(packing), with the one for an input of this dtype.
 template <class Body>
-BITLEAN_INLINE void with_packing([[maybe_unused]] int64_t dtype, const Body& body) {
+BITLEAN_INLINE void with_lanes([[maybe_unused]] int64_t dtype, const Body& body) {
 #ifdef BITLEAN_BF16
   if (dtype == BITLEAN_BFLOAT16) return body(Pairs());
 #endif
@@ -43,12 +43,12 @@ BITLEAN_INLINE void with_packing([[maybe_unused]] int64_t dtype, const Body& bod
 }
 
 // `count` is a multiple of kGroup, and `to` may be `from`.
-template <class Packing>
+template <class Lanes>
 BITLEAN_INLINE void pack(const float* from, int64_t count, float* to) {
   for (const float* end = from + count; from < end; to += kLanes) {
-    Floats vectors[Packing::kPerLane];
+    Floats vectors[Lanes::kPerLane];
     for (Floats& vector : vectors) vector = load(from), from += kLanes;
-    store(to, Packing::along(vectors));
+    store(to, Lanes::along(vectors));
   }
 }
 

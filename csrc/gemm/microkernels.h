@@ -3,7 +3,7 @@
 // neighbours.
 #pragma once
 
-#include "matrix/operand.h"
+#include "gemm/packed_input.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -19,8 +19,8 @@ class Prefetcher {
         row_end_(start + width),
         width_(width),
         stride_(stride),
-        lines_(rows * pieces(width, 64)),
-        pace_(pieces(lines_, steps)) {}
+        lines_(rows * ceil_div(width, 64)),
+        pace_(ceil_div(lines_, steps)) {}
 
   BITLEAN_INLINE void fetch() {
     for (const int64_t later = greatest(lines_ - pace_, 0); lines_ > later; --lines_) {
@@ -45,7 +45,7 @@ BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t*
         load_quads(panel + 4 * kLanes * v);
     BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
       uint32_t quad;
-      memcpy(&quad, codes + r * kSpan + k, 4);
+      memcpy(&quad, codes + r * kBlock + k, 4);
       BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
         totals[r][v] = add_products(totals[r][v], weights[v], splat(quad));
       }
@@ -60,31 +60,31 @@ BITLEAN_INLINE void for_each_vector(const Body& body) {
   }
 }
 
-// One span of a panel that has scales for each span. Its floats hold four codes each.
-struct PanelSpan {
+// One block of a panel that has scales for each block. Its floats hold four codes each.
+struct PanelBlock {
   float scales[kPanel];
-  float quads[kSpan / 4][kPanel];
+  float quads[kBlock / 4][kPanel];
 };
 
 // Where a product goes. It is small enough to be passed in registers.
 struct Sums {
   float* data;
   bool is_fresh;  // they count as zero, whatever is there
-  int32_t stride = kSpan;
+  int32_t stride = kBlock;
 };
 
-alignas(64) inline constexpr float kZeros[kTileRows * kSpan] = {};
+alignas(64) inline constexpr float kZeros[kTileRows * kBlock] = {};
 
-// `panel` is [depth / 4][kPanel][4] codes plus 128, or PanelSpans if kHasScales. Rows of `sums` are
-// kSpan apart.
+// `panel` is [depth / 4][kPanel][4] codes plus 128, or PanelBlocks if kHasScales. Rows of `sums`
+// are kBlock apart.
 template <int kRows, bool kHasScales = false>
-__attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* panel, int64_t depth,
-                                         Sums sums, Prefetcher& ahead) {
+__attribute__((noinline)) void int8_microkernel(const CodeTile* tile, const uint8_t* panel,
+                                                int64_t depth, Sums sums, Prefetcher& ahead) {
   const float* earlier = sums.is_fresh ? kZeros : sums.data;
-  for (; depth > 0; depth -= kSpan, ++tile, earlier = sums.data) {
-    const int64_t groups = least(depth, kSpan) / kGroup;
+  for (; depth > 0; depth -= kBlock, ++tile, earlier = sums.data) {
+    const int64_t groups = least(depth, kBlock) / kGroup;
     const float* scales = reinterpret_cast<const float*>(panel);
-    if constexpr (kHasScales) panel += sizeof(PanelSpan::scales);
+    if constexpr (kHasScales) panel += sizeof(PanelBlock::scales);
     Ints totals[kRows][kTileVectors];
     auto start = [&](int64_t group) BITLEAN_INLINE_LAMBDA {
       for_each_vector<kRows>([&](int r, int v) {
@@ -107,7 +107,7 @@ __attribute__((noinline)) void int8_tile(const CodeTile* tile, const uint8_t* pa
       }
     }
     for_each_vector<kRows>([&](int r, int v) {
-      const int place = r * kSpan + v * kLanes;
+      const int place = r * kBlock + v * kLanes;
       Floats total = signed_to_float(wide[r][v]);
       if constexpr (kHasScales) total = total * load(scales + v * kLanes);
       store(sums.data + place, multiply_add(total, splat(tile->scales[r]), load(earlier + place)));
@@ -121,9 +121,9 @@ struct FloatRows {
   int64_t stride;
 };
 
-template <int kRows, int kVectors, class Packing>
-__attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int64_t depth,
-                                          Sums sums, Prefetcher& ahead) {
+template <int kRows, int kVectors, class Lanes>
+__attribute__((noinline)) void float_microkernel(FloatRows input, FloatRows panel, int64_t depth,
+                                                 Sums sums, Prefetcher& ahead) {
   // From zero, not from `sums`: shorter chains round less.
   Floats totals[kRows][kVectors];
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -137,7 +137,7 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
     BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats value = splat(input.data[r * input.stride + k]);
       BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
-        totals[r][v] = Packing::add_product(value, weights[v], totals[r][v]);
+        totals[r][v] = Lanes::add_product(value, weights[v], totals[r][v]);
       }
     }
   };
@@ -157,14 +157,14 @@ __attribute__((noinline)) void float_tile(FloatRows input, FloatRows panel, int6
 
 // sums[rows][width] += input[rows][depth] * right[depth][width], the width in whole vectors. The
 // depth counts lanes.
-template <class Packing = Singles>
-void add_float_product(FloatRows input, int64_t rows, FloatRows right, int64_t depth, int64_t width,
-                       Sums sums, Prefetcher& ahead) {
+template <class Lanes = Singles>
+void float_gemm(FloatRows input, int64_t rows, FloatRows right, int64_t depth, int64_t width,
+                Sums sums, Prefetcher& ahead) {
   for (int64_t column = 0; column < width; column += kPanel) {
-    with_constant<kTileVectors>(pieces(width - column, kLanes), [&](auto vectors) {
+    with_constant<kTileVectors>(ceil_div(width - column, kLanes), [&](auto vectors) {
       for (int64_t row = 0; row < rows; row += kTileRows) {
         with_constant<kTileRows>(rows - row, [&](auto count) {
-          float_tile<decltype(count)::value, decltype(vectors)::value, Packing>(
+          float_microkernel<decltype(count)::value, decltype(vectors)::value, Lanes>(
               {input.data + row * input.stride, input.stride}, {right.data + column, right.stride},
               depth, {sums.data + row * sums.stride + column, sums.is_fresh, sums.stride}, ahead);
         });

@@ -2,7 +2,7 @@
 // specification, and says why.
 #pragma once
 
-#include "matrix/spans.h"
+#include "simd/rows.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -11,7 +11,7 @@ constexpr float kRoundingMargin = 2;  // the most that rounding adds to the norm
 
 // code = round(value * inverse_peak * levels), and value = code * scale.
 struct Grid {
-  float inverse_peak, levels, scale;
+  float inverse_absmax, levels, scale;
 };
 
 template <int kDistance>
@@ -23,24 +23,26 @@ BITLEAN_INLINE void add_partners(Floats* group) {
   BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) group[i] = sums[i];
 }
 
-BITLEAN_INLINE float peak_of(const float* values, int64_t count) {
-  Ints peaks = splat(0u);
-  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, magnitude_bits(load(values + i)));
-  return first_lane(from_bits(splat(reduce_max(peaks))));
+BITLEAN_INLINE float absmax_of(const float* values, int64_t count) {
+  Ints absmaxes = splat(0u);
+  for (int64_t i = 0; i < count; i += kLanes)
+    absmaxes = max(absmaxes, magnitude_bits(load(values + i)));
+  return first_lane(from_bits(splat(reduce_max(absmaxes))));
 }
 
 // The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
 template <bool kLimitPairs>
-BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float peak, float norm_limit) {
-  if (!(peak <= 0x1p126f)) return {0, 0, __builtin_nanf("")};
-  if (peak < 0x1p-118f) return {0, 0, 0};
+BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax,
+                                float norm_limit) {
+  if (!(absmax <= 0x1p126f)) return {0, 0, __builtin_nanf("")};
+  if (absmax < 0x1p-118f) return {0, 0, 0};
 
-  const float inverse_peak = 1 / peak;
+  const float inverse_absmax = 1 / absmax;
   Floats squared_norms = splat(0.0f), pair_sums = splat(1.0f);
   for (int64_t first = 0; first < count; first += kGroup) {
     Floats group[kGroupVectors], squares[kGroupVectors];
     BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      group[i] = load(values + first + i * kLanes) * splat(inverse_peak);
+      group[i] = load(values + first + i * kLanes) * splat(inverse_absmax);
       squares[i] = group[i] * group[i];
     }
     add_partners<16>(squares), add_partners<8>(squares), add_partners<4>(squares);
@@ -56,12 +58,13 @@ BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float peak, 
   const Floats most = min(splat(norm_limit - kRoundingMargin) / sqrt(max_of_lanes(squared_norms)),
                           splat(127.0f) / max_of_lanes(pair_sums));
   const float levels = float(int32_t(first_lane(most)));
-  return {inverse_peak, levels, peak / levels};
+  return {inverse_absmax, levels, absmax / levels};
 }
 
-BITLEAN_INLINE void encode_group(const float* values, const Grid& grid, Ints* codes) {
+BITLEAN_INLINE void quantize_group(const float* values, const Grid& grid, Ints* codes) {
   BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-    const Floats scaled = load(values + i * kLanes) * splat(grid.inverse_peak) * splat(grid.levels);
+    const Floats scaled =
+        load(values + i * kLanes) * splat(grid.inverse_absmax) * splat(grid.levels);
     codes[i] = grid.levels ? round_to_signed(scaled) : splat(0u);
   }
 }

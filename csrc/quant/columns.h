@@ -2,16 +2,16 @@
 // rotation.h and int8_codes.h, which work along a row.
 #pragma once
 
-#include "matrix/decoders.h"
-#include "matrix/tiles.h"
+#include "gemm/microkernels.h"
+#include "quant/formats.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-constexpr int kStripWidth = greatest(kPanel, kGroup);
+constexpr int kColumnsAtOnce = greatest(kPanel, kGroup);
 
-// One span of some columns.
-struct alignas(64) Strip {
-  float values[kSpan][kStripWidth];
+// One block of some columns.
+struct alignas(64) ColumnBlock {
+  float values[kBlock][kColumnsAtOnce];
 };
 
 // Reads rows of `weight` as they are stored. Each gets zeros up to a multiple of kGroup.
@@ -30,8 +30,8 @@ inline void read_patch(const BitleanWeight& weight, int64_t row, int64_t rows, i
         const auto* from =
             static_cast<const decltype(type)*>(weight.codes) + (row + r) * weight.columns + column;
         fetch(from, columns * sizeof type, columns * sizeof type);
-        if (columns == kStripWidth) {
-          BITLEAN_UNROLL for (int i = 0; i < kStripWidth; i += kLanes) {
+        if (columns == kColumnsAtOnce) {
+          BITLEAN_UNROLL for (int i = 0; i < kColumnsAtOnce; i += kLanes) {
             store(to + r * stride + i, load(from + i));
           }
         } else {
@@ -54,55 +54,56 @@ inline void read_patch(const BitleanWeight& weight, int64_t row, int64_t rows, i
   });
 }
 
-// Fills a strip with rows from `row` on, each times its factor if there are any, and with zeros.
-inline void read_strip(const BitleanWeight& weight, int64_t row, int64_t column,
-                       const float* factors, Strip& strip) {
-  const int64_t rows = least(kSpan, weight.rows - row);
-  const int64_t columns = least(kStripWidth, weight.columns - column);
-  if (rows % kGroup || columns < kStripWidth) memset(&strip, 0, sizeof strip);
-  read_patch(weight, row, rows, column, columns, strip.values[0], kStripWidth);
+// Fills a column block with rows from `row` on, each times its factor if there are any, and with
+// zeros.
+inline void read_columns(const BitleanWeight& weight, int64_t row, int64_t column,
+                         const float* factors, ColumnBlock& source) {
+  const int64_t rows = least(kBlock, weight.rows - row);
+  const int64_t columns = least(kColumnsAtOnce, weight.columns - column);
+  if (rows % kGroup || columns < kColumnsAtOnce) memset(&source, 0, sizeof source);
+  read_patch(weight, row, rows, column, columns, source.values[0], kColumnsAtOnce);
   for (int64_t r = 0; factors && r < rows; ++r) {
-    BITLEAN_UNROLL for (int i = 0; i < kStripWidth; i += kLanes) {
-      store(strip.values[r] + i, load(strip.values[r] + i) * splat(factors[row + r]));
+    BITLEAN_UNROLL for (int i = 0; i < kColumnsAtOnce; i += kLanes) {
+      store(source.values[r] + i, load(source.values[r] + i) * splat(factors[row + r]));
     }
   }
 }
 
 // The same for the transpose of `weight`.
-inline void read_transposed_strip(const BitleanWeight& weight, int64_t column, int64_t row,
-                                  Strip& strip) {
-  const int64_t columns = least(kSpan, weight.columns - column);
-  const int64_t rows = least(kStripWidth, weight.rows - row);
-  alignas(64) float patch[kStripWidth][kSpan];
-  if (rows < kStripWidth) memset(patch, 0, sizeof patch);
-  read_patch(weight, row, rows, column, columns, patch[0], kSpan);
-  for (int lane = 0; lane < kStripWidth; lane += kLanes) {
+inline void read_transposed_columns(const BitleanWeight& weight, int64_t column, int64_t row,
+                                    ColumnBlock& source) {
+  const int64_t columns = least(kBlock, weight.columns - column);
+  const int64_t rows = least(kColumnsAtOnce, weight.rows - row);
+  alignas(64) float patch[kColumnsAtOnce][kBlock];
+  if (rows < kColumnsAtOnce) memset(patch, 0, sizeof patch);
+  read_patch(weight, row, rows, column, columns, patch[0], kBlock);
+  for (int lane = 0; lane < kColumnsAtOnce; lane += kLanes) {
     for (int64_t k = 0; k < round_up(columns, kGroup); k += kLanes) {
       Floats square[kLanes];
       BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(patch[lane + i] + k);
       transpose(square);
-      BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) store(strip.values[k + i] + lane, square[i]);
+      BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) store(source.values[k + i] + lane, square[i]);
     }
   }
 }
 
-// kLanes columns of a strip, `count` rows long: a multiple of kGroup.
+// kLanes columns of a column block, `count` rows long: a multiple of kGroup.
 class Columns {
  public:
-  BITLEAN_INLINE Columns(Strip& strip, int first, int count)
-      : top_(strip.values[0] + first), count_(count) {}
+  BITLEAN_INLINE Columns(ColumnBlock& source, int first, int count)
+      : top_(source.values[0] + first), count_(count) {}
 
   // Rotates them, and leaves them ready for `quads`. Returns their scales.
   template <bool kLimitPairs>
   BITLEAN_INLINE Floats prepare(int64_t rotation) {
-    const Ints peak_bits = rotation == 128  ? rotate<128>()
-                           : rotation == 64 ? rotate<64>()
-                           : rotation == 32 ? rotate<32>()
-                                            : rotate<1>();
-    const Floats peaks = from_bits(peak_bits);
-    const Mask is_lost = signed_less(bits_of(splat(0x1p126f)), peak_bits);
-    const Mask is_zero = signed_less(peak_bits, bits_of(splat(0x1p-118f)));
-    const Floats inverses = select(is_zero, splat(0.0f), splat(1.0f) / peaks);
+    const Ints absmax_bits = rotation == 128  ? rotate<128>()
+                             : rotation == 64 ? rotate<64>()
+                             : rotation == 32 ? rotate<32>()
+                                              : rotate<1>();
+    const Floats absmaxes = from_bits(absmax_bits);
+    const Mask is_lost = signed_less(bits_of(splat(0x1p126f)), absmax_bits);
+    const Mask is_zero = signed_less(absmax_bits, bits_of(splat(0x1p-118f)));
+    const Floats inverses = select(is_zero, splat(0.0f), splat(1.0f) / absmaxes);
 
     Floats squared_norms = splat(0.0f), pair_sums = splat(1.0f);
     for (int group = 0; group < count_; group += kGroup) {
@@ -128,7 +129,7 @@ class Columns {
         min(splat(kEvenRunNorm - kRoundingMargin) / sqrt(squared_norms), splat(127.0f) / pair_sums);
     levels_ = signed_to_float(truncate_to_signed(most));
     return select(is_lost, splat(__builtin_nanf("")),
-                  select(is_zero, splat(0.0f), peaks / levels_));
+                  select(is_zero, splat(0.0f), absmaxes / levels_));
   }
 
   // The codes of four rows, each plus 128, as bytes. `sums` gains those of the first two and of the
@@ -143,7 +144,7 @@ class Columns {
   }
 
  private:
-  BITLEAN_INLINE float* at(int row) const { return top_ + row * kStripWidth; }
+  BITLEAN_INLINE float* at(int row) const { return top_ + row * kColumnsAtOnce; }
 
   // Some stages of the rotation, in registers, among kCount rows that are kApart apart.
   template <int kCount, int kApart, class Finish>
@@ -157,10 +158,10 @@ class Columns {
   // Returns the greatest magnitudes.
   template <int kSize>
   Ints rotate() const {
-    Ints peaks = splat(0u);
+    Ints absmaxes = splat(0u);
     auto normalize = [&](Floats x) BITLEAN_INLINE_LAMBDA {
       x = x * splat(normalizer_of(kSize));
-      peaks = max(peaks, magnitude_bits(x));
+      absmaxes = max(absmaxes, magnitude_bits(x));
       return x;
     };
     for (int block = 0; block < count_; block += kSize) {
@@ -171,7 +172,7 @@ class Columns {
         for (int i = 0; i < 8; ++i) mix<kSize / 8, 8>(block + i, normalize);
       }
     }
-    return peaks;
+    return absmaxes;
   }
 
   float* top_;
@@ -179,28 +180,28 @@ class Columns {
   Floats levels_;
 };
 
-// Rounds a strip into one span of each of its panels, which are `stride` spans apart.
-inline void strip_to_panels(Strip& strip, int count, int64_t rotation, PanelSpan* spans,
-                            int64_t stride) {
-  for (int first = 0; first < kStripWidth; first += kLanes) {
-    PanelSpan& span = spans[first / kPanel * stride];
-    Columns columns(strip, first, count);
-    store(span.scales + first % kPanel, columns.prepare<false>(rotation));
+// Rounds a column block into one block of each of its panels, which are `stride` blocks apart.
+inline void quantize_to_panels(ColumnBlock& source, int count, int64_t rotation, PanelBlock* blocks,
+                               int64_t stride) {
+  for (int first = 0; first < kColumnsAtOnce; first += kLanes) {
+    PanelBlock& block = blocks[first / kPanel * stride];
+    Columns columns(source, first, count);
+    store(block.scales + first % kPanel, columns.prepare<false>(rotation));
     Ints unused[2] = {};
     for (int row = 0; row < count; row += 4) {
-      store(span.quads[row / 4] + first % kPanel, from_bits(columns.quads(row, unused)));
+      store(block.quads[row / 4] + first % kPanel, from_bits(columns.quads(row, unused)));
     }
   }
 }
 
-// Rounds a strip's first `rows` columns into as many rows of an operand, from `row` on.
-inline void strip_to_rows(Strip& strip, int count, int64_t rotation, const Operand& operand,
-                          int64_t row, int64_t rows, int64_t column) {
+// Rounds a column block's first `rows` columns into as many rows of an operand, from `row` on.
+inline void quantize_to_rows(ColumnBlock& source, int count, int64_t rotation,
+                             const PackedInput& packed, int64_t row, int64_t rows, int64_t column) {
   for (int first = 0; first < rows; first += kLanes) {
-    Columns columns(strip, first, count);
-    float scales[kLanes], starts[kSpan / kIntegerDepth][kLanes] = {};
+    Columns columns(source, first, count);
+    float scales[kLanes], starts[kBlock / kIntegerDepth][kLanes] = {};
     store(scales, columns.prepare<true>(rotation));
-    Floats quads[kSpan / 4] = {};
+    Floats quads[kBlock / 4] = {};
     for (int start = 0; start < count; start += kIntegerDepth) {
       Ints sums[2] = {};
       for (int k = start; k < least(start + kIntegerDepth, count); k += 4) {
@@ -210,14 +211,14 @@ inline void strip_to_rows(Strip& strip, int count, int64_t rotation, const Opera
       store(starts[start / kIntegerDepth],
             from_bits(kNarrowSums ? (lower & splat(0xFFFFu)) | upper << 16 : lower + upper));
     }
-    for (int k = 0; k < kSpan / 4; k += kLanes) transpose(quads + k);
+    for (int k = 0; k < kBlock / 4; k += kLanes) transpose(quads + k);
     for (int lane = 0; lane < least(kLanes, rows - first); ++lane) {
-      CodeTile& tile = *operand.tile(row + first + lane, column);
+      CodeTile& tile = *packed.tile(row + first + lane, column);
       const int place = (row + first + lane) % kTileRows;
-      for (int k = 0; k < kSpan / 4; k += kLanes) {
+      for (int k = 0; k < kBlock / 4; k += kLanes) {
         memcpy(tile.codes[place] + 4 * k, quads + k + lane, sizeof(Floats));
       }
-      for (int i = 0; i < kSpan / kIntegerDepth; ++i) {
+      for (int i = 0; i < kBlock / kIntegerDepth; ++i) {
         memcpy(&tile.starts[place][i], &starts[i][lane], 4);
       }
       tile.scales[place] = scales[lane];

@@ -1,29 +1,30 @@
 // Quantizing a matrix to int8. formats/int8_weights.py is the specification.
 #pragma once
 
-#include "matrix/linear.h"
+#include "gemm/linear.h"
 
 namespace bitlean::BITLEAN_ISA {
 
 // Takes the columns with the greatest magnitudes, and the first of equals. `buffers` has a padded
 // row for each thread.
-inline bool choose_float_columns(const BitleanRuntime& runtime, const BitleanRows& source,
-                                 const BitleanWeight& weight, float* buffers) {
+inline bool choose_outliers(const BitleanRuntime& runtime, const BitleanRows& source,
+                            const BitleanWeight& weight, float* buffers) {
   const int64_t columns = weight.columns, stride = padded_columns(weight), tasks = runtime.threads;
   auto raise = [](float* to, Floats x) {
     store(to, from_bits(max(bits_of(load(to)), magnitude_bits(x))));
   };
   auto scan = [&](int64_t task, int64_t) {
-    float* peaks = static_cast<float*>(memset(buffers + task * stride, 0, stride * sizeof(float)));
+    float* absmaxes =
+        static_cast<float*>(memset(buffers + task * stride, 0, stride * sizeof(float)));
     const int64_t whole = columns / kGroup * kGroup, end = (task + 1) * source.count / tasks;
     with_type(source.dtype, [&](auto type) {
       for (int64_t row = task * source.count / tasks; row < end; ++row) {
         const auto* from = static_cast<const decltype(type)*>(source.data) + row * columns;
-        for (int64_t i = 0; i < whole; i += kLanes) raise(peaks + i, load(from + i));
+        for (int64_t i = 0; i < whole; i += kLanes) raise(absmaxes + i, load(from + i));
         if (whole == columns) continue;
-        float tail[kSpan];
+        float tail[kBlock];
         read_floats(from, source.dtype, whole, columns - whole, tail);
-        for (int i = 0; i < kGroup; i += kLanes) raise(peaks + whole + i, load(tail + i));
+        for (int i = 0; i < kGroup; i += kLanes) raise(absmaxes + whole + i, load(tail + i));
       }
     });
   };
@@ -33,21 +34,21 @@ inline bool choose_float_columns(const BitleanRuntime& runtime, const BitleanRow
   }
 
   // As bits, NaN is the greatest, and a column that is marked with -1 the least.
-  auto peak = [&](int64_t column) {
+  auto absmax = [&](int64_t column) {
     int32_t bits;
     memcpy(&bits, buffers + column, sizeof bits);
     return bits;
   };
-  for (int64_t i = 0; i < weight.float_count; ++i) {
+  for (int64_t i = 0; i < weight.outlier_count; ++i) {
     int64_t best = 0;
     for (int64_t column = 1; column < columns; ++column) {
-      if (peak(column) > peak(best)) best = column;
+      if (absmax(column) > absmax(best)) best = column;
     }
     buffers[best] = -1;
   }
-  int32_t* chosen = const_cast<int32_t*>(weight.float_columns);
+  int32_t* chosen = const_cast<int32_t*>(weight.outlier_columns);
   for (int32_t column = 0; column < columns; ++column) {
-    if (peak(column) < 0) *chosen++ = column;
+    if (absmax(column) < 0) *chosen++ = column;
   }
   return true;
 }
@@ -60,21 +61,21 @@ inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& s
   float* buffers;
   auto lay_out = [&](Arena& arena) { buffers = arena.take<float>(runtime.threads * depth); };
   return with_workspace(lay_out, [&] {
-    if (weight.float_count && !choose_float_columns(runtime, source, weight, buffers)) return false;
+    if (weight.outlier_count && !choose_outliers(runtime, source, weight, buffers)) return false;
     return for_each_row(runtime, source.count, [&](int64_t row, int64_t worker) {
       float* values = buffers + worker * depth;
       read_floats(source.data, source.dtype, row * weight.columns, weight.columns, values);
-      for (int64_t i = 0; i < weight.float_count; ++i) {
-        float& value = values[weight.float_columns[i]];
-        const_cast<float*>(weight.float_values)[i * weight.rows + row] = value;
+      for (int64_t i = 0; i < weight.outlier_count; ++i) {
+        float& value = values[weight.outlier_columns[i]];
+        const_cast<float*>(weight.outlier_values)[i * weight.rows + row] = value;
         value = 0;
       }
       rotate(values, depth, weight.rotation);
-      const Grid grid = choose_grid<false>(values, depth, peak_of(values, depth), norm_limit);
+      const Grid grid = choose_grid<false>(values, depth, absmax_of(values, depth), norm_limit);
       const_cast<float*>(weight.scales)[row] = grid.scale;
       for (int64_t k = 0; k < depth; k += kGroup) {
         Ints codes[kGroupVectors];
-        encode_group(values + k, grid, codes);
+        quantize_group(values + k, grid, codes);
         store_group(all_codes + row * depth + k, codes);
       }
     });

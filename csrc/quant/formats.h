@@ -2,7 +2,7 @@
 // `decode` gives, times `scale`; if kScalesRows, the scale does not depend on the column.
 #pragma once
 
-#include "matrix/operand.h"
+#include "gemm/packed_input.h"
 
 namespace bitlean::BITLEAN_ISA {
 

@@ -2,8 +2,8 @@
 // specification.
 #pragma once
 
-#include "encoder/attention.h"
-#include "encoder/rows.h"
+#include "ops/attention.h"
+#include "ops/norm.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -40,7 +40,7 @@ class Forward {
   int32_t run(int64_t first_sequence, int64_t end_sequence) {
     first_ = first_sequence, count_ = end_sequence - first_sequence;
     rows_ = start_of(count_);
-    Operand input = operand_for(encoder_.layers[0].qkv, after_norm_);
+    PackedInput input = operand_for(encoder_.layers[0].qkv, after_norm_);
     each_tile([&](int64_t first, int64_t rows) {
       for (int64_t row = first; row < first + rows; ++row) {
         embed(encoder_, batch_, batch_.starts[first_] + row, hidden(row));
@@ -54,7 +54,7 @@ class Forward {
       apply(layer.qkv, input, {BITLEAN_FLOAT32, layer.qkv.bias, qkv_});
       attend(layer.qkv.weight.run_norm, is_last && wants_only_first_tokens());
 
-      const Operand context = operand_for(layer.dense, before_norm_);
+      const PackedInput context = operand_for(layer.dense, before_norm_);
       each_tile([&](int64_t row, int64_t rows) {
         context.put_rows(row, rows, context_, BITLEAN_FLOAT32, row * width_);
       });
@@ -64,7 +64,7 @@ class Forward {
         normalize_into(row, rows, layer.attention_norm, &input);
       });
 
-      const Operand inner = operand_for(layer.project, before_norm_);
+      const PackedInput inner = operand_for(layer.project, before_norm_);
       apply(layer.expand, input,
             {BITLEAN_FLOAT32, layer.expand.bias, nullptr, encoder_.activation, nullptr, &inner});
       add_to_hidden(layer.project, inner);
@@ -80,12 +80,12 @@ class Forward {
  private:
   int64_t bytes_for(const BitleanLinear& linear) const {
     Arena measure;
-    Operand(linear.weight, capacity_, true, measure);
+    PackedInput(linear.weight, capacity_, true, measure);
     return measure.bytes_needed();
   }
-  Operand operand_for(const BitleanLinear& linear, char* room) const {
+  PackedInput operand_for(const BitleanLinear& linear, char* room) const {
     Arena arena(room);
-    return Operand(linear.weight, capacity_, true, arena);
+    return PackedInput(linear.weight, capacity_, true, arena);
   }
 
   float* hidden(int64_t row) const { return hidden_ + row * encoder_.hidden; }
@@ -106,17 +106,17 @@ class Forward {
   }
 
   void normalize_into(int64_t row, int64_t rows, const BitleanNorm& norm,
-                      const Operand* next) const {
+                      const PackedInput* next) const {
     normalize(hidden(row), rows, encoder_.hidden, norm, float(encoder_.epsilon));
     if (next) next->put_rows(row, rows, hidden(row), BITLEAN_FLOAT32, 0);
   }
 
-  void apply(const BitleanLinear& linear, const Operand& input, const Epilogue& epilogue) {
-    require(multiply(runtime_, input, rows_, linear.weight, epilogue, scratches_));
+  void apply(const BitleanLinear& linear, const PackedInput& input, const Epilogue& epilogue) {
+    require(gemm(runtime_, input, rows_, linear.weight, epilogue, scratches_));
   }
 
   // Each rank has a part of the product; the first adds the bias and the residual.
-  void add_to_hidden(const BitleanLinear& linear, const Operand& input) {
+  void add_to_hidden(const BitleanLinear& linear, const PackedInput& input) {
     const bool is_first = encoder_.rank == 0;
     apply(linear, input,
           {BITLEAN_FLOAT32, is_first ? linear.bias : nullptr, hidden_, BITLEAN_IDENTITY,
@@ -136,11 +136,11 @@ class Forward {
       const int64_t start = start_of(sequence), length = start_of(sequence + 1) - start;
       Arena room(attentions_ + worker * attention_bytes_);
       const Attention attention(encoder_.head_size, longest_, room);
-      with_packing(dtype, [&](auto packing) {
-        attention.run<decltype(packing)>(
-            {qkv_ + start * 3 * width_ + column, 3 * width_}, width_, length,
-            only_first ? 1 : length, context_ + (only_first ? sequence : start) * width_ + column,
-            width_);
+      with_lanes(dtype, [&](auto lanes) {
+        attention.run<decltype(lanes)>({qkv_ + start * 3 * width_ + column, 3 * width_}, width_,
+                                       length, only_first ? 1 : length,
+                                       context_ + (only_first ? sequence : start) * width_ + column,
+                                       width_);
       });
     }));
     if (!only_first) return;

@@ -1,7 +1,7 @@
 // Self-attention of one head over one sequence.
 #pragma once
 
-#include "matrix/product.h"
+#include "gemm/gemm.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -22,31 +22,30 @@ class Attention {
   // Keys lie `apart` floats after the queries, and values as far after the keys. Rows are read in
   // whole vectors, so some floats must follow the last. Only the first `asked` tokens get a result.
   // Pairs need a head of whole groups.
-  template <class Packing>
+  template <class Lanes>
   void run(FloatRows queries, int64_t apart, int64_t length, int64_t asked, float* output,
            int64_t output_stride) const {
-    constexpr int kPerLane = Packing::kPerLane;
+    constexpr int kPerLane = Lanes::kPerLane;
     const int64_t stride = stride_for(length), padded = round_up(length, kLanes);
-    gather<Packing>(queries.data + apart, queries.data + 2 * apart, queries.stride, length);
+    gather<Lanes>(queries.data + apart, queries.data + 2 * apart, queries.stride, length);
     Prefetcher none;
     for (int64_t first = 0; first < asked; first += kQueriesAtOnce) {
       const int64_t rows = least(kQueriesAtOnce, asked - first);
       FloatRows some{queries.data + first * queries.stride, queries.stride};
       if constexpr (kPerLane > 1) {
         for (int64_t row = 0; row < rows; ++row)
-          pack<Packing>(some.data + row * some.stride, size_, queries_ + row * width_);
+          pack<Lanes>(some.data + row * some.stride, size_, queries_ + row * width_);
         some = {queries_, width_};
       }
-      add_float_product<Packing>(some, rows, {keys_, stride}, size_ / kPerLane, padded,
-                                 {scores_, true, int32_t(stride)}, none);
-      float peaks[kQueriesAtOnce], totals[kQueriesAtOnce];
+      float_gemm<Lanes>(some, rows, {keys_, stride}, size_ / kPerLane, padded,
+                        {scores_, true, int32_t(stride)}, none);
+      float absmaxes[kQueriesAtOnce], totals[kQueriesAtOnce];
       for (int64_t row = 0; row < rows; ++row)
-        peaks[row] = pad_and_find_peak(scores_ + row * stride, length);
+        absmaxes[row] = pad_and_find_peak(scores_ + row * stride, length);
       for (int64_t row = 0; row < rows; ++row)
-        totals[row] = exponentiate<Packing>(scores_ + row * stride, length, peaks[row]);
-      add_float_product<Packing>({scores_, stride}, rows, {values_, width_},
-                                 pieces(length, kPerLane), width_, {sums_, true, int32_t(width_)},
-                                 none);
+        totals[row] = exponentiate<Lanes>(scores_ + row * stride, length, absmaxes[row]);
+      float_gemm<Lanes>({scores_, stride}, rows, {values_, width_}, ceil_div(length, kPerLane),
+                        width_, {sums_, true, int32_t(width_)}, none);
       for (int64_t row = 0; row < rows; ++row) {
         const float* __restrict sums = sums_ + row * width_;
         float* __restrict to = output + (first + row) * output_stride;
@@ -61,9 +60,9 @@ class Attention {
   static int64_t stride_for(int64_t length) { return round_up(length, 32) + 16; }
 
   // Transposes the keys, scaled for a softmax in base 2, and lays the values side by side.
-  template <class Packing>
+  template <class Lanes>
   void gather(const float* keys, const float* values, int64_t from_stride, int64_t length) const {
-    constexpr int kPerLane = Packing::kPerLane;
+    constexpr int kPerLane = Lanes::kPerLane;
     const int64_t stride = stride_for(length);
     const Floats scale = splat(kLog2E) / sqrt(splat(float(size_)));
     Floats some[kPerLane];
@@ -73,7 +72,7 @@ class Attention {
         BITLEAN_UNROLL for (int j = 0; j < kLanes; ++j) {
           const float* key = keys + least(token + j, length - 1) * from_stride + i;
           for (int p = 0; p < kPerLane; ++p) some[p] = load(key + p * kLanes) * scale;
-          square[j] = Packing::along(some);
+          square[j] = Lanes::along(some);
         }
         transpose(square);
         BITLEAN_UNROLL for (int j = 0; j < kLanes; ++j) {
@@ -85,7 +84,7 @@ class Attention {
       for (int64_t i = 0; i < width_; i += kLanes) {
         for (int p = 0; p < kPerLane; ++p)
           some[p] = load(values + least(token + p, length - 1) * from_stride + i);
-        store(values_ + token / kPerLane * width_ + i, Packing::across(some));
+        store(values_ + token / kPerLane * width_ + i, Lanes::across(some));
       }
     }
   }
@@ -107,15 +106,15 @@ class Attention {
   }
 
   // Returns the sum.
-  template <class Packing>
-  BITLEAN_INLINE static float exponentiate(float* scores, int64_t length, float peak) {
+  template <class Lanes>
+  BITLEAN_INLINE static float exponentiate(float* scores, int64_t length, float absmax) {
     Floats sums = splat(0.0f);
     for (int64_t first = 0; first < length; first += kBundle) {
       Bundle x;
-      assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(peak); });
+      assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(absmax); });
       apply_power_of_two(x);
-      BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Packing::kPerLane) {
-        store(scores + (first + i * kLanes) / Packing::kPerLane, Packing::along(x + i));
+      BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
+        store(scores + (first + i * kLanes) / Lanes::kPerLane, Lanes::along(x + i));
       }
       BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += 2) sums = sums + (x[i] + x[i + 1]);
     }

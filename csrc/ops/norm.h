@@ -1,18 +1,18 @@
 // What the encoder does to whole rows: embedding, normalizing and pooling them.
 #pragma once
 
-#include "matrix/operand.h"
+#include "gemm/packed_input.h"
 
 namespace bitlean::BITLEAN_ISA {
 
 inline void embed(const BitleanEncoder& encoder, const BitleanBatch& batch, int64_t token,
                   float* row) {
   auto add = [&](const BitleanRows& table, int64_t index) {
-    alignas(64) float span[kSpan];
-    for (int64_t first = 0; first < encoder.hidden; first += kSpan) {
-      const int64_t count = least(kSpan, encoder.hidden - first);
-      read_floats(table.data, table.dtype, index * encoder.hidden + first, count, span);
-      for (int64_t i = 0; i < count; ++i) row[first + i] += span[i];
+    alignas(64) float block[kBlock];
+    for (int64_t first = 0; first < encoder.hidden; first += kBlock) {
+      const int64_t count = least(kBlock, encoder.hidden - first);
+      read_floats(table.data, table.dtype, index * encoder.hidden + first, count, block);
+      for (int64_t i = 0; i < count; ++i) row[first + i] += block[i];
     }
   };
   memset(row, 0, encoder.hidden * sizeof(float));

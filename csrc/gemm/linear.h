@@ -2,12 +2,12 @@
 #pragma once
 
 #include <stdlib.h>
-#include "matrix/few_rows.h"
+#include "gemm/gemv.h"
 
 namespace bitlean::BITLEAN_ISA {
 
 // Rows are prepared this many at a time, so that the workspace does not grow with the batch.
-constexpr int64_t kRowsAtOnce = 4 * kBlockRows;
+constexpr int64_t kRowsAtOnce = 4 * kMacroRows;
 
 // Calls lay_out(arena) twice, to measure and to allocate, and then run(), which tells its success.
 template <class LayOut, class Run>
@@ -30,12 +30,12 @@ inline void* address_of(void* data, int64_t dtype, int64_t index) {
 inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
                       const BitleanRows& input, const void* bias, void* output) {
   const bool is_few =
-      weight.kind < BITLEAN_INT8_PANELS && input.count <= (weight.run_norm ? 2 : kFewRows);
-  Operand operand;
+      weight.kind < BITLEAN_INT8_PANELS && input.count <= (weight.run_norm ? 2 : kGemvRows);
+  PackedInput packed;
   Scratch* scratches;
   auto lay_out = [&](Arena& arena) {
-    operand = Operand(weight, least(input.count, kRowsAtOnce), !is_few, arena,
-                      is_few ? int64_t(BITLEAN_FLOAT32) : input.dtype);
+    packed = PackedInput(weight, least(input.count, kRowsAtOnce), !is_few, arena,
+                         is_few ? int64_t(BITLEAN_FLOAT32) : input.dtype);
     scratches = arena.take<Scratch>(is_few ? 0 : runtime.threads);
   };
   return with_workspace(lay_out, [&] {
@@ -45,21 +45,21 @@ inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight
       const Epilogue epilogue{input.dtype, bias,
                               address_of(output, input.dtype, first * weight.rows)};
       ok = for_each_tile(runtime, rows, [&](int64_t row, int64_t count, int64_t) {
-        operand.put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
+        packed.put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
       });
-      ok = ok && (is_few ? multiply_few_rows(runtime, operand, rows, weight, epilogue)
-                         : multiply(runtime, operand, rows, weight, epilogue, scratches));
+      ok = ok && (is_few ? gemv(runtime, packed, rows, weight, epilogue)
+                         : gemm(runtime, packed, rows, weight, epilogue, scratches));
     }
     return ok;
   });
 }
 
-// The sums of one block of input * weight, still rotated. Here a piece is rows of the weight.
-template <class Packing>
-void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Block& block,
+// The sums of one macro-tile of input * weight, still rotated. Here a piece is rows of the weight.
+template <class Lanes>
+void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const MacroTile& tile,
                         Scratch& scratch) {
-  constexpr int kPerLane = Packing::kPerLane;
-  constexpr int kWidth = greatest(kPanel, kGroup), kDepth = kPieceBytes / 4 / kWidth * kPerLane;
+  constexpr int kPerLane = Lanes::kPerLane;
+  constexpr int kWidth = greatest(kPanel, kGroup), kDepth = kPackedBytes / 4 / kWidth * kPerLane;
   Prefetcher none;
   with_decoder(weight, [&](const auto& decoder) {
     auto lay_out = [&](int64_t row, int64_t column, float* to) BITLEAN_INLINE_LAMBDA {
@@ -70,24 +70,23 @@ void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Bloc
         BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) vectors[v][i] = group[v];
       }
       BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        store(to + v * kLanes, Packing::across(vectors[v]));
+        store(to + v * kLanes, Lanes::across(vectors[v]));
       }
     };
     for (int64_t k = 0; k < weight.rows; k += kDepth) {
       const int64_t depth = least(kDepth, weight.rows - k);
-      for (int64_t first = 0; first < block.columns; first += kWidth) {
-        const int64_t width = least(kWidth, round_up(block.columns, kGroup) - first);
+      for (int64_t first = 0; first < tile.columns; first += kWidth) {
+        const int64_t width = least(kWidth, round_up(tile.columns, kGroup) - first);
         for (int64_t row = 0; row < depth; ++row) {
           const int64_t later = least(k + row + kDepth, weight.rows - 1);
-          __builtin_prefetch(decoder.address(later, block.column + first), 0, 2);
+          __builtin_prefetch(decoder.address(later, tile.column + first), 0, 2);
           for (int i = 0; row % kPerLane == 0 && i < width; i += kGroup) {
-            lay_out(k + row, block.column + first + i, scratch.piece + row / kPerLane * kWidth + i);
+            lay_out(k + row, tile.column + first + i, scratch.packed + row / kPerLane * kWidth + i);
           }
         }
-        add_float_product<Packing>(
-            {input.data + block.row * input.stride + k / kPerLane, input.stride}, block.rows,
-            {scratch.piece, kWidth}, pieces(depth, kPerLane), width,
-            {scratch.sums[0] + first, k == 0}, none);
+        float_gemm<Lanes>({input.data + tile.row * input.stride + k / kPerLane, input.stride},
+                          tile.rows, {scratch.packed, kWidth}, ceil_div(depth, kPerLane), width,
+                          {scratch.sums[0] + first, k == 0}, none);
       }
     }
   });
@@ -102,29 +101,29 @@ inline float dot(const float* a, const float* b, int64_t count) {
   return sum;
 }
 
-// What one row of a backward product has in the weight's float columns.
-using ExactColumns = float[BITLEAN_MAX_FLOAT_COLUMNS];
+// What one row of a backward product has in the weight's outlier columns.
+using OutlierSums = float[BITLEAN_MAX_OUTLIERS];
 
-inline void multiply_float_columns(const float* row, const BitleanWeight& weight,
-                                   ExactColumns& to) {
-  for (int64_t i = 0; i < weight.float_count; ++i) {
-    to[i] = dot(row, weight.float_values + i * weight.stored_rows + weight.first_row, weight.rows);
+inline void multiply_outliers(const float* row, const BitleanWeight& weight, OutlierSums& to) {
+  for (int64_t i = 0; i < weight.outlier_count; ++i) {
+    to[i] =
+        dot(row, weight.outlier_values + i * weight.stored_rows + weight.first_row, weight.rows);
   }
 }
 
-inline void finish_backward(const ExactColumns* exact, const BitleanWeight& weight,
-                            const Block& block, int64_t dtype, void* output, Scratch& scratch) {
-  for (int64_t row = block.row; row < block.row + block.rows; ++row) {
-    float* span = scratch.sums[row - block.row];
-    rotate(span, round_up(block.columns, kGroup), weight.rotation);
-    for (int64_t i = 0; i < weight.float_count; ++i) {
-      const uint64_t place = weight.float_columns[i] - block.column;
-      if (place < uint64_t(block.columns)) span[place] = exact[row][i];
+inline void finish_backward(const OutlierSums* exact, const BitleanWeight& weight,
+                            const MacroTile& tile, int64_t dtype, void* output, Scratch& scratch) {
+  for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+    float* block = scratch.sums[row - tile.row];
+    rotate(block, round_up(tile.columns, kGroup), weight.rotation);
+    for (int64_t i = 0; i < weight.outlier_count; ++i) {
+      const uint64_t place = weight.outlier_columns[i] - tile.column;
+      if (place < uint64_t(tile.columns)) block[place] = exact[row][i];
     }
-    if (row + 4 < block.row + block.rows) {
-      prefetch_output(output, dtype, (row + 4) * weight.columns + block.column, block.columns);
+    if (row + 4 < tile.row + tile.rows) {
+      prefetch_output(output, dtype, (row + 4) * weight.columns + tile.column, tile.columns);
     }
-    write_floats(span, block.columns, output, dtype, row * weight.columns + block.column);
+    write_floats(block, tile.columns, output, dtype, row * weight.columns + tile.column);
   }
 }
 
@@ -132,11 +131,11 @@ inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeigh
                                const BitleanRows& input, void* output) {
   const int64_t stride = round_up(weight.rows, kGroup) + 16;
   float* floats;
-  ExactColumns* exact;
+  OutlierSums* exact;
   Scratch* scratches;
   auto lay_out = [&](Arena& arena) {
     floats = arena.take<float>(least(input.count, kRowsAtOnce) * stride);
-    exact = arena.take<ExactColumns>(least(input.count, kRowsAtOnce));
+    exact = arena.take<OutlierSums>(least(input.count, kRowsAtOnce));
     scratches = arena.take<Scratch>(runtime.threads);
   };
   return with_workspace(lay_out, [&] {
@@ -146,19 +145,19 @@ inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeigh
       ok = for_each_row(runtime, rows, [&](int64_t row, int64_t) {
         float* values = floats + row * stride;
         read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows, values);
-        multiply_float_columns(values, weight, exact[row]);
-        with_packing(input.dtype, [&](auto packing) {
-          pack<decltype(packing)>(values, round_up(weight.rows, kGroup), values);
+        multiply_outliers(values, weight, exact[row]);
+        with_lanes(input.dtype, [&](auto lanes) {
+          pack<decltype(lanes)>(values, round_up(weight.rows, kGroup), values);
         });
       });
-      const Blocks blocks(rows, weight.columns, runtime.threads, weight.rotation > 1);
+      const MacroTiles tiles(rows, weight.columns, runtime.threads, weight.rotation > 1);
       void* to = address_of(output, input.dtype, first * weight.columns);
-      ok = ok && for_each_index(runtime, blocks.count(), [&](int64_t index, int64_t worker) {
-             with_packing(input.dtype, [&](auto packing) {
-               add_backward_tiles<decltype(packing)>({floats, stride}, weight, blocks[index],
-                                                     scratches[worker]);
+      ok = ok && for_each_index(runtime, tiles.count(), [&](int64_t index, int64_t worker) {
+             with_lanes(input.dtype, [&](auto lanes) {
+               add_backward_tiles<decltype(lanes)>({floats, stride}, weight, tiles[index],
+                                                   scratches[worker]);
              });
-             finish_backward(exact, weight, blocks[index], input.dtype, to, scratches[worker]);
+             finish_backward(exact, weight, tiles[index], input.dtype, to, scratches[worker]);
            });
     }
     return ok;

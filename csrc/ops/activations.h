@@ -1,7 +1,7 @@
 // Functions of floats, to about a float's precision.
 #pragma once
 
-#include "matrix/spans.h"
+#include "simd/rows.h"
 
 namespace bitlean::BITLEAN_ISA {
 

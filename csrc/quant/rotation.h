@@ -1,7 +1,7 @@
 // The block-diagonal Hadamard rotation. formats/rotation.py is the specification.
 #pragma once
 
-#include "matrix/spans.h"
+#include "simd/rows.h"
 
 namespace bitlean::BITLEAN_ISA {
 

@@ -1,7 +1,7 @@
 // Shares a batch out among the threads. No result depends on how.
 #pragma once
 
-#include "encoder/forward.h"
+#include "transformer/forward.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -30,7 +30,7 @@ inline int32_t encode(const BitleanRuntime& runtime, const BitleanEncoder& encod
       !encoder.sum_over_ranks && total >= 4 * runtime.threads * greatest(longest, kLeastGroup);
   const int64_t teams = apart ? runtime.threads : 1;
   const BitleanRuntime team{runtime.parallel_for, apart ? 1 : runtime.threads, runtime.isa};
-  const int64_t capacity = greatest(longest, least(total, apart ? kUsualGroup : 4 * kBlockRows));
+  const int64_t capacity = greatest(longest, least(total, apart ? kUsualGroup : 4 * kMacroRows));
 
   Arena one_team;
   Forward(team, encoder, batch, capacity, longest, one_team);

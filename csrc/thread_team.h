@@ -13,7 +13,7 @@ namespace bitlean {
 
 // Calls work(crew) once, within one parallel region. `crew` stands in for `runtime` on the calling
 // thread, for ranges from 0 to its threads. Returns the BitleanStatus of `work`, or of the threads.
-int32_t with_crew(const BitleanRuntime& runtime,
-                  const std::function<int32_t(const BitleanRuntime&)>& work);
+int32_t with_thread_team(const BitleanRuntime& runtime,
+                         const std::function<int32_t(const BitleanRuntime&)>& work);
 
 }  // namespace bitlean

@@ -1,17 +1,17 @@
-// Matrices are read, rotated, quantized and written in spans: up to 128 floats of one row.
+// Matrices are read, rotated, quantized and written in blocks: up to 128 floats of one row.
 #pragma once
 
 #include "optimizer/rounding.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-constexpr int kSpan = 128;
+constexpr int kBlock = 128;
 constexpr int kGroupVectors = kGroup / kLanes;
 
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
-constexpr int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
-constexpr int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t round_up(int64_t count, int64_t size) { return ceil_div(count, size) * size; }
 
 template <int kValue>
 struct Constant {
@@ -76,8 +76,8 @@ BITLEAN_INLINE void with_type(int64_t dtype, const Body& body) {
 inline void read_floats(const void* data, int64_t dtype, int64_t first, int64_t count, float* to) {
   with_type(dtype, [&](auto type) {
     const auto* from = static_cast<const decltype(type)*>(data) + first;
-    if (count == kSpan) {  // the compiler would make the loop below a call of memmove
-      BITLEAN_UNROLL for (int i = 0; i < kSpan; i += kLanes) store(to + i, load(from + i));
+    if (count == kBlock) {  // the compiler would make the loop below a call of memmove
+      BITLEAN_UNROLL for (int i = 0; i < kBlock; i += kLanes) store(to + i, load(from + i));
       return;
     }
     const int64_t whole = count / kGroup * kGroup;

@@ -1,7 +1,7 @@
 // Compiled once per instruction set, under the same rules as optimizer/optimizer_kernels.cpp.
-#include "encoder/schedule.h"
-#include "matrix/quantize.h"
-#include "matrix/rounded_product.h"
+#include "gemm/training.h"
+#include "quant/quantize.h"
+#include "transformer/schedule.h"
 
 namespace bitlean::BITLEAN_ISA {
 

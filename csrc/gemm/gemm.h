@@ -1,21 +1,21 @@
-// input * weight^T, one block of the result at a time.
+// input * weight^T, one macro-tile of the result at a time.
 #pragma once
 
-#include "matrix/decoders.h"
-#include "matrix/epilogue.h"
-#include "matrix/tiles.h"
+#include "gemm/epilogue.h"
+#include "gemm/microkernels.h"
 #include "parallel.h"
+#include "quant/formats.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-constexpr int kBlockRows = 64 * kTileRows;
-// A piece of a panel stays in the first-level cache while all rows of a block pass by it.
-constexpr int kPieceBytes = kPanel > 16 ? 32768 : 16384;
+constexpr int kMacroRows = 64 * kTileRows;
+// A piece of a panel stays in the first-level cache while all rows of a macro-tile pass by it.
+constexpr int kPackedBytes = kPanel > 16 ? 32768 : 16384;
 
 // One thread's.
 struct alignas(64) Scratch {
-  float piece[kPieceBytes / 4];
-  float sums[kBlockRows][kSpan];
+  float packed[kPackedBytes / 4];
+  float sums[kMacroRows][kBlock];
 };
 
 // What to fetch, in as many steps, while some rows of input pass the piece of `row` and `column`:
@@ -41,9 +41,9 @@ inline Prefetcher what_follows(const BitleanWeight& weight, int64_t row, int64_t
   return {panel + bytes(column), width, steps, kPanel, stride};
 }
 
-// Returns `depth` columns of the panel of `row`, as int8_tile reads them.
-inline const uint8_t* int8_piece(const BitleanWeight& weight, int64_t row, int64_t column,
-                                 int64_t depth, float* piece) {
+// Returns `depth` columns of the panel of `row`, as int8_microkernel reads them.
+inline const uint8_t* pack_int8_panel(const BitleanWeight& weight, int64_t row, int64_t column,
+                                      int64_t depth, float* packed) {
   const int64_t stride = padded_columns(weight);
   const auto* codes = static_cast<const uint8_t*>(weight.codes) + weight.first_row * stride;
   if (weight.kind == BITLEAN_INT8_PANELS) return codes + row * stride + column * kPanel;
@@ -69,114 +69,114 @@ inline const uint8_t* int8_piece(const BitleanWeight& weight, int64_t row, int64
       }
       transpose(quads);
       BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) {
-        store(piece + (k / 4 + i) * kPanel + lane, quads[i]);
+        store(packed + (k / 4 + i) * kPanel + lane, quads[i]);
       }
     }
   }
-  return reinterpret_cast<const uint8_t*>(piece);
+  return reinterpret_cast<const uint8_t*>(packed);
 }
 
-// The same for float_tile: [depth / kPerLane][kPanel].
-template <class Packing>
-const float* float_piece(const BitleanWeight& weight, int64_t row, int64_t column, int64_t depth,
-                         float* piece) {
+// The same for float_microkernel: [depth / kPerLane][kPanel].
+template <class Lanes>
+const float* pack_float_panel(const BitleanWeight& weight, int64_t row, int64_t column,
+                              int64_t depth, float* packed) {
   if (weight.kind == BITLEAN_FLOAT_PANELS) {
     return static_cast<const float*>(weight.codes) + row * padded_columns(weight) + column * kPanel;
   }
   with_decoder(weight, [&](const auto& decoder) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       for (int64_t k = 0; k < depth; k += kGroup) {
-        constexpr int kSquares = kGroupVectors / Packing::kPerLane;
+        constexpr int kSquares = kGroupVectors / Lanes::kPerLane;
         Floats squares[kSquares][kLanes];
         for (int i = 0; i < kLanes; ++i) {
           Floats group[kGroupVectors];
           decode_scaled(decoder, least(row + lane + i, weight.rows - 1), column + k, group);
           BITLEAN_UNROLL for (int s = 0; s < kSquares; ++s) squares[s][i] =
-              Packing::along(group + s * Packing::kPerLane);
+              Lanes::along(group + s * Lanes::kPerLane);
         }
         for (int s = 0; s < kSquares; ++s) {
           transpose(squares[s]);
           BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) {
-            store(piece + (k / Packing::kPerLane + s * kLanes + i) * kPanel + lane, squares[s][i]);
+            store(packed + (k / Lanes::kPerLane + s * kLanes + i) * kPanel + lane, squares[s][i]);
           }
         }
       }
     }
   });
-  return piece;
+  return packed;
 }
 
-template <class Packing>
-void add_tiles(const Operand& input, const BitleanWeight& weight, const Block& block,
+template <class Lanes>
+void add_tiles(const PackedInput& input, const BitleanWeight& weight, const MacroTile& tile,
                Scratch& scratch) {
-  constexpr int kPerLane = Packing::kPerLane;
+  constexpr int kPerLane = Lanes::kPerLane;
   const int64_t total_depth = padded_columns(weight);
-  const int64_t step = kPieceBytes / kPanel / (input.has_codes() ? 1 : 4 / kPerLane);
-  for (int64_t first = 0; first < block.columns; first += kPanel) {
-    const int64_t weight_row = block.column + first;
+  const int64_t step = kPackedBytes / kPanel / (input.has_codes() ? 1 : 4 / kPerLane);
+  for (int64_t first = 0; first < tile.columns; first += kPanel) {
+    const int64_t weight_row = tile.column + first;
     for (int64_t k = 0; k < total_depth; k += step) {
       const int64_t depth = least(step, total_depth - k);
-      const int64_t steps = pieces(block.rows, kTileRows) *
-                            pieces(depth, kGroup * (input.has_codes() ? 1 : kPerLane));
-      Prefetcher ahead = what_follows(weight, weight_row, k, step, block.rows, steps);
+      const int64_t steps = ceil_div(tile.rows, kTileRows) *
+                            ceil_div(depth, kGroup * (input.has_codes() ? 1 : kPerLane));
+      Prefetcher ahead = what_follows(weight, weight_row, k, step, tile.rows, steps);
       if (!input.has_codes()) {
-        const float* piece = float_piece<Packing>(weight, weight_row, k, depth, scratch.piece);
-        add_float_product<Packing>({input.floats(block.row) + k / kPerLane, input.stride()},
-                                   block.rows, {piece, kPanel}, depth / kPerLane, kPanel,
-                                   {scratch.sums[0] + first, k == 0}, ahead);
+        const float* packed = pack_float_panel<Lanes>(weight, weight_row, k, depth, scratch.packed);
+        float_gemm<Lanes>({input.floats(tile.row) + k / kPerLane, input.stride()}, tile.rows,
+                          {packed, kPanel}, depth / kPerLane, kPanel,
+                          {scratch.sums[0] + first, k == 0}, ahead);
         continue;
       }
-      const uint8_t* piece = int8_piece(weight, weight_row, k, depth, scratch.piece);
-      for (int64_t row = 0; row < block.rows; row += kTileRows) {
-        with_constant<kTileRows>(block.rows - row, [&](auto count) {
-          int8_tile<decltype(count)::value>(input.tile(block.row + row, k), piece, depth,
-                                            {scratch.sums[row] + first, k == 0}, ahead);
+      const uint8_t* packed = pack_int8_panel(weight, weight_row, k, depth, scratch.packed);
+      for (int64_t row = 0; row < tile.rows; row += kTileRows) {
+        with_constant<kTileRows>(tile.rows - row, [&](auto count) {
+          int8_microkernel<decltype(count)::value>(input.tile(tile.row + row, k), packed, depth,
+                                                   {scratch.sums[row] + first, k == 0}, ahead);
         });
       }
     }
   }
   // The epilogue takes whole groups.
-  for (int64_t i = round_up(block.columns, kPanel); i % kGroup; i += kLanes) {
-    for (int64_t row = 0; row < block.rows; ++row) store(scratch.sums[row] + i, splat(0.0f));
+  for (int64_t i = round_up(tile.columns, kPanel); i % kGroup; i += kLanes) {
+    for (int64_t row = 0; row < tile.rows; ++row) store(scratch.sums[row] + i, splat(0.0f));
   }
 }
 
-// Cuts a result into blocks, enough of them to keep all threads busy to the end.
-class Blocks {
+// Cuts a result into macro-tiles, enough of them to keep all threads busy to the end.
+class MacroTiles {
  public:
-  Blocks(int64_t rows, int64_t columns, int64_t threads, bool whole_spans)
+  MacroTiles(int64_t rows, int64_t columns, int64_t threads, bool whole_blocks)
       : rows_(rows),
         columns_(columns),
-        height_(round_up(pieces(rows, pieces(rows, kBlockRows)), kTileRows)) {
-    const int64_t narrowest = whole_spans || threads == 1 ? kSpan : greatest(kPanel, kGroup);
+        height_(round_up(ceil_div(rows, ceil_div(rows, kMacroRows)), kTileRows)) {
+    const int64_t narrowest = whole_blocks || threads == 1 ? kBlock : greatest(kPanel, kGroup);
     while (width_ > narrowest && count() < 8 * threads) width_ /= 2;
   }
 
-  // Where the right factor needs no packing, so that low blocks cost little.
-  static Blocks of_whole_spans(int64_t rows, int64_t columns, int64_t threads) {
-    Blocks blocks(rows, columns, threads, true);
-    while (threads > 1 && blocks.height_ > 12 * kTileRows && blocks.count() < 8 * threads) {
-      blocks.height_ = round_up(pieces(blocks.height_, 2), kTileRows);
+  // Where the right factor needs no packing, so that low macro-tiles cost little.
+  static MacroTiles of_whole_blocks(int64_t rows, int64_t columns, int64_t threads) {
+    MacroTiles tiles(rows, columns, threads, true);
+    while (threads > 1 && tiles.height_ > 12 * kTileRows && tiles.count() < 8 * threads) {
+      tiles.height_ = round_up(ceil_div(tiles.height_, 2), kTileRows);
     }
-    return blocks;
+    return tiles;
   }
 
-  int64_t count() const { return pieces(rows_, height_) * pieces(columns_, width_); }
+  int64_t count() const { return ceil_div(rows_, height_) * ceil_div(columns_, width_); }
 
-  Block operator[](int64_t index) const {
-    const int64_t across = pieces(columns_, width_);
+  MacroTile operator[](int64_t index) const {
+    const int64_t across = ceil_div(columns_, width_);
     const int64_t row = index / across * height_, column = index % across * width_;
     return {row, least(height_, rows_ - row), column, least(width_, columns_ - column)};
   }
 
  private:
-  int64_t rows_, columns_, height_, width_ = kSpan;
+  int64_t rows_, columns_, height_, width_ = kBlock;
 };
 
 // Calls body(first row, rows, worker) for each tile's rows.
 template <class Body>
 bool for_each_tile(const BitleanRuntime& runtime, int64_t rows, const Body& body) {
-  return for_each_index(runtime, pieces(rows, kTileRows), [&](int64_t tile, int64_t worker) {
+  return for_each_index(runtime, ceil_div(rows, kTileRows), [&](int64_t tile, int64_t worker) {
     body(tile * kTileRows, least(kTileRows, rows - tile * kTileRows), worker);
   });
 }
@@ -190,15 +190,15 @@ bool for_each_row(const BitleanRuntime& runtime, int64_t rows, const Body& body)
 }
 
 // `scratches` has one for each thread. Returns false if the threads fail.
-inline bool multiply(const BitleanRuntime& runtime, const Operand& input, int64_t rows,
-                     const BitleanWeight& weight, const Epilogue& epilogue, Scratch* scratches) {
-  const Blocks blocks(rows, weight.rows, runtime.threads, epilogue.next);
-  return for_each_index(runtime, blocks.count(), [&](int64_t index, int64_t worker) {
-    const Block block = blocks[index];
-    with_packing(input.dtype(), [&](auto packing) {
-      add_tiles<decltype(packing)>(input, weight, block, scratches[worker]);
+inline bool gemm(const BitleanRuntime& runtime, const PackedInput& input, int64_t rows,
+                 const BitleanWeight& weight, const Epilogue& epilogue, Scratch* scratches) {
+  const MacroTiles tiles(rows, weight.rows, runtime.threads, epilogue.next);
+  return for_each_index(runtime, tiles.count(), [&](int64_t index, int64_t worker) {
+    const MacroTile tile = tiles[index];
+    with_lanes(input.dtype(), [&](auto lanes) {
+      add_tiles<decltype(lanes)>(input, weight, tile, scratches[worker]);
     });
-    finish_block(input, weight, block, epilogue, scratches[worker].sums, !input.has_codes());
+    apply_epilogue(input, weight, tile, epilogue, scratches[worker].sums, !input.has_codes());
   });
 }
 

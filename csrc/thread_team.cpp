@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "thread_team.h"
 
 #include <atomic>
 #include <thread>
@@ -53,7 +53,7 @@ int32_t share_out(int64_t, int64_t workers, int64_t, decltype(Seat::body) body, 
   return 0;
 }
 
-struct Crew {
+struct ThreadTeam {
   const BitleanRuntime runtime;
   const std::function<int32_t(const BitleanRuntime&)>& work;
   int32_t status = BITLEAN_OK;
@@ -74,13 +74,13 @@ struct Crew {
 
 }  // namespace
 
-int32_t with_crew(const BitleanRuntime& runtime,
-                  const std::function<int32_t(const BitleanRuntime&)>& work) {
+int32_t with_thread_team(const BitleanRuntime& runtime,
+                         const std::function<int32_t(const BitleanRuntime&)>& work) {
   if (runtime.threads == 1 || runtime.threads > kMostThreads) return work(runtime);
-  Crew crew{{share_out, runtime.threads, runtime.isa}, work};
-  auto join = [](int64_t, int64_t, void* context) { static_cast<Crew*>(context)->join(); };
-  const bool has_failed = runtime.parallel_for(0, runtime.threads, 1, join, &crew);
-  return has_failed ? BITLEAN_THREADS_FAILED : crew.status;
+  ThreadTeam team{{share_out, runtime.threads, runtime.isa}, work};
+  auto join = [](int64_t, int64_t, void* context) { static_cast<ThreadTeam*>(context)->join(); };
+  const bool has_failed = runtime.parallel_for(0, runtime.threads, 1, join, &team);
+  return has_failed ? BITLEAN_THREADS_FAILED : team.status;
 }
 
 }  // namespace bitlean

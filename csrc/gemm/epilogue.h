@@ -1,0 +1,104 @@
+// What is fused into a product: scales, outlier columns, bias, activation and residual.
+#pragma once
+
+#include "gemm/packed_input.h"
+#include "ops/activations.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// Of a result. Its first row starts a tile, and it is at most kMacroRows by kBlock.
+struct MacroTile {
+  int64_t row, rows, column, columns;
+};
+
+// activation(product + bias) + residual goes to `next`, if there is one, else to `output`.
+struct Epilogue {
+  int64_t dtype;  // of bias and output
+  const void* bias;
+  void* output;
+  int64_t activation = BITLEAN_IDENTITY;
+  const float* residual = nullptr;
+  const PackedInput* next = nullptr;  // needs macro-tiles that start a block
+};
+
+// A macro-tile's rows are too far apart for the processor to guess the next.
+BITLEAN_INLINE void prefetch_output(void* output, int64_t dtype, int64_t first, int64_t count) {
+  const int size = dtype == BITLEAN_FLOAT32 ? 4 : 2;
+  char* start = static_cast<char*>(output) + first * size;
+  for (int i = 0; i < count * size; i += 64) __builtin_prefetch(start + i, 1);
+}
+
+// What a macro-tile's columns bring to its sums.
+struct alignas(64) ColumnTerms {
+  float scales[kBlock], biases[kBlock], exact[BITLEAN_MAX_OUTLIERS][kBlock];
+};
+
+// `outliers` has `outlier_count` values for each row.
+template <int kRows>
+void apply_terms(const ColumnTerms& terms, const float* outliers, int64_t outlier_count,
+                 int64_t columns, float (*blocks)[kBlock]) {
+  for (int first = 0; first < columns; first += 2 * kLanes) {
+    Floats values[kRows][2];
+    auto each = [&](const auto& body) BITLEAN_INLINE_LAMBDA {
+      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+        body(values[r][0], r, first), body(values[r][1], r, first + kLanes);
+      }
+    };
+    each([&](Floats& x, int r, int i) {
+      x = multiply_add(load(blocks[r] + i), load(terms.scales + i), load(terms.biases + i));
+    });
+    for (int64_t j = 0; j < outlier_count; ++j) {
+      each([&](Floats& x, int r, int i) {
+        x = multiply_add(splat(outliers[r * outlier_count + j]), load(terms.exact[j] + i), x);
+      });
+    }
+    each([&](Floats& x, int r, int i) { store(blocks[r] + i, x); });
+  }
+}
+
+// Takes a macro-tile's sums through the epilogue. Unless `is_scaled`, they lack the weight's
+// scales.
+inline void apply_epilogue(const PackedInput& input, const BitleanWeight& weight,
+                           const MacroTile& tile, const Epilogue& epilogue, float (*sums)[kBlock],
+                           bool is_scaled) {
+  const int64_t count = tile.columns, padded = round_up(count, kGroup);
+  const int64_t stored_row = weight.first_row + tile.column, end = tile.row + tile.rows;
+  ColumnTerms terms;
+  for (int i = 0; i < padded; i += kLanes) {
+    store(terms.scales + i, splat(1.0f)), store(terms.biases + i, splat(0.0f));
+  }
+  if (!is_scaled) read_floats(weight.scales, BITLEAN_FLOAT32, stored_row, count, terms.scales);
+  if (epilogue.bias) read_floats(epilogue.bias, epilogue.dtype, tile.column, count, terms.biases);
+  for (int64_t j = 0; j < weight.outlier_count; ++j) {
+    read_floats(weight.outlier_values, BITLEAN_FLOAT32, j * weight.stored_rows + stored_row, count,
+                terms.exact[j]);
+  }
+
+  for (int64_t top = tile.row; top < end; top += kTileRows) {
+    const int64_t rows = least(kTileRows, end - top);
+    auto* blocks = sums + (top - tile.row);
+    with_constant<kTileRows>(rows, [&](auto height) {
+      apply_terms<decltype(height)::value>(terms, input.outliers(top), weight.outlier_count, padded,
+                                           blocks);
+    });
+    for (int64_t row = top; row < top + rows; ++row) {
+      float* __restrict block = blocks[row - top];
+      const int64_t place = row * weight.rows + tile.column;
+      if (epilogue.output && row + kTileRows < end) {
+        prefetch_output(epilogue.output, epilogue.dtype, place + kTileRows * weight.rows, count);
+      }
+      activate(block, padded, epilogue.activation);
+      if (epilogue.residual) {
+        for (int64_t i = 0; i < count; ++i) block[i] += epilogue.residual[place + i];
+      }
+      if (epilogue.next) {
+        for (int64_t i = count; i < padded; ++i) block[i] = 0;
+      } else {
+        write_floats(block, count, epilogue.output, epilogue.dtype, place);
+      }
+    }
+    if (epilogue.next) epilogue.next->put_blocks(top, rows, tile.column, blocks);
+  }
+}
+
+}  // namespace bitlean::BITLEAN_ISA

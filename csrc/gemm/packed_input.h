@@ -1,0 +1,158 @@
+// The input of a product, made ready for one weight.
+#pragma once
+
+#include "gemm/lanes.h"
+#include "quant/int8_codes.h"
+#include "quant/rotation.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+constexpr int kTileRows = 6;
+
+// The columns whose products share an accumulator. A block's sum is always an exact integer.
+constexpr int kIntegerDepth = kNarrowSums ? kGroup : kBlock;
+
+// One block of a tile's rows.
+struct alignas(64) CodeTile {
+  int8_t codes[kTileRows][kBlock];
+  // A sum starts from here, which cancels the 128 that was added to the weights.
+  uint32_t starts[kTileRows][kBlock / kIntegerDepth];
+  float scales[kTileRows];
+};
+
+constexpr int64_t padded_columns(const BitleanWeight& weight) {
+  return round_up(weight.columns, kGroup);
+}
+
+class PackedInput {
+ public:
+  PackedInput() = default;
+
+  // Inputs that `weight` wants as int8 are outliers as codes if `as_codes`, else as what they stand
+  // for. Floats get the packing of `dtype`.
+  PackedInput(const BitleanWeight& weight, int64_t rows, bool as_codes, Arena& arena,
+              int64_t dtype = BITLEAN_FLOAT32)
+      : weight_(&weight),
+        depth_(padded_columns(weight)),
+        dtype_(dtype),
+        has_codes_(as_codes && weight.run_norm) {
+    if (has_codes_) {
+      tiles_ = arena.take<CodeTile>(ceil_div(rows, kTileRows) * ceil_div(depth_, kBlock));
+    } else {
+      floats_ = arena.take<float>(rows * stride());
+    }
+    outliers_ = arena.take<float>(rows * weight.outlier_count);
+  }
+
+  bool has_codes() const { return has_codes_; }
+  int64_t dtype() const { return dtype_; }
+  // Off a power of two, or a tile's rows would share their cache sets.
+  int64_t stride() const { return depth_ + 16; }
+  const float* floats(int64_t row) const { return floats_ + row * stride(); }
+  CodeTile* tile(int64_t row, int64_t column) const {
+    return tiles_ + row / kTileRows * ceil_div(depth_, kBlock) + column / kBlock;
+  }
+  // The row's values in the weight's outlier columns.
+  const float* outliers(int64_t row) const { return outliers_ + row * weight_->outlier_count; }
+
+  // Takes up to a tile's rows, which follow each other in `data` from element `first` on.
+  void put_rows(int64_t row, int64_t rows, const void* data, int64_t dtype, int64_t first) const {
+    alignas(64) float blocks[kTileRows][kBlock];
+    const int64_t columns = weight_->columns;
+    for (int64_t column = 0; column < depth_; column += kBlock) {
+      for (int64_t r = 0; r < rows; ++r) {
+        read_floats(data, dtype, first + r * columns + column, least(kBlock, columns - column),
+                    blocks[r]);
+      }
+      put_blocks(row, rows, column, blocks);
+    }
+  }
+
+  // `row` starts a tile. The blocks are zero in the padding, and are used up.
+  void put_blocks(int64_t row, int64_t rows, int64_t column, float (*blocks)[kBlock]) const {
+    const int64_t count = least(kBlock, depth_ - column);
+    for (int64_t i = 0; i < weight_->outlier_count; ++i) {
+      const uint64_t place = weight_->outlier_columns[i] - column;
+      for (int64_t r = 0; place < uint64_t(count) && r < rows; ++r) {
+        outliers_[(row + r) * weight_->outlier_count + i] = blocks[r][place];
+        blocks[r][place] = 0;
+      }
+    }
+    for (int64_t r = 0; r < rows; ++r) rotate(blocks[r], count, weight_->rotation);
+    if (weight_->run_norm && count == kBlock) {
+      round_blocks(row, rows, column, blocks, Constant<kBlock>());
+    } else if (weight_->run_norm) {
+      round_blocks(row, rows, column, blocks, Variable{count});
+    }
+    for (int64_t r = 0; !has_codes_ && r < rows; ++r) {
+      with_lanes(dtype_, [&](auto lanes) {
+        pack<decltype(lanes)>(blocks[r], count,
+                              floats_ + (row + r) * stride() + column / lanes.kPerLane);
+      });
+    }
+  }
+
+ private:
+  struct Variable {
+    int64_t value;
+  };
+
+  // Each step waits long on the one before it, so all rows take it before any takes the next.
+  template <class Count>
+  void round_blocks(int64_t row, int64_t rows, int64_t column, float (*blocks)[kBlock],
+                    Count count) const {
+    const float norm_limit = float(32767 / int32_t(weight_->run_norm));
+    float absmaxes[kTileRows];
+    Grid grids[kTileRows];
+    for (int r = 0; r < rows; ++r) absmaxes[r] = absmax_of(blocks[r], count.value);
+    for (int r = 0; r < rows; ++r) {
+      grids[r] = choose_grid<true>(blocks[r], count.value, absmaxes[r], norm_limit);
+    }
+    if (has_codes_) {
+      CodeTile& codes = *tile(row, column);
+      for (int r = 0; r < rows; ++r) put_codes(blocks[r], count.value, grids[r], codes, r);
+    } else {
+      for (int r = 0; r < rows; ++r) round_in_place(blocks[r], count.value, grids[r]);
+    }
+  }
+
+  BITLEAN_INLINE static void round_in_place(float* block, int64_t count, Grid grid) {
+    for (float* group = block; group < block + count; group += kGroup) {
+      Ints codes[kGroupVectors];
+      quantize_group(group, grid, codes);
+      for (int i = 0; i < kGroupVectors; ++i) {
+        store(group + i * kLanes, signed_to_float(codes[i]) * splat(grid.scale));
+      }
+    }
+  }
+
+  BITLEAN_INLINE static void put_codes(const float* block, int64_t count, Grid grid, CodeTile& tile,
+                                       int row) {
+    tile.scales[row] = grid.scale;
+    for (int first = 0; first < count; first += kIntegerDepth) {
+      Ints sums = splat(0u);
+      for (int i = first; i < least(first + kIntegerDepth, count); i += kGroup) {
+        Ints codes[kGroupVectors];
+        quantize_group(block + i, grid, codes);
+        store_group(tile.codes[row] + i, codes);
+        BITLEAN_UNROLL for (Ints some : codes) sums = sums + some;
+      }
+      tile.starts[row][first / kIntegerDepth] = start_of(sums);
+    }
+  }
+
+  BITLEAN_INLINE static uint32_t start_of(Ints sums) {
+    if constexpr (!kNarrowSums) return reduce_sum(sums) * -128;
+    const uint32_t both = reduce_sum(sums << ((lane_numbers() & splat(2u)) << 3));
+    const uint32_t lower = int16_t(both);
+    return (lower * -128 & 0xFFFF) | (both - lower) * -128;
+  }
+
+  const BitleanWeight* weight_ = nullptr;
+  int64_t depth_ = 0, dtype_ = BITLEAN_FLOAT32;
+  bool has_codes_ = false;
+  CodeTile* tiles_ = nullptr;
+  float *floats_ = nullptr, *outliers_ = nullptr;
+};
+
+}  // namespace bitlean::BITLEAN_ISA
