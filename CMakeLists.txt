@@ -31,6 +31,7 @@ set(shared_sources
   csrc/thread_team.cpp csrc/dispatch.cpp csrc/processor.cpp csrc/optimizer/optimizer_tasks.cpp)
 add_library(bitlean MODULE ${shared_sources})
 set_target_properties(bitlean PROPERTIES PREFIX "lib" SUFFIX ".so")
+target_link_libraries(bitlean PRIVATE -pthread)
 set(binaries bitlean)
 if(BITLEAN_NATIVE_TESTS)
   file(GLOB test_sources tests/native/*.cpp)

@@ -1,4 +1,4 @@
-// The whole C ABI. src/bitlean/backends/cpu mirrors it and checks every argument before a call.
+// The whole C ABI. backends/cpu/abi.py mirrors it, and its callers check every argument.
 #pragma once
 
 #include <stdint.h>
@@ -9,8 +9,8 @@
 #define BITLEAN_API extern "C" __attribute__((visibility("default")))
 #endif
 
-// Raise it, here and in library.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 4 };
+// Raise it, here and in abi.py, with any change to this file.
+enum { BITLEAN_ABI_VERSION = 5 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -29,7 +29,8 @@ enum BitleanStatus {
   BITLEAN_OK,
   BITLEAN_OUT_OF_MEMORY,
   BITLEAN_THREADS_FAILED,
-  BITLEAN_SUM_FAILED
+  BITLEAN_SUM_FAILED,
+  BITLEAN_UNKNOWN_FORMAT
 };
 
 enum { BITLEAN_MAX_SLOTS = 3, BITLEAN_MAX_COEFFICIENTS = 8, BITLEAN_MAX_DIMS = 64 };
@@ -104,8 +105,9 @@ enum { BITLEAN_MAX_OUTLIERS = 8 };
 struct BitleanWeight {
   int64_t kind;  // a BitleanCodes
   int64_t first_row, rows, stored_rows, columns;
-  int64_t rotation;  // 1 if there is none
-  int64_t run_norm;  // of int8 codes that multiply int8 inputs; 0 for float inputs
+  int64_t rotation;   // 1 if there is none
+  int64_t has_signs;  // which precede the rotation
+  int64_t run_norm;   // of int8 codes that multiply int8 inputs; 0 for float inputs
   int64_t block_shift;
   int64_t outlier_count;
   const void* codes;
@@ -130,24 +132,51 @@ struct BitleanLinear {
   const float* bias;  // optional
 };
 
+// There is none without a gain. The bias is optional.
 struct BitleanNorm {
   const float *gain, *bias;
 };
 
-// Under tensor parallelism, qkv and expand have a share of the rows, dense and project of the
-// columns.
-struct BitleanEncoderLayer {
-  BitleanLinear qkv, dense, expand, project;
-  BitleanNorm attention_norm, output_norm;
+// Of x + sublayer(x): on the sublayer's input, on its output, and on the sum.
+struct BitleanNorms {
+  BitleanNorm input, output, sum;
 };
 
-struct BitleanEncoder {
-  int64_t hidden, heads, head_size, activation;  // heads of this rank
-  double epsilon;
-  BitleanRows words, positions, types;
-  BitleanNorm embedding_norm;
-  const BitleanEncoderLayer* layers;
-  int64_t layer_count;
+// The terms of a score that depend on the distance from query to key, -reach to reach.
+struct BitleanRelative {
+  int64_t reach, bucket_count;  // the buckets are a multiple of 32
+  const float* bias;            // optional: [head][distance]
+  const int32_t* buckets;       // optional: of each distance, never rising with it
+  const float *keys, *queries;  // with buckets: [head][head_size][bucket]
+};
+
+struct BitleanAttention {
+  int64_t heads, kv_heads, head_size;
+  int64_t before, after;  // how many keys a query sees on each side of its own
+  int64_t rope;           // which of the batch's tables, or -1
+  double divisor;         // of the scores
+  BitleanNorm query_norm, key_norm;
+  BitleanRelative relative;
+};
+
+// Under tensor parallelism a rank has some of the heads: qkv, gate and up have a share of the rows,
+// out and down of the columns.
+struct BitleanBlock {
+  BitleanAttention attention;
+  BitleanLinear qkv, out;
+  BitleanLinear gate, up, down;  // a gate has no rows, or is more rows of up's matrix
+  int64_t activation;
+  BitleanNorms attention_norms, mlp_norms;
+};
+
+struct BitleanModel {
+  int64_t hidden;
+  int64_t is_rms;  // of all norms
+  double epsilon, embedding_scale;
+  BitleanRows words, positions, types;  // the last two may have no rows
+  BitleanNorm embedding_norm, final_norm;
+  const BitleanBlock* blocks;
+  int64_t block_count;
   int64_t rank;
   // Optional: replaces the values by their sum over all ranks. Returns 0 if it has.
   int32_t (*sum_over_ranks)(float* values, int64_t count);
@@ -167,6 +196,7 @@ struct BitleanBatch {
   const int32_t *words, *positions, *types;
   const int64_t* starts;  // count + 1 of them
   int64_t count;
+  const float* const* ropes;  // each is [position][the cosines, then the sines]
   // Without poolings the output has a row per token; with them, a row per sequence and pooling.
   const int32_t* poolings;
   int64_t pooling_count;
@@ -177,6 +207,11 @@ struct BitleanBatch {
 BITLEAN_API int32_t bitlean_abi_version();
 BITLEAN_API int32_t bitlean_supports_isa(int32_t isa);
 
+// A BitleanParallelFor that starts a thread for each index, for where torch's cannot serve.
+BITLEAN_API int32_t bitlean_spawn_threads(int64_t begin, int64_t end, int64_t grain,
+                                          void (*body)(int64_t begin, int64_t end, void* context),
+                                          void* context);
+
 // Returns -1 if the update rule has no kernel.
 BITLEAN_API int32_t bitlean_find_rule(const char* name);
 
@@ -186,14 +221,16 @@ BITLEAN_API int32_t bitlean_optimizer_step(const BitleanRuntime* runtime, const 
 BITLEAN_API int32_t bitlean_optimizer_measure(const BitleanRuntime* runtime, const BitleanJob* jobs,
                                               int64_t count, BitleanSquaredNorms* results);
 
-// output = input * weight^T + bias, where a bias, if any, has the input's dtype, as the output has.
+// output = activation(input * weight^T + bias), where a bias, if any, has the input's dtype, as the
+// output has.
 BITLEAN_API int32_t bitlean_linear(const BitleanRuntime* runtime, const BitleanWeight* weight,
-                                   const BitleanRows* input, const void* bias, void* output);
+                                   const BitleanRows* input, const void* bias, int64_t activation,
+                                   void* output);
 // output = input * weight: the gradient of the above.
 BITLEAN_API int32_t bitlean_linear_backward(const BitleanRuntime* runtime,
                                             const BitleanWeight* weight, const BitleanRows* input,
                                             void* output);
-// The same two, with both factors rounded to int8.
+// The same two without an activation, and with both factors rounded to int8.
 BITLEAN_API int32_t bitlean_rounded_linear(const BitleanRuntime* runtime,
                                            const BitleanWeight* weight, const BitleanRows* input,
                                            const void* bias, void* output);
@@ -209,7 +246,7 @@ BITLEAN_API int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const B
                                           const BitleanWeight* weight);
 
 BITLEAN_API int32_t bitlean_panel_width(const BitleanRuntime* runtime);
-// Runs the encoder if *bytes of workspace are enough. If not, it sets *bytes to what is, and
+// Runs the model if *bytes of workspace are enough. If not, it sets *bytes to what is, and
 // returns BITLEAN_OUT_OF_MEMORY.
-BITLEAN_API int32_t bitlean_encode(const BitleanRuntime* runtime, const BitleanEncoder* encoder,
-                                   const BitleanBatch* batch, void* workspace, int64_t* bytes);
+BITLEAN_API int32_t bitlean_forward(const BitleanRuntime* runtime, const BitleanModel* model,
+                                    const BitleanBatch* batch, void* workspace, int64_t* bytes);

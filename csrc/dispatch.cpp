@@ -38,8 +38,10 @@ int32_t bitlean_find_rule(const char* name) {
 }
 
 int32_t bitlean_linear(const BitleanRuntime* runtime, const BitleanWeight* weight,
-                       const BitleanRows* input, const void* bias, void* output) {
-  return bitlean::matrix_kernels_for(runtime->isa).linear(*runtime, *weight, *input, bias, output);
+                       const BitleanRows* input, const void* bias, int64_t activation,
+                       void* output) {
+  return bitlean::matrix_kernels_for(runtime->isa)
+      .linear(*runtime, *weight, *input, bias, activation, output);
 }
 
 int32_t bitlean_linear_backward(const BitleanRuntime* runtime, const BitleanWeight* weight,
@@ -75,13 +77,13 @@ int32_t bitlean_panel_width(const BitleanRuntime* runtime) {
   return bitlean::matrix_kernels_for(runtime->isa).panel_width;
 }
 
-int32_t bitlean_encode(const BitleanRuntime* runtime, const BitleanEncoder* encoder,
-                       const BitleanBatch* batch, void* workspace, int64_t* bytes) {
-  auto encode = [&](const BitleanRuntime& threads) {
+int32_t bitlean_forward(const BitleanRuntime* runtime, const BitleanModel* model,
+                        const BitleanBatch* batch, void* workspace, int64_t* bytes) {
+  auto forward = [&](const BitleanRuntime& threads) {
     return bitlean::matrix_kernels_for(runtime->isa)
-        .encode(threads, *encoder, *batch, workspace, *bytes);
+        .forward(threads, *model, *batch, workspace, *bytes);
   };
   // A sum over ranks calls back into torch, and waits for other processes.
-  return encoder->sum_over_ranks ? encode(*runtime)
-                                 : bitlean::with_thread_team(*runtime, std::cref(encode));
+  return model->sum_over_ranks ? forward(*runtime)
+                               : bitlean::with_thread_team(*runtime, std::cref(forward));
 }

@@ -37,16 +37,17 @@ struct OptimizerKernels {
 // As their namesakes in api.h.
 struct MatrixKernels {
   int32_t (*linear)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&, const void*,
-                    void*);
+                    int64_t, void*);
   int32_t (*linear_backward)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
                              void*);
-  decltype(linear) rounded_linear;
+  int32_t (*rounded_linear)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
+                            const void*, void*);
   decltype(linear_backward) rounded_backward;
   int32_t (*weight_gradient)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
                              const BitleanRows&);
   int32_t (*quantize_int8)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
-  int32_t (*encode)(const BitleanRuntime&, const BitleanEncoder&, const BitleanBatch&, void*,
-                    int64_t&);
+  int32_t (*forward)(const BitleanRuntime&, const BitleanModel&, const BitleanBatch&, void*,
+                     int64_t&);
   int32_t panel_width;
 };
 

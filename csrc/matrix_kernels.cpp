@@ -7,6 +7,6 @@ namespace bitlean::BITLEAN_ISA {
 
 const MatrixKernels matrix_kernels = {linear,           linear_backward, rounded_linear,
                                       rounded_backward, weight_gradient, quantize_int8,
-                                      encode,           kPanel};
+                                      forward,          kPanel};
 
 }  // namespace bitlean::BITLEAN_ISA

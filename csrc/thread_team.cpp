@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <thread>
+#include <vector>
 
 namespace bitlean {
 namespace {
@@ -84,3 +85,17 @@ int32_t with_thread_team(const BitleanRuntime& runtime,
 }
 
 }  // namespace bitlean
+
+int32_t bitlean_spawn_threads(int64_t begin, int64_t end, int64_t,
+                              void (*body)(int64_t begin, int64_t end, void* context),
+                              void* context) {
+  std::vector<std::thread> threads;
+  int64_t index = begin;
+  try {
+    for (; index + 1 < end; ++index) threads.emplace_back(body, index, index + 1, context);
+  } catch (const std::exception&) {  // no more threads are to be had, so this one does the rest
+  }
+  for (; index < end; ++index) body(index, index + 1, context);
+  for (std::thread& thread : threads) thread.join();
+  return 0;
+}

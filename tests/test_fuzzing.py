@@ -252,5 +252,5 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(
 def test_any_weight_survives_its_format_and_its_record(scheme, rows, columns, size):
     weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(0)) * 10.0**size
     format = from_record(json.loads(json.dumps(to_record(format_for(scheme, rows, columns)))))
-    format.check_sizes(parts := format.encode(weight))
+    format.check_sizes(parts := format.quantize(weight))
     assert relative_error(format.decode(parts, torch.arange(rows)), weight) < TOLERANCES[scheme]

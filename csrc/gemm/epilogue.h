@@ -1,4 +1,4 @@
-// What is fused into a product: scales, outlier columns, bias, activation and residual.
+// What is fused into a GEMM: scales, outlier columns, bias, activation and residual.
 #pragma once
 
 #include "gemm/packed_input.h"
@@ -11,14 +11,16 @@ struct MacroTile {
   int64_t row, rows, column, columns;
 };
 
-// activation(product + bias) + residual goes to `next`, if there is one, else to `output`.
+// What becomes of the floats that are in the output already.
+enum class Combine { kReplace, kAdd, kMultiply };
+
+// activation(sums + bias) goes to `output`. Only an output of float32 can be combined with.
 struct Epilogue {
   int64_t dtype;  // of bias and output
   const void* bias;
   void* output;
   int64_t activation = BITLEAN_IDENTITY;
-  const float* residual = nullptr;
-  const PackedInput* next = nullptr;  // needs macro-tiles that start a block
+  Combine combine = Combine::kReplace;
 };
 
 // A macro-tile's rows are too far apart for the processor to guess the next.
@@ -84,20 +86,21 @@ inline void apply_epilogue(const PackedInput& input, const BitleanWeight& weight
     for (int64_t row = top; row < top + rows; ++row) {
       float* __restrict block = blocks[row - top];
       const int64_t place = row * weight.rows + tile.column;
-      if (epilogue.output && row + kTileRows < end) {
+      if (row + kTileRows < end) {
         prefetch_output(epilogue.output, epilogue.dtype, place + kTileRows * weight.rows, count);
       }
       activate(block, padded, epilogue.activation);
-      if (epilogue.residual) {
-        for (int64_t i = 0; i < count; ++i) block[i] += epilogue.residual[place + i];
-      }
-      if (epilogue.next) {
-        for (int64_t i = count; i < padded; ++i) block[i] = 0;
-      } else {
+      if (epilogue.combine == Combine::kReplace) {
         write_floats(block, count, epilogue.output, epilogue.dtype, place);
+        continue;
+      }
+      float* to = static_cast<float*>(epilogue.output) + place;
+      if (epilogue.combine == Combine::kAdd) {
+        for (int64_t i = 0; i < count; ++i) to[i] += block[i];
+      } else {
+        for (int64_t i = 0; i < count; ++i) to[i] *= block[i];
       }
     }
-    if (epilogue.next) epilogue.next->put_blocks(top, rows, tile.column, blocks);
   }
 }
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "gemm/epilogue.h"
-#include "gemm/microkernels.h"
+#include "gemm/packing.h"
 #include "parallel.h"
-#include "quant/formats.h"
 
 namespace bitlean::BITLEAN_ISA {
 
 constexpr int kMacroRows = 64 * kTileRows;
-// A piece of a panel stays in the first-level cache while all rows of a macro-tile pass by it.
+// This much of a packed panel stays in the first-level cache while all rows of a macro-tile pass by
+// it.
 constexpr int kPackedBytes = kPanel > 16 ? 32768 : 16384;
 
 // One thread's.
@@ -18,92 +18,26 @@ struct alignas(64) Scratch {
   float sums[kMacroRows][kBlock];
 };
 
-// What to fetch, in as many steps, while some rows of input pass the piece of `row` and `column`:
-// the next piece, since many would drive more out of the cache. With few, a share of the next
-// panel, which is contiguous in every layout.
+// What to fetch, in as many steps, while some rows of input pass the part of a panel at `row` and
+// `column`: the next part, since many would drive more out of the cache. With few, a share of the
+// next panel, which is contiguous in every layout.
 inline Prefetcher what_follows(const BitleanWeight& weight, int64_t row, int64_t column,
                                int64_t depth, int64_t input_rows, int64_t steps) {
-  const int64_t columns = weight.kind == BITLEAN_NIBBLES ? weight.columns : padded_columns(weight);
+  int64_t columns = padded_columns(weight), bits = weight.kind == BITLEAN_FLOAT_PANELS ? 32 : 8;
+  StoredFormats::find(weight.kind, [&](auto format) {
+    columns = format.stored_columns(weight), bits = format.kBits;
+  });
   const bool is_few = input_rows <= 8 * kTileRows;
   if (!is_few) column = column + depth < columns ? column + depth : 0;
   if (is_few || column == 0) row += kPanel;
   if (row >= weight.rows) return {};
-  auto bytes = [&](int64_t count) {
-    return weight.kind == BITLEAN_FLOAT_PANELS ? count * 4
-           : weight.kind == BITLEAN_NIBBLES    ? count / 2
-                                               : count;
-  };
+  auto bytes = [&](int64_t count) { return count * bits / 8; };
   const int64_t stride = bytes(columns), width = bytes(least(depth, columns - column));
   const uintptr_t panel = uintptr_t(weight.codes) + (weight.first_row + row) * stride;
-  if (is_few || weight.kind >= BITLEAN_INT8_PANELS) {
+  if (is_few || is_in_panels(weight)) {
     return {panel + bytes(column) * kPanel, width * kPanel, steps};
   }
   return {panel + bytes(column), width, steps, kPanel, stride};
-}
-
-// Returns `depth` columns of the panel of `row`, as int8_microkernel reads them.
-inline const uint8_t* pack_int8_panel(const BitleanWeight& weight, int64_t row, int64_t column,
-                                      int64_t depth, float* packed) {
-  const int64_t stride = padded_columns(weight);
-  const auto* codes = static_cast<const uint8_t*>(weight.codes) + weight.first_row * stride;
-  if (weight.kind == BITLEAN_INT8_PANELS) return codes + row * stride + column * kPanel;
-
-  constexpr int kBytes = 4 * kLanes;
-  for (int lane = 0; lane < kPanel; lane += kLanes) {
-    const uint8_t* rows[kLanes];  // those past the end repeat the last, and are never written out
-    for (int i = 0; i < kLanes; ++i) {
-      rows[i] = codes + least(row + lane + i, weight.rows - 1) * stride + column;
-    }
-    for (int64_t k = 0; k < depth; k += kBytes) {
-      Floats quads[kLanes];
-      BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const uint8_t* from = rows[i] + k;
-        uint8_t last_group[kBytes];
-        if constexpr (kBytes > kGroup) {
-          if (k + kBytes > depth) {
-            memset(last_group, 0, kBytes);
-            from = static_cast<uint8_t*>(memcpy(last_group, from, kGroup));
-          }
-        }
-        quads[i] = from_bits(load_quads(from) ^ splat(0x80808080u));
-      }
-      transpose(quads);
-      BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) {
-        store(packed + (k / 4 + i) * kPanel + lane, quads[i]);
-      }
-    }
-  }
-  return reinterpret_cast<const uint8_t*>(packed);
-}
-
-// The same for float_microkernel: [depth / kPerLane][kPanel].
-template <class Lanes>
-const float* pack_float_panel(const BitleanWeight& weight, int64_t row, int64_t column,
-                              int64_t depth, float* packed) {
-  if (weight.kind == BITLEAN_FLOAT_PANELS) {
-    return static_cast<const float*>(weight.codes) + row * padded_columns(weight) + column * kPanel;
-  }
-  with_decoder(weight, [&](const auto& decoder) {
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      for (int64_t k = 0; k < depth; k += kGroup) {
-        constexpr int kSquares = kGroupVectors / Lanes::kPerLane;
-        Floats squares[kSquares][kLanes];
-        for (int i = 0; i < kLanes; ++i) {
-          Floats group[kGroupVectors];
-          decode_scaled(decoder, least(row + lane + i, weight.rows - 1), column + k, group);
-          BITLEAN_UNROLL for (int s = 0; s < kSquares; ++s) squares[s][i] =
-              Lanes::along(group + s * Lanes::kPerLane);
-        }
-        for (int s = 0; s < kSquares; ++s) {
-          transpose(squares[s]);
-          BITLEAN_UNROLL for (int i = 0; i < kLanes; ++i) {
-            store(packed + (k / Lanes::kPerLane + s * kLanes + i) * kPanel + lane, squares[s][i]);
-          }
-        }
-      }
-    }
-  });
-  return packed;
 }
 
 template <class Lanes>
@@ -192,7 +126,7 @@ bool for_each_row(const BitleanRuntime& runtime, int64_t rows, const Body& body)
 // `scratches` has one for each thread. Returns false if the threads fail.
 inline bool gemm(const BitleanRuntime& runtime, const PackedInput& input, int64_t rows,
                  const BitleanWeight& weight, const Epilogue& epilogue, Scratch* scratches) {
-  const MacroTiles tiles(rows, weight.rows, runtime.threads, epilogue.next);
+  const MacroTiles tiles(rows, weight.rows, runtime.threads, false);
   return for_each_index(runtime, tiles.count(), [&](int64_t index, int64_t worker) {
     const MacroTile tile = tiles[index];
     with_lanes(input.dtype(), [&](auto lanes) {

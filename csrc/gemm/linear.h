@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include "gemm/gemv.h"
+#include "gemm/row_scaled.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -27,34 +28,80 @@ inline void* address_of(void* data, int64_t dtype, int64_t index) {
   return static_cast<char*>(data) + index * (dtype == BITLEAN_FLOAT32 ? 4 : 2);
 }
 
+// input * weight^T for up to `capacity` rows, by the route that suits the weight. Unless
+// `may_use_gemv`, a row's bits do not depend on how many there are.
+class Gemm {
+ public:
+  Gemm() = default;
+  Gemm(const BitleanRuntime& runtime, const BitleanWeight& weight, int64_t capacity, int64_t dtype,
+       bool may_use_gemv, Arena& arena)
+      : runtime_(&runtime),
+        dtype_(dtype),
+        columns_(weight.columns),
+        uses_gemv_(may_use_gemv && is_stored(weight) &&
+                   capacity <= (weight.run_norm ? 2 : kGemvRows)),
+        scales_rows_(dtype == BITLEAN_FLOAT32 && can_scale_rows(weight)) {
+    if (scales_rows_) {
+      row_codes_ = RowCodes(weight, capacity, runtime.threads, arena);
+      return;
+    }
+    packed_ = PackedInput(weight, capacity, !uses_gemv_, arena,
+                          uses_gemv_ ? int64_t(BITLEAN_FLOAT32) : dtype);
+    scratches_ = arena.take<Scratch>(uses_gemv_ ? 0 : runtime.threads);
+  }
+
+  // Takes the rows of one tile, which follow each other.
+  void put_rows(int64_t row, int64_t rows, const void* data, int64_t worker) const {
+    if (scales_rows_)
+      return row_codes_.put_rows(row, rows, static_cast<const float*>(data), worker);
+    packed_.put_rows(row, rows, data, dtype_, 0);
+  }
+
+  // Both return false if the threads fail.
+  bool put_all(int64_t rows, void* data) const {
+    return for_each_tile(*runtime_, rows, [&](int64_t row, int64_t count, int64_t worker) {
+      put_rows(row, count, address_of(data, dtype_, row * columns_), worker);
+    });
+  }
+
+  // `weight` is the constructor's, or as many other rows of its matrix.
+  bool run(int64_t rows, const BitleanWeight& weight, const Epilogue& epilogue) const {
+    if (scales_rows_) return row_scaled_gemm(*runtime_, row_codes_, rows, weight, epilogue);
+    return uses_gemv_ ? gemv(*runtime_, packed_, rows, weight, epilogue)
+                      : gemm(*runtime_, packed_, rows, weight, epilogue, scratches_);
+  }
+
+ private:
+  const BitleanRuntime* runtime_ = nullptr;
+  int64_t dtype_ = BITLEAN_FLOAT32, columns_ = 0;
+  bool uses_gemv_ = false, scales_rows_ = false;
+  RowCodes row_codes_;
+  PackedInput packed_;
+  Scratch* scratches_ = nullptr;
+};
+
 inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
-                      const BitleanRows& input, const void* bias, void* output) {
-  const bool is_few =
-      weight.kind < BITLEAN_INT8_PANELS && input.count <= (weight.run_norm ? 2 : kGemvRows);
-  PackedInput packed;
-  Scratch* scratches;
+                      const BitleanRows& input, const void* bias, int64_t activation,
+                      void* output) {
+  if (!is_stored(weight) && !is_in_panels(weight)) return BITLEAN_UNKNOWN_FORMAT;
+  Gemm gemm;
   auto lay_out = [&](Arena& arena) {
-    packed = PackedInput(weight, least(input.count, kRowsAtOnce), !is_few, arena,
-                         is_few ? int64_t(BITLEAN_FLOAT32) : input.dtype);
-    scratches = arena.take<Scratch>(is_few ? 0 : runtime.threads);
+    gemm = Gemm(runtime, weight, least(input.count, kRowsAtOnce), input.dtype, true, arena);
   };
   return with_workspace(lay_out, [&] {
     bool ok = true;
     for (int64_t first = 0; ok && first < input.count; first += kRowsAtOnce) {
       const int64_t rows = least(kRowsAtOnce, input.count - first);
-      const Epilogue epilogue{input.dtype, bias,
-                              address_of(output, input.dtype, first * weight.rows)};
-      ok = for_each_tile(runtime, rows, [&](int64_t row, int64_t count, int64_t) {
-        packed.put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
-      });
-      ok = ok && (is_few ? gemv(runtime, packed, rows, weight, epilogue)
-                         : gemm(runtime, packed, rows, weight, epilogue, scratches));
+      ok = gemm.put_all(rows, address_of(input.data, input.dtype, first * weight.columns)) &&
+           gemm.run(rows, weight,
+                    {input.dtype, bias, address_of(output, input.dtype, first * weight.rows),
+                     activation});
     }
     return ok;
   });
 }
 
-// The sums of one macro-tile of input * weight, still rotated. Here a piece is rows of the weight.
+// The sums of one macro-tile of input * weight, still rotated.
 template <class Lanes>
 void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const MacroTile& tile,
                         Scratch& scratch) {
@@ -116,6 +163,7 @@ inline void finish_backward(const OutlierSums* exact, const BitleanWeight& weigh
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
     float* block = scratch.sums[row - tile.row];
     rotate(block, round_up(tile.columns, kGroup), weight.rotation);
+    if (weight.has_signs) apply_signs(block, round_up(tile.columns, kGroup));
     for (int64_t i = 0; i < weight.outlier_count; ++i) {
       const uint64_t place = weight.outlier_columns[i] - tile.column;
       if (place < uint64_t(tile.columns)) block[place] = exact[row][i];
@@ -129,6 +177,7 @@ inline void finish_backward(const OutlierSums* exact, const BitleanWeight& weigh
 
 inline int32_t linear_backward(const BitleanRuntime& runtime, const BitleanWeight& weight,
                                const BitleanRows& input, void* output) {
+  if (!is_stored(weight)) return BITLEAN_UNKNOWN_FORMAT;
   const int64_t stride = round_up(weight.rows, kGroup) + 16;
   float* floats;
   OutlierSums* exact;

@@ -34,8 +34,9 @@ class Prefetcher {
   int64_t width_ = 0, stride_ = 0, lines_ = 0, pace_ = 0;
 };
 
-// Adds the products of one group of columns, and moves `panel` past them.
-template <int kRows>
+// Adds the products of one group of columns, and moves `panel` past them. Rows of `codes` are
+// kStride apart.
+template <int kStride = kBlock, int kRows>
 BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t* codes,
                               const uint8_t*& panel, Prefetcher& ahead) {
   ahead.fetch();
@@ -45,7 +46,7 @@ BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t*
         load_quads(panel + 4 * kLanes * v);
     BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
       uint32_t quad;
-      memcpy(&quad, codes + r * kBlock + k, 4);
+      memcpy(&quad, codes + r * kStride + k, 4);
       BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) {
         totals[r][v] = add_products(totals[r][v], weights[v], splat(quad));
       }
@@ -119,6 +120,8 @@ __attribute__((noinline)) void int8_microkernel(const CodeTile* tile, const uint
 struct FloatRows {
   const float* data;
   int64_t stride;
+
+  const float* row(int64_t index) const { return data + index * stride; }
 };
 
 template <int kRows, int kVectors, class Lanes>

@@ -1,4 +1,4 @@
-// The input of a product, made ready for one weight.
+// A GEMM's input, packed for one weight: as floats, or as codes with a scale for each block.
 #pragma once
 
 #include "gemm/lanes.h"
@@ -20,16 +20,12 @@ struct alignas(64) CodeTile {
   float scales[kTileRows];
 };
 
-constexpr int64_t padded_columns(const BitleanWeight& weight) {
-  return round_up(weight.columns, kGroup);
-}
-
 class PackedInput {
  public:
   PackedInput() = default;
 
-  // Inputs that `weight` wants as int8 are outliers as codes if `as_codes`, else as what they stand
-  // for. Floats get the packing of `dtype`.
+  // Inputs that `weight` wants as int8 are kept as codes if `as_codes`, else as what they stand
+  // for. Floats get the lanes of `dtype`.
   PackedInput(const BitleanWeight& weight, int64_t rows, bool as_codes, Arena& arena,
               int64_t dtype = BITLEAN_FLOAT32)
       : weight_(&weight),
@@ -55,7 +51,7 @@ class PackedInput {
   // The row's values in the weight's outlier columns.
   const float* outliers(int64_t row) const { return outliers_ + row * weight_->outlier_count; }
 
-  // Takes up to a tile's rows, which follow each other in `data` from element `first` on.
+  // Takes the rows of one tile, which follow each other in `data` from element `first` on.
   void put_rows(int64_t row, int64_t rows, const void* data, int64_t dtype, int64_t first) const {
     alignas(64) float blocks[kTileRows][kBlock];
     const int64_t columns = weight_->columns;
@@ -68,6 +64,11 @@ class PackedInput {
     }
   }
 
+ private:
+  struct Variable {
+    int64_t value;
+  };
+
   // `row` starts a tile. The blocks are zero in the padding, and are used up.
   void put_blocks(int64_t row, int64_t rows, int64_t column, float (*blocks)[kBlock]) const {
     const int64_t count = least(kBlock, depth_ - column);
@@ -78,6 +79,7 @@ class PackedInput {
         blocks[r][place] = 0;
       }
     }
+    for (int64_t r = 0; weight_->has_signs && r < rows; ++r) apply_signs(blocks[r], count);
     for (int64_t r = 0; r < rows; ++r) rotate(blocks[r], count, weight_->rotation);
     if (weight_->run_norm && count == kBlock) {
       round_blocks(row, rows, column, blocks, Constant<kBlock>());
@@ -91,11 +93,6 @@ class PackedInput {
       });
     }
   }
-
- private:
-  struct Variable {
-    int64_t value;
-  };
 
   // Each step waits long on the one before it, so all rows take it before any takes the next.
   template <class Count>

@@ -60,7 +60,7 @@ class TrainingGemm {
   int block_length(int64_t first) const { return int(least(kBlock, depth_ - first)); }
 
   // For some rows at a time, put_left(first, count) fills in the left factor, and
-  // finish(first, macro-tile, scratch) takes the sums. read_right(row, column, column block) fills
+  // finish(first, tile, scratch) takes the sums. read_right(row, column, to) fills
   // a column block.
   template <class PutLeft, class ReadRight, class Finish>
   bool run(const PutLeft& put_left, const ReadRight& read_right, const Finish& finish) const {
@@ -138,10 +138,11 @@ inline BitleanWeight as_weight(const void* data, int64_t dtype, int64_t rows, in
 
 inline int32_t rounded_linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
                               const BitleanRows& input, const void* bias, void* output) {
-  TrainingGemm product(runtime, weight, input.count, weight.rows);
+  if (!is_stored(weight)) return BITLEAN_UNKNOWN_FORMAT;
+  TrainingGemm gemm(runtime, weight, input.count, weight.rows);
   auto put_left = [&](int64_t first, int64_t rows) {
     return for_each_tile(runtime, rows, [&](int64_t row, int64_t count, int64_t) {
-      product.left().put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
+      gemm.left().put_rows(row, count, input.data, input.dtype, (first + row) * weight.columns);
     });
   };
   auto read_right = [&](int64_t k, int64_t row, ColumnBlock& source) {
@@ -150,26 +151,27 @@ inline int32_t rounded_linear(const BitleanRuntime& runtime, const BitleanWeight
   auto finish = [&](int64_t first, const MacroTile& tile, Scratch& scratch) {
     const Epilogue epilogue{input.dtype, bias,
                             address_of(output, input.dtype, first * weight.rows)};
-    apply_epilogue(product.left(), weight, tile, epilogue, scratch.sums, true);
+    apply_epilogue(gemm.left(), weight, tile, epilogue, scratch.sums, true);
   };
-  return with_workspace([&](Arena& arena) { product.lay_out(arena); },
-                        [&] { return product.run(put_left, read_right, finish); });
+  return with_workspace([&](Arena& arena) { gemm.lay_out(arena); },
+                        [&] { return gemm.run(put_left, read_right, finish); });
 }
 
 inline int32_t rounded_backward(const BitleanRuntime& runtime, const BitleanWeight& weight,
                                 const BitleanRows& input, void* output) {
-  TrainingGemm product(runtime, as_weight(nullptr, 0, 0, weight.rows), input.count, weight.columns);
+  if (!is_stored(weight) && !is_float_rows(weight)) return BITLEAN_UNKNOWN_FORMAT;
+  TrainingGemm gemm(runtime, as_weight(nullptr, 0, 0, weight.rows), input.count, weight.columns);
   const int64_t stride = round_up(weight.rows, kGroup);
   float* floats;
   OutlierSums* exact;
   auto lay_out = [&](Arena& arena) {
-    product.lay_out(arena);
+    gemm.lay_out(arena);
     floats = arena.take<float>(runtime.threads * stride);
     exact = arena.take<OutlierSums>(least(input.count, kRowsAtOnce));
   };
   auto put_left = [&](int64_t first, int64_t rows) {
     return for_each_tile(runtime, rows, [&](int64_t top, int64_t count, int64_t worker) {
-      product.left().put_rows(top, count, input.data, input.dtype, (first + top) * weight.rows);
+      gemm.left().put_rows(top, count, input.data, input.dtype, (first + top) * weight.rows);
       for (int64_t row = top; weight.outlier_count && row < top + count; ++row) {
         float* values = floats + worker * stride;
         read_floats(input.data, input.dtype, (first + row) * weight.rows, weight.rows, values);
@@ -184,7 +186,7 @@ inline int32_t rounded_backward(const BitleanRuntime& runtime, const BitleanWeig
     finish_backward(exact, weight, tile, input.dtype,
                     address_of(output, input.dtype, first * weight.columns), scratch);
   };
-  return with_workspace(lay_out, [&] { return product.run(put_left, read_right, finish); });
+  return with_workspace(lay_out, [&] { return gemm.run(put_left, read_right, finish); });
 }
 
 // The bits of a row's greatest magnitude.
@@ -202,13 +204,14 @@ inline uint32_t absmax_of(const BitleanRows& rows, int64_t first, int64_t count)
 
 inline int32_t weight_gradient(const BitleanRuntime& runtime, const BitleanWeight& input,
                                const BitleanRows& grad, const BitleanRows& output) {
+  if (input.kind != BITLEAN_INT8) return BITLEAN_UNKNOWN_FORMAT;
   const int64_t tokens = grad.count;
   const BitleanWeight grads = as_weight(grad.data, grad.dtype, tokens, output.count);
-  TrainingGemm product(runtime, as_weight(nullptr, 0, 0, tokens), output.count, input.columns);
+  TrainingGemm gemm(runtime, as_weight(nullptr, 0, 0, tokens), output.count, input.columns);
   BitleanWeight balanced = input;
   float *grad_factors, *scales;
   auto lay_out = [&](Arena& arena) {
-    product.lay_out(arena);
+    gemm.lay_out(arena);
     grad_factors = arena.take<float>(tokens);
     balanced.scales = scales = arena.take<float>(tokens);
   };
@@ -226,7 +229,7 @@ inline int32_t weight_gradient(const BitleanRuntime& runtime, const BitleanWeigh
     return for_each_column_block(
         runtime, tokens, rows, [&](int64_t k, int64_t row, ColumnBlock& source) {
           read_columns(grads, k, first + row, grad_factors, source);
-          quantize_to_rows(source, product.block_length(k), product.rotation(), product.left(), row,
+          quantize_to_rows(source, gemm.block_length(k), gemm.rotation(), gemm.left(), row,
                            least(kColumnsAtOnce, rows - row), k);
         });
   };
@@ -238,7 +241,7 @@ inline int32_t weight_gradient(const BitleanRuntime& runtime, const BitleanWeigh
                     address_of(output.data, output.dtype, first * input.columns), scratch);
   };
   return with_workspace(lay_out, [&] {
-    return for_each_row(runtime, tokens, balance) && product.run(put_left, read_right, finish);
+    return for_each_row(runtime, tokens, balance) && gemm.run(put_left, read_right, finish);
   });
 }
 

@@ -74,15 +74,22 @@ BITLEAN_INLINE void apply_gate(float* values, float linear, float cubic) {
   store(values, y);
 }
 
-inline void activate(float* values, int64_t count, int64_t activation) {
-  if (activation == BITLEAN_IDENTITY) return;
-  for (float* some = values; some < values + count; some += kBundle) {
-    if (activation == BITLEAN_GELU) apply_gelu(some);
-    if (activation == BITLEAN_GELU_TANH) apply_gate(some, 1.59576912f, 0.0713548163f);
-    if (activation == BITLEAN_SILU) apply_gate(some, 1, 0);
-    if (activation != BITLEAN_RELU) continue;
+// `count` is a multiple of kGroup.
+inline void activate(float* values, int64_t count, int64_t activation, int64_t rows = 1,
+                     int64_t stride = 0) {
+  auto each_bundle = [&](const auto& apply) BITLEAN_INLINE_LAMBDA {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < count; i += kBundle) apply(values + row * stride + i);
+    }
+  };
+  if (activation == BITLEAN_GELU) each_bundle([](float* some) { apply_gelu(some); });
+  if (activation == BITLEAN_GELU_TANH)
+    each_bundle([](float* some) { apply_gate(some, 1.59576912f, 0.0713548163f); });
+  if (activation == BITLEAN_SILU) each_bundle([](float* some) { apply_gate(some, 1, 0); });
+  if (activation != BITLEAN_RELU) return;
+  each_bundle([](float* some) {
     for (int i = 0; i < kBundle; i += kLanes) store(some + i, max(splat(0.0f), load(some + i)));
-  }
+  });
 }
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -1,104 +1,145 @@
-// Self-attention of one head over one sequence.
+// Attention of one head over one sequence, in tiles with a running softmax. Keys that no query of a
+// tile sees are skipped, and memory is linear in the length.
 #pragma once
 
-#include "gemm/gemm.h"
+#include "ops/key_values.h"
+#include "ops/relative.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-constexpr int kQueriesAtOnce = 4 * kTileRows;
+constexpr int kQueriesAtOnce = 4 * kTileRows, kKeysAtOnce = 256;
 
 // One thread's room for sequences of up to `longest` tokens.
 class Attention {
  public:
-  Attention(int64_t head_size, int64_t longest, Arena& arena)
-      : size_(head_size), width_(round_up(head_size, kLanes)) {
+  Attention(const BitleanAttention& spec, int64_t longest, Arena& arena)
+      : spec_(spec),
+        packed_(spec.head_size, longest, arena),
+        relative_(spec, kQueriesAtOnce, longest, arena),
+        width_(packed_.width()) {
     queries_ = arena.take<float>(kQueriesAtOnce * width_);
-    keys_ = arena.take<float>(width_ * stride_for(longest));
-    values_ = arena.take<float>(longest * width_);
-    scores_ = arena.take<float>(kQueriesAtOnce * stride_for(longest));
+    scores_ = arena.take<float>(kQueriesAtOnce * kStride);
     sums_ = arena.take<float>(kQueriesAtOnce * width_);
   }
 
-  // Keys lie `apart` floats after the queries, and values as far after the keys. Rows are read in
-  // whole vectors, so some floats must follow the last. Only the first `asked` tokens get a result.
-  // Pairs need a head of whole groups.
+  // With relative terms, `head` is a query's head too.
   template <class Lanes>
-  void run(FloatRows queries, int64_t apart, int64_t length, int64_t asked, float* output,
-           int64_t output_stride) const {
-    constexpr int kPerLane = Lanes::kPerLane;
-    const int64_t stride = stride_for(length), padded = round_up(length, kLanes);
-    gather<Lanes>(queries.data + apart, queries.data + 2 * apart, queries.stride, length);
-    Prefetcher none;
-    for (int64_t first = 0; first < asked; first += kQueriesAtOnce) {
-      const int64_t rows = least(kQueriesAtOnce, asked - first);
-      FloatRows some{queries.data + first * queries.stride, queries.stride};
-      if constexpr (kPerLane > 1) {
+  void set_keys(int64_t head, FloatRows keys, FloatRows values, int64_t length) const {
+    packed_.pack<Lanes>(keys, values, length, kLog2E / float(spec_.divisor));
+    relative_.set_keys(head, keys, length);
+  }
+
+  // For the queries from `first` to `end`, of a sequence whose keys are set. `output` is first's.
+  template <class Lanes>
+  void run(int64_t head, FloatRows queries, int64_t first, int64_t end, int64_t length,
+           float* output, int64_t output_stride) const {
+    for (; first < end; first += kQueriesAtOnce, output += kQueriesAtOnce * output_stride) {
+      const int64_t rows = least(kQueriesAtOnce, end - first);
+      FloatRows some{queries.row(first), queries.stride};
+      relative_.set_queries(head, some, first, rows, length);
+      if constexpr (Lanes::kPerLane > 1) {
         for (int64_t row = 0; row < rows; ++row)
-          pack<Lanes>(some.data + row * some.stride, size_, queries_ + row * width_);
+          pack<Lanes>(some.row(row), spec_.head_size, queries_ + row * width_);
         some = {queries_, width_};
       }
-      float_gemm<Lanes>(some, rows, {keys_, stride}, size_ / kPerLane, padded,
-                        {scores_, true, int32_t(stride)}, none);
-      float absmaxes[kQueriesAtOnce], totals[kQueriesAtOnce];
-      for (int64_t row = 0; row < rows; ++row)
-        absmaxes[row] = pad_and_find_peak(scores_ + row * stride, length);
-      for (int64_t row = 0; row < rows; ++row)
-        totals[row] = exponentiate<Lanes>(scores_ + row * stride, length, absmaxes[row]);
-      float_gemm<Lanes>({scores_, stride}, rows, {values_, width_}, ceil_div(length, kPerLane),
-                        width_, {sums_, true, int32_t(width_)}, none);
+      Softmax softmax;
+      const int64_t first_key = greatest(first - spec_.before, 0) / kGroup * kGroup;
+      const int64_t end_key = least(first + rows + spec_.after, length);
+      for (int64_t key = first_key; key < end_key; key += kKeysAtOnce) {
+        add_tile<Lanes>(head, some, {first, rows, key, least(kKeysAtOnce, end_key - key)},
+                        key == first_key, softmax);
+      }
       for (int64_t row = 0; row < rows; ++row) {
         const float* __restrict sums = sums_ + row * width_;
-        float* __restrict to = output + (first + row) * output_stride;
-        const float share = 1 / totals[row];
-        for (int64_t i = 0; i < size_; ++i) to[i] = sums[i] * share;
+        float* __restrict to = output + row * output_stride;
+        const float share = 1 / softmax.totals[row];
+        for (int64_t i = 0; i < spec_.head_size; ++i) to[i] = sums[i] * share;
       }
     }
   }
 
  private:
   // An odd number of cache lines, so that rows spread over the cache's sets.
-  static int64_t stride_for(int64_t length) { return round_up(length, 32) + 16; }
+  static constexpr int kStride = kKeysAtOnce + 16;
 
-  // Transposes the keys, scaled for a softmax in base 2, and lays the values side by side.
+  struct Tile {
+    int64_t query, queries, key, keys;
+  };
+  // Of each query: its greatest score so far, and the sum of its weights if that one's is 1.
+  struct Softmax {
+    float maxima[kQueriesAtOnce], totals[kQueriesAtOnce];
+  };
+
+  // Each query sees some key of the first tile.
   template <class Lanes>
-  void gather(const float* keys, const float* values, int64_t from_stride, int64_t length) const {
+  void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first,
+                Softmax& softmax) const {
     constexpr int kPerLane = Lanes::kPerLane;
-    const int64_t stride = stride_for(length);
-    const Floats scale = splat(kLog2E) / sqrt(splat(float(size_)));
-    Floats some[kPerLane];
-    for (int64_t token = 0; token < length; token += kLanes) {
-      for (int64_t i = 0; i < width_; i += kLanes * kPerLane) {
-        Floats square[kLanes];
-        BITLEAN_UNROLL for (int j = 0; j < kLanes; ++j) {
-          const float* key = keys + least(token + j, length - 1) * from_stride + i;
-          for (int p = 0; p < kPerLane; ++p) some[p] = load(key + p * kLanes) * scale;
-          square[j] = Lanes::along(some);
-        }
-        transpose(square);
-        BITLEAN_UNROLL for (int j = 0; j < kLanes; ++j) {
-          store(keys_ + (i / kPerLane + j) * stride + token, square[j]);
-        }
-      }
+    Prefetcher none;
+    for (int64_t done = 0, width; done < tile.keys; done += width) {
+      width = least(kPanel - (tile.key + done) % kPanel, round_up(tile.keys, kLanes) - done);
+      float_gemm<Lanes>(queries, tile.queries, packed_.keys<Lanes>(tile.key + done),
+                        spec_.head_size / kPerLane, width, {scores_ + done, true, kStride}, none);
     }
-    for (int64_t token = 0; token < length; token += kPerLane) {
-      for (int64_t i = 0; i < width_; i += kLanes) {
-        for (int p = 0; p < kPerLane; ++p)
-          some[p] = load(values + least(token + p, length - 1) * from_stride + i);
-        store(values_ + token / kPerLane * width_ + i, Lanes::across(some));
+    alignas(64) float decays[round_up(kQueriesAtOnce, kBundle)] = {};
+    for (int64_t row = 0; row < tile.queries; ++row) {
+      float* scores = scores_ + row * kStride;
+      const int64_t own = tile.query + row - tile.key;
+      relative_.add(head, tile.query + row, row, tile.key, tile.keys, scores);
+      hide(scores, 0, least(own - spec_.before, tile.keys));
+      hide(scores, greatest(least(own + spec_.after + 1, tile.keys), 0),
+           round_up(tile.keys, kBundle));
+      const float maximum = maximum_of(scores, tile.keys),
+                  earlier = is_first ? maximum : softmax.maxima[row];
+      softmax.maxima[row] = maximum > earlier ? maximum : earlier;
+      decays[row] = earlier - softmax.maxima[row];
+    }
+    if (!is_first) decay(decays, tile.queries, softmax);
+    for (int64_t row = 0; row < tile.queries; ++row) {
+      const float total =
+          exponentiate<Lanes>(scores_ + row * kStride, tile.keys, softmax.maxima[row]);
+      softmax.totals[row] = is_first ? total : softmax.totals[row] + total;
+    }
+    float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key),
+                      ceil_div(tile.keys, kPerLane), width_, {sums_, is_first, int32_t(width_)},
+                      none);
+  }
+
+  // Scales down what the earlier tiles gave to the queries whose maximum has risen.
+  void decay(float* exponents, int64_t rows, Softmax& softmax) const {
+    for (int64_t first = 0; first < rows; first += kBundle) {
+      Bundle x;
+      assign(x, [&](int i) { return load(exponents + first + i * kLanes); });
+      apply_power_of_two(x);
+      float factors[kBundle];
+      store(factors, x);
+      for (int64_t row = first; row < least(first + kBundle, rows); ++row) {
+        if (exponents[row] == 0) continue;
+        softmax.totals[row] *= factors[row - first];
+        for (float* sums = sums_ + row * width_; sums < sums_ + (row + 1) * width_;
+             sums += kLanes) {
+          store(sums, load(sums) * splat(factors[row - first]));
+        }
       }
     }
   }
 
-  // The padding gets the least weight there is, which no sum notices.
-  BITLEAN_INLINE static float pad_and_find_peak(float* scores, int64_t length) {
-    const int64_t padded = round_up(length, kBundle);
-    for (int64_t i = length / kLanes * kLanes; i < padded; i += kLanes) {
-      const Mask is_token = signed_less(lane_numbers(), splat(uint32_t(length - i)));
-      store(scores + i, select(is_token, load(scores + i), splat(-__builtin_inff())));
+  // A hidden key gets the least weight there is, which no sum notices.
+  BITLEAN_INLINE static void hide(float* scores, int64_t first, int64_t end) {
+    if (first >= end) return;
+    for (int64_t i = first / kLanes * kLanes; i < end; i += kLanes) {
+      const Ints places = lane_numbers() + splat(uint32_t(i));
+      const Floats x = load(scores + i);
+      const Floats below_end =
+          select(signed_less(places, splat(uint32_t(end))), splat(-__builtin_inff()), x);
+      store(scores + i, select(signed_less(places, splat(uint32_t(first))), x, below_end));
     }
+  }
+
+  BITLEAN_INLINE static float maximum_of(const float* scores, int64_t count) {
     Bundle x;
     assign(x, [&](int i) { return load(scores + i * kLanes); });
-    for (float* some = scores + kBundle; some < scores + padded; some += kBundle) {
+    for (const float* some = scores + kBundle; some < scores + count; some += kBundle) {
       assign(x, [&](int i) { return max(x[i], load(some + i * kLanes)); });
     }
     BITLEAN_UNROLL for (int i = 1; i < kBundleVectors; ++i) x[0] = max(x[0], x[i]);
@@ -107,11 +148,11 @@ class Attention {
 
   // Returns the sum.
   template <class Lanes>
-  BITLEAN_INLINE static float exponentiate(float* scores, int64_t length, float absmax) {
+  BITLEAN_INLINE static float exponentiate(float* scores, int64_t count, float maximum) {
     Floats sums = splat(0.0f);
-    for (int64_t first = 0; first < length; first += kBundle) {
+    for (int64_t first = 0; first < count; first += kBundle) {
       Bundle x;
-      assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(absmax); });
+      assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(maximum); });
       apply_power_of_two(x);
       BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
         store(scores + (first + i * kLanes) / Lanes::kPerLane, Lanes::along(x + i));
@@ -121,8 +162,11 @@ class Attention {
     return first_lane(sum_of_lanes(sums));
   }
 
-  int64_t size_, width_;
-  float *queries_, *keys_, *values_, *scores_, *sums_;
+  const BitleanAttention& spec_;
+  KeyValues packed_;
+  RelativeTerms relative_;
+  int64_t width_;
+  float *queries_, *scores_, *sums_;
 };
 
 }  // namespace bitlean::BITLEAN_ISA

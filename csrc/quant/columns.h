@@ -23,7 +23,7 @@ inline void read_patch(const BitleanWeight& weight, int64_t row, int64_t rows, i
       __builtin_prefetch((const void*)(uintptr_t(address) + skipped + i), 0, 2);
     }
   };
-  if (weight.kind >= BITLEAN_FLOAT_ROWS) {
+  if (is_float_rows(weight)) {
     const int64_t dtype = weight.kind - BITLEAN_FLOAT_ROWS;
     return with_type(dtype, [&](auto type) {
       for (int64_t r = 0; r < rows; ++r) {
@@ -194,7 +194,7 @@ inline void quantize_to_panels(ColumnBlock& source, int count, int64_t rotation,
   }
 }
 
-// Rounds a column block's first `rows` columns into as many rows of an operand, from `row` on.
+// Rounds a column block's first `rows` columns into as many rows of a packed input, from `row` on.
 inline void quantize_to_rows(ColumnBlock& source, int count, int64_t rotation,
                              const PackedInput& packed, int64_t row, int64_t rows, int64_t column) {
   for (int first = 0; first < rows; first += kLanes) {

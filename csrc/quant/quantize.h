@@ -70,6 +70,7 @@ inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& s
         const_cast<float*>(weight.outlier_values)[i * weight.rows + row] = value;
         value = 0;
       }
+      if (weight.has_signs) apply_signs(values, depth);
       rotate(values, depth, weight.rotation);
       const Grid grid = choose_grid<false>(values, depth, absmax_of(values, depth), norm_limit);
       const_cast<float*>(weight.scales)[row] = grid.scale;

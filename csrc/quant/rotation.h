@@ -40,7 +40,22 @@ void rotate_blocks(float* values, int64_t count) {
   }
 }
 
-// It is its own inverse.
+// The Rudin-Shapiro sequence, which the rotation takes to values of one size.
+struct alignas(64) Signs {
+  float values[kBlock] = {};
+  constexpr Signs() {
+    for (int i = 0; i < kBlock; ++i) values[i] = __builtin_parity(i & i >> 1) ? -1 : 1;
+  }
+};
+inline constexpr Signs kSigns;
+
+// `values` start a block. This and `rotate` are each their own inverse.
+inline void apply_signs(float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(values + i, load(values + i) * load(kSigns.values + i % kBlock));
+  }
+}
+
 inline void rotate(float* values, int64_t count, int64_t size) {
   if (size == 128) rotate_blocks<128>(values, count);
   if (size == 64) rotate_blocks<64>(values, count);

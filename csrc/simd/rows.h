@@ -13,6 +13,10 @@ constexpr int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int64_t round_up(int64_t count, int64_t size) { return ceil_div(count, size) * size; }
 
+constexpr int64_t padded_columns(const BitleanWeight& weight) {
+  return round_up(weight.columns, kGroup);
+}
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
@@ -116,6 +120,7 @@ class Arena {
     used_ += round_up(count * sizeof(Item), kLine);
     return reinterpret_cast<Item*>(address);
   }
+  bool only_counts() const { return !start_; }
   int64_t bytes_needed() const { return used_ + kLine; }
 
  private:

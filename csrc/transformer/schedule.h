@@ -1,13 +1,21 @@
 // Shares a batch out among the threads. No result depends on how.
 #pragma once
 
-#include "transformer/forward.h"
+#include "transformer/stack.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-// Fewer tokens than this do not repay reading the weights, and the activations of more leave the
-// second-level cache.
-constexpr int64_t kLeastGroup = 96, kUsualGroup = 144;
+inline bool has_known_formats(const BitleanModel& model) {
+  for (const BitleanBlock* block = model.blocks; block < model.blocks + model.block_count;
+       ++block) {
+    const BitleanLinear* linears[] = {&block->qkv, &block->out, &block->gate, &block->up,
+                                      &block->down};
+    for (const BitleanLinear* linear : linears) {
+      if (!is_stored(linear->weight) && !is_in_panels(linear->weight)) return false;
+    }
+  }
+  return true;
+}
 
 // The end of the sequences from `first` on that fit in `tokens`; at least one does.
 inline int64_t end_of_group(const BitleanBatch& batch, int64_t first, int64_t tokens) {
@@ -18,8 +26,9 @@ inline int64_t end_of_group(const BitleanBatch& batch, int64_t first, int64_t to
 
 // With enough sequences, each thread takes its own through all layers: none waits for another, and
 // activations stay in its cache. With few, all threads share each step.
-inline int32_t encode(const BitleanRuntime& runtime, const BitleanEncoder& encoder,
-                      const BitleanBatch& batch, void* workspace, int64_t& bytes) {
+inline int32_t forward(const BitleanRuntime& runtime, const BitleanModel& model,
+                       const BitleanBatch& batch, void* workspace, int64_t& bytes) {
+  if (!has_known_formats(model)) return BITLEAN_UNKNOWN_FORMAT;
   const int64_t total = batch.starts[batch.count];
   int64_t longest = 0;
   for (int64_t i = 0; i < batch.count; ++i) {
@@ -27,13 +36,13 @@ inline int32_t encode(const BitleanRuntime& runtime, const BitleanEncoder& encod
   }
   // Ranks must agree on the groups, whatever their threads.
   const bool apart =
-      !encoder.sum_over_ranks && total >= 4 * runtime.threads * greatest(longest, kLeastGroup);
+      !model.sum_over_ranks && total >= 4 * runtime.threads * greatest(longest, kLeastRows);
   const int64_t teams = apart ? runtime.threads : 1;
   const BitleanRuntime team{runtime.parallel_for, apart ? 1 : runtime.threads, runtime.isa};
-  const int64_t capacity = greatest(longest, least(total, apart ? kUsualGroup : 4 * kMacroRows));
+  const int64_t capacity = greatest(longest, least(total, apart ? kUsualRows : kRowsAtOnce));
 
   Arena one_team;
-  Forward(team, encoder, batch, capacity, longest, one_team);
+  Stack(team, model, batch, capacity, longest, one_team);
   if (bytes < teams * one_team.bytes_needed()) {
     bytes = teams * one_team.bytes_needed();
     return BITLEAN_OUT_OF_MEMORY;
@@ -43,13 +52,13 @@ inline int32_t encode(const BitleanRuntime& runtime, const BitleanEncoder& encod
   int32_t status = BITLEAN_OK;
   auto work = [&](int64_t index, int64_t) {
     Arena arena(static_cast<char*>(workspace) + index * one_team.bytes_needed());
-    Forward forward(team, encoder, batch, capacity, longest, arena);
+    const Stack stack(team, model, batch, capacity, longest, arena);
     for (int64_t first; (first = __atomic_load_n(&next, __ATOMIC_RELAXED)) < batch.count;) {
       // Groups shrink towards the end, so that the threads finish together.
-      const int64_t share = greatest((total - batch.starts[first]) / (2 * teams), kLeastGroup);
+      const int64_t share = greatest((total - batch.starts[first]) / (2 * teams), kLeastRows);
       const int64_t end = end_of_group(batch, first, teams > 1 ? least(share, capacity) : capacity);
       if (!__sync_bool_compare_and_swap(&next, first, end)) continue;
-      if (const int32_t failure = forward.run(first, end)) {
+      if (const int32_t failure = stack.run(first, end)) {
         return __atomic_store_n(&status, failure, __ATOMIC_RELAXED);
       }
     }

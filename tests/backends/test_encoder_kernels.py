@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from bitlean.backends.encoder import POOLINGS
+from bitlean.backends.transformer import POOLINGS
 from bitlean.encoder import Encoder, QuantConfig
-from bitlean.encoder.tokenizer import Sequence
+from bitlean.runtime.batching import Sequence
 from tests.helpers import INSTRUCTION_SETS, SCHEMES, relative_error, use_kernels, use_threads
 from tests.tiny_models import save_encoder, sentences
 
@@ -64,7 +64,7 @@ def test_poolings_match_the_reference(tmp_path, poolings, unpooled):
     results = []
     for name in ("reference", *INSTRUCTION_SETS):
         with use_kernels(name):
-            network = Encoder.from_pretrained(tmp_path, None)._network
+            network = Encoder.from_pretrained(tmp_path, None)._model
         results.append(network.run(next(network.batches(sequences)), poolings, unpooled))
         np.testing.assert_allclose(results[-1], results[0], atol=5e-5, err_msg=name)
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bitlean.backends.choice import linear_backend
 from bitlean.ops import linear as ops
 from bitlean.ops.trainable_linear import _input_format
 from tests.helpers import (
@@ -22,8 +23,8 @@ SIZES = st.sampled_from([1, 5, 31, 32, 64, 97, 128, 160, 258])
 
 
 def products(input, weight, grad, matrix, bias=None):
-    backend = ops.backend_for(input, matrix.format)
-    kept = ops.encode(_input_format(*input.shape), input)
+    backend = linear_backend(input, matrix.format)
+    kept = ops.quantize(_input_format(*input.shape), input)
     return (
         backend.rounded_linear(input, matrix, bias),
         backend.rounded_backward(grad, matrix),

@@ -179,9 +179,7 @@ def test_quant_config(tmp_path, algorithm, scheme):
     save_encoder(tmp_path)
     excluded = ["bert.layers.0.*", "*mlp.fc", "attention.output.dense"]
     encoder = Encoder.from_pretrained(tmp_path, QuantConfig(algorithm, exclude_modules=excluded))
-    quantized = {
-        n: w.format for n, w in encoder._network.weights().items() if isinstance(w, Matrix)
-    }
+    quantized = {n: w.format for n, w in encoder._model.weights().items() if isinstance(w, Matrix)}
     assert quantized.keys() == {"layers.1.attention.qkv.weight", "layers.1.mlp.proj.weight"}
     assert {(f.scheme, getattr(f, "block", 128)) for f in quantized.values()} == {(scheme, 128)}
     with pytest.raises(ValueError, match="'mpl', which names no module"):

@@ -24,14 +24,14 @@ def run_rank(folder):
                 np.testing.assert_allclose(vectors, np.load(f"{folder}/whole.npy"), atol=limit)
     np.testing.assert_array_equal(encoder.embed(TEXTS[0]), vectors[0])
     np.save(f"{folder}/rank{rank}.npy", vectors)
-    weights = encoder._network.weights()
+    weights = encoder._model.weights()
     assert weights["layers.0.attention.qkv.weight"].rows == 96
     assert weights["layers.0.mlp.proj.weight"].format.columns == 128
     with pytest.raises(RuntimeError, match="different inputs"):
         encoder.embed(TEXTS[rank])
 
     if rank == 1:  # dies in the middle of a forward pass
-        engine = encoder._network.engine
+        engine = encoder._model.engine
         engine._architecture = engine._architecture._replace(sum_over_ranks=lambda _: os._exit(7))
     encoder.embed(TEXTS)
 

@@ -20,14 +20,16 @@ _passed: set[tuple[str, torch.device, Hashable]] = set()
 _failures: dict[tuple[str, torch.device], str] = {}
 
 
-def checked_device(name: torch.device | str) -> torch.device:
-    """Raise ValueError unless this machine has the device. One without a number gets it."""
+def checked_device(name: torch.device | str, usual_index: int | None = None) -> torch.device:
+    """Raise ValueError unless this machine has the device. One without a number gets one."""
     try:
         device = torch.device(name)
     except RuntimeError:
         raise ValueError(f"{name!r} is no device: name one such as cpu, cuda or cuda:1") from None
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
+    if device.index is None and usual_index is not None:
+        device = torch.device(device.type, usual_index)
     present = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if present and present.type == device.type else 0
     if (device.index or 0) >= count:
@@ -59,7 +61,7 @@ def optimizer_backend(job: Job) -> Any:
 
 
 def linear_backend(device: torch.device, format: WeightFormat, dtype: torch.dtype) -> Any:
-    kind = format.scheme, dtype
+    kind = format.scheme, format.signs, dtype
     works = wants_triton(device) and _works("layers", device, kind, gpu_checks.check_products)
     return _module("layers") if works else None
 

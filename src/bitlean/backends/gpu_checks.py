@@ -51,9 +51,11 @@ def check_step(
         _require_near(f"a step of {rule.name}", actual, expected, 1e-3)
 
 
-def check_products(backend: Any, device: torch.device, scheme: str, dtype: torch.dtype) -> None:
-    format = format_for(scheme, 48, 256)
-    parts = format.encode(_random(dtype, 48, 256))
+def check_products(
+    backend: Any, device: torch.device, scheme: str, signs: bool, dtype: torch.dtype
+) -> None:
+    format = replace(format_for(scheme, 48, 256), signs=signs)
+    parts = format.quantize(_random(dtype, 48, 256))
     matrix = Matrix.whole(format, {name: part.to(device) for name, part in parts.items()})
     weight, bias = format.decode(parts, torch.arange(48)), _random(dtype, 48)
     for rows in (1, MIN_ROWS_TO_ROUND):

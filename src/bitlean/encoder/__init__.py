@@ -1,4 +1,4 @@
-"""A BERT and RoBERTa engine."""
+"""Embedding, classifying, reranking and tagging with a transformer."""
 
 from bitlean.encoder.config import BERTConfig
 from bitlean.encoder.encoder import Encoder

@@ -1,4 +1,4 @@
-"""The description of a BERT or RoBERTa model, with TensorRT-LLM's fields."""
+"""A model in TensorRT-LLM's fields: an adapter to and from the specs of models/."""
 
 import copy
 import os
@@ -10,6 +10,9 @@ from bitlean.convert.files import read_json
 from bitlean.convert.hub import model_folder
 from bitlean.encoder.mapping import Mapping
 from bitlean.encoder.quant_config import QuantConfig
+from bitlean.models import spec_of
+from bitlean.models.config import Config, unsupported
+from bitlean.models.spec import ModelSpec
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _BARE_MODELS = {
@@ -153,14 +156,11 @@ class BERTConfig:
             )
         if given.get("is_decoder"):
             raise NotImplementedError("is_decoder is set, and only encoders are supported")
-        if dtype == "auto":
-            saved = str(given.get("dtype") or given.get("torch_dtype")).removeprefix("torch.")
-            dtype = "float16" if saved in ("None", "float32") else saved
         architectures = given.get("architectures") or [_BARE_MODELS[kind]]
         # A config.json may leave out what has transformers' default.
         values = {
             "architecture": architectures if isinstance(architectures, str) else architectures[0],
-            "dtype": dtype,
+            "dtype": _automatic_dtype(given) if dtype == "auto" else dtype,
             "vocab_size": given.get("vocab_size", 50265 if kind == "roberta" else 30522),
             "hidden_size": given.get("hidden_size", 768),
             "num_hidden_layers": given.get("num_hidden_layers", 12),
@@ -180,6 +180,71 @@ class BERTConfig:
             "num_labels": len(given.get("id2label") or ()) or given.get("num_labels", 2),
         }
         return cls(**values | kwargs)
+
+
+def read_config(values: dict[str, Any]) -> tuple[BERTConfig, ModelSpec]:
+    """From a config.json of transformers, of any family, or from one of TensorRT-LLM."""
+    if has_ranks(values):
+        return (config := BERTConfig.from_dict(values)), _spec_of_bert(config)
+    if (kind := values.get("model_type")) in tuple(_BARE_MODELS):
+        return (config := BERTConfig.from_hugging_face(values)), _spec_of_bert(config, values)
+    spec = spec_of(values)
+    block, given = spec.blocks[0], Config(values)
+    return BERTConfig(
+        architecture=given.architecture or str(kind),
+        dtype=_automatic_dtype(values, "bfloat16" if spec.is_rms else "float16"),
+        vocab_size=spec.vocabulary,
+        hidden_size=spec.hidden,
+        num_hidden_layers=len(spec.blocks),
+        num_attention_heads=block.heads,
+        num_key_value_heads=block.kv_heads,
+        head_size=block.head_size,
+        intermediate_size=block.inner,
+        hidden_act=block.activation,
+        norm_epsilon=spec.epsilon,
+        max_position_embeddings=spec.positions,
+        type_vocab_size=spec.types or 1,
+        pad_token_id=values.get("pad_token_id"),
+        num_labels=given.labels,
+        model_type=kind,
+    ), spec
+
+
+def has_ranks(values: dict[str, Any]) -> bool:
+    """Whether a config.json is TensorRT-LLM's."""
+    return "architecture" in values and "model_type" not in values
+
+
+def is_bert(config: BERTConfig) -> bool:
+    return getattr(config, "model_type", "bert") == "bert"
+
+
+def _spec_of_bert(config: BERTConfig, given: dict[str, Any] | None = None) -> ModelSpec:
+    refused = {
+        "num_key_value_heads": config.num_key_value_heads != config.num_attention_heads,
+        "qk_layernorm": config.qk_layernorm,
+        "use_parallel_embedding": config.use_parallel_embedding,
+        "mapping": config.mapping.world_size != config.mapping.tp_size,
+    }
+    for name in filter(refused.get, refused):
+        raise unsupported(name, getattr(config, name))
+    return spec_of(
+        (given or {})
+        | vars(config)
+        | {
+            "model_type": "roberta" if config.is_roberta else "bert",
+            "architectures": config.architecture,
+            "head_dim": config.head_size,
+            "layer_norm_eps": config.norm_epsilon,
+            "pad_token_id": config.pad_token_id or 0,
+        }
+    )
+
+
+def _automatic_dtype(given: dict[str, Any], for_float32: str = "float16") -> str:
+    """The activations of language models outgrow float16."""
+    saved = str(given.get("dtype") or given.get("torch_dtype")).removeprefix("torch.")
+    return for_float32 if saved in ("None", "float32") else saved
 
 
 def _hugging_face_values(source: Any) -> dict[str, Any]:

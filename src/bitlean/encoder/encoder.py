@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from bitlean.backends.encoder import Floats
 from bitlean.convert.hub import HubOptions, transformer_folder
+from bitlean.backends.transformer import Floats
 from bitlean.convert.new_folder import new_model_folder
 from bitlean.encoder import ranking, windowed
 from bitlean.encoder.folders import OWN_FILE
@@ -33,13 +33,11 @@ class Encoder(SentenceMethods):
 
     def __init__(self, loaded: Loaded) -> None:
         """Use `from_pretrained`."""
-        self.config, self.quant, self._network, self._head, self._metadata, self._max_length = (
-            loaded
-        )
+        self.config, self.quant, self._model, self._head, self._metadata, self._max_length = loaded
         self.labels = self._metadata.labels
         self.similarity_fn_name = self._metadata.recipe.similarity
         self.progress: bool | None = False if self.config.mapping.rank else None
-        self._embedder = Embedder(self._network, self._metadata.recipe)
+        self._embedder = Embedder(self._model, self._metadata.recipe)
 
     @classmethod
     def from_pretrained(
@@ -85,7 +83,7 @@ class Encoder(SentenceMethods):
                 f"{target} holds another kind of model, which would be lost: choose another folder"
             )
         with new_model_folder(target) as written:
-            write_weights(written / OWN_FILE, self._network.weights())
+            write_weights(written / OWN_FILE, self._model.weights())
             quant = self.config.quantization
             options = {
                 "quant": quant.quant_algo and quant.to_dict(),
@@ -107,7 +105,7 @@ class Encoder(SentenceMethods):
         """Run padded token ids, as a transformers model does."""
         head = None if self._head == "lm" else self._head
         width = {None: self.config.hidden_size, "answer": 2}.get(head, self.config.num_labels or 2)
-        return run_padded(self._network, head, width, input_ids, attention_mask, token_type_ids)
+        return run_padded(self._model, head, width, input_ids, attention_mask, token_type_ids)
 
     def embed(
         self,
@@ -201,7 +199,7 @@ class Encoder(SentenceMethods):
             self._refuse("tag", "ForTokenClassification")
         reader, items = Reader(self._metadata.tokenizer, self._max_length), checked_texts(texts)
         check_readable(items)
-        found = windowed.entities(self._network, reader, items, self.labels)
+        found = windowed.entities(self._model, reader, items, self.labels)
         results = list(with_progress(found, len(items), self.progress))
         return results[0] if isinstance(texts, str) else results
 
@@ -226,7 +224,7 @@ class Encoder(SentenceMethods):
 
         reader = Reader(self._metadata.tokenizer, self._max_length)
         pairs = list(zip(questions, contexts, strict=True))
-        found = windowed.answers(self._network, reader, pairs, max_answer_tokens)
+        found = windowed.answers(self._model, reader, pairs, max_answer_tokens)
         answers = list(with_progress(found, len(pairs), self.progress))
         reader.warn()
         return answers[0] if isinstance(question, str) and isinstance(context, str) else answers
@@ -234,7 +232,7 @@ class Encoder(SentenceMethods):
     def _embedding_reader(self, prompt: str, task: str | None = None) -> Reader:
         metadata, length = self._metadata, self._max_length
         if task and (own := metadata.text.lengths.get(task)):
-            length = min(own, self._network.max_length)
+            length = min(own, self._model.max_length)
         chat = metadata.embedding_chat()
         return Reader(metadata.tokenizer, length, prompt, self.progress, chat, task)
 
@@ -242,7 +240,7 @@ class Encoder(SentenceMethods):
         metadata = self._metadata
         chat = metadata.scoring_chat(has_pairs=not all(isinstance(item, str) for item in items))
         reader = Reader(metadata.tokenizer, self._max_length, prompt, self.progress, chat)
-        logits = ranking.text_logits(self._network, metadata, reader, items)
+        logits = ranking.text_logits(self._model, metadata, reader, items)
         reader.warn(stacklevel=4)
         return logits
 
@@ -258,6 +256,10 @@ class Encoder(SentenceMethods):
             self._refuse(task, "ForSequenceClassification")
 
     def _refuse(self, task: str, ending: str) -> NoReturn:
+        if self.config.architecture.endswith(ending) and not self._head:
+            raise ValueError(
+                f"{task} needs the model's head, which its checkpoint lacks: use the original"
+            )
         raise ValueError(
             f"{task} needs a model saved as Bert{ending} or the like, and this one is "
             f"{self.config.architecture}: choose one that is fine-tuned for the task"

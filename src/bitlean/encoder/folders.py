@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bitlean.convert.files import Checkpoint, CheckpointError, read_json, weight_files
+from bitlean.convert.files import Checkpoint, CheckpointError, blaming, read_json, weight_files
 from bitlean.convert.hub import (
     SIDE_FILES,
     WEIGHT_FILES,
@@ -17,30 +18,22 @@ from bitlean.convert.hub import (
     model_folder,
     transformer_folder,
 )
-from bitlean.encoder.config import BERTConfig
-from bitlean.encoder.layout import Entry, check_divides, head_of
+from bitlean.encoder.config import has_ranks, read_config
 from bitlean.encoder.quant_config import QuantConfig
+from bitlean.encoder.stored_names import rank_key, stored_name
+from bitlean.formats.schemes import check_version
+from bitlean.models.layout import Entry, entries_of, head_modules
+from bitlean.models.spec import Vocabulary
 from bitlean.nn.quantized_weight import QuantizedWeight
-from bitlean.ops.linear import FLOAT_DTYPES
+from bitlean.runtime.weights import MissingTensorError, find_tensor, from_transformers
 
 OWN_FILE = "encoder.safetensors"
 OPTIONS_KEY = "bitlean_encoder"  # in its config.json
-ACTIVATION_NAMES = {
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
-    **dict.fromkeys(["silu", "swish"], "silu"),
-    "relu": "relu",
-}
-_OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
+VERSION = 2
 
 
 def rank_file(rank: int) -> str:
     return f"rank{rank}.safetensors"
-
-
-def rank_key(config: BERTConfig, entry: Entry) -> str:
-    """TensorRT-LLM calls the body "bert" wherever there is a head, RoBERTa's too."""
-    return f"bert.{entry.name}" if head_of(config) and entry.module.role != "head" else entry.name
 
 
 @contextmanager
@@ -68,20 +61,32 @@ class ModelFolder:
             remedy = "merge its adapter first" if is_adapter else "give the folder of a model"
             raise FileNotFoundError(f"{self.path} has no config.json: {remedy}")
         self.values: dict[str, Any] = read_json(inner / "config.json")
-        self._has_ranks = "architecture" in self.values and "model_type" not in self.values
+        self._has_ranks = has_ranks(self.values)
+        with naming(inner / "config.json"), blaming(inner / "config.json"):
+            check_version(self.values.get(OPTIONS_KEY, {}).get("version", 1), VERSION)
         with naming(inner / "config.json"):
-            read = BERTConfig.from_dict if self._has_ranks else BERTConfig.from_hugging_face
-            self.config: BERTConfig = read(self.values)
-            _check_supported(self.config)
+            self.config, self.spec = read_config(self.values)
 
         self.is_own = (self.path / OWN_FILE).is_file()
         if self.is_own or not self._has_ranks:
             self._checkpoints = [Checkpoint(weight_files(inner, OWN_FILE))]
         else:
             with naming(self.path / "config.json"):
-                check_divides(self.config, self.config.mapping.tp_size)
+                self.spec.shard(self.config.mapping.tp_size)
             paths = [self.path / rank_file(rank) for rank in range(self.config.mapping.tp_size)]
             self._checkpoints = [Checkpoint([path]) for path in paths]
+        # Few callers need a language model's head, and many checkpoints come without.
+        if self.spec.head and self.spec.head.kind == "lm" and not self._has_head():
+            self.spec = replace(self.spec, head=None)
+
+    def _has_head(self) -> bool:
+        try:
+            for module in head_modules(self.spec):
+                for entry in module.entries():
+                    self.tensor(entry)
+        except MissingTensorError:
+            return False
+        return True
 
     def saved_options(self) -> tuple[str | QuantConfig | None, int | None]:
         """The `quant` and `max_length` with which a folder of ours was saved."""
@@ -97,55 +102,35 @@ class ModelFolder:
         tensors = self._checkpoints[0].tensors.values() if self.is_own else ()
         return next((t.scheme for t in tensors if isinstance(t, QuantizedWeight)), None)
 
-    def tensor(self, entry: Entry) -> Tensor:
-        """Return the whole of it. It may be mapped from its file, and in ours be quantized."""
-        first = self._checkpoints[0]
+    def tensor(self, entry: Entry) -> Tensor | None:
+        """Return the whole of it, or None if it is the table of words again.
+
+        It may be mapped from its file, and in a folder of ours be quantized.
+        """
+        last = self.spec.head.steps[-1] if self.spec.head else None
+        if not (
+            isinstance(last, Vocabulary) and last.is_tied and entry.name == f"{last.name}.weight"
+        ):
+            return self._read(entry)
+        # As in transformers, one that the checkpoint has holds, whatever the config says.
+        try:
+            own = self._read(entry)
+        except MissingTensorError:
+            return None
+        words = self._read(entries_of(self.spec)[0])
+        return None if own.dtype == words.dtype and own.equal(words) else own
+
+    def _read(self, entry: Entry) -> Tensor:
+        first, ranks = self._checkpoints[0], len(self._checkpoints)
         if self.is_own:
-            return self._find(first, [entry.name], entry.shape)
-        if self._has_ranks:
-            key, shape = rank_key(self.config, entry), entry.shard_shape(len(self._checkpoints))
-            return entry.join([self._find(shard, [key], shape) for shard in self._checkpoints])
-
-        module, pieces = entry.module, []
-        kinds = [entry.kind] + [_OLD_NORM_NAMES[entry.kind]] * (module.role == "norm")
-        shape = (entry.shape[0] // len(module.theirs), *entry.shape[1:])
-        for name in module.theirs:
-            keys = [f"{body}{name}.{kind}" for body in ("", "bert.", "roberta.") for kind in kinds]
-            piece = self._find(first, keys, shape)
-            pieces.append(piece.dequantize() if isinstance(piece, QuantizedWeight) else piece)
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-
-    def _find(self, checkpoint: Checkpoint, keys: list[str], shape: tuple[int, ...]) -> Tensor:
-        key = next((key for key in keys if key in checkpoint.tensors), None)
-        if key is None:
-            file = next(iter(checkpoint.files.values()), self.path)
-            problem = f"{file} lacks {keys[0]}, which {self.config.architecture} needs"
-        elif (tensor := checkpoint.tensors[key]).shape != shape or tensor.dtype not in FLOAT_DTYPES:
-            problem = (
-                f"{checkpoint.files[key]} has {key} as {tuple(tensor.shape)} of {tensor.dtype}, "
-                f"where config.json calls for {shape} floats"
-            )
-        else:
-            return tensor
-        raise CheckpointError(f"{problem}: fetch or export the model again")
-
-
-def _check_supported(config: BERTConfig) -> None:
-    unsupported = {
-        "num_key_value_heads": config.num_key_value_heads != config.num_attention_heads,
-        "qk_layernorm": config.qk_layernorm,
-        "use_parallel_embedding": config.use_parallel_embedding,
-        "mapping": config.mapping.world_size != config.mapping.tp_size,
-        "hidden_act": config.hidden_act not in ACTIVATION_NAMES,
-    }
-    for name, is_unsupported in unsupported.items():
-        if is_unsupported:
-            raise NotImplementedError(
-                f"Encoder does not support {name}={getattr(config, name)!r}: run this model with "
-                "transformers"
-            )
-    if (
-        config.is_roberta
-        and not 0 <= (config.pad_token_id or 0) < (config.max_position_embeddings or 0) - 2
-    ):
-        raise ValueError(f"its pad_token_id, {config.pad_token_id}, leaves no positions")
+            return find_tensor(first, [stored_name(entry.name)], entry.shape)
+        if not self._has_ranks:
+            return from_transformers(first, self.spec, entry)
+        shape = tuple(
+            n // ranks if axis == entry.split else n for axis, n in enumerate(entry.shape)
+        )
+        shards = [find_tensor(c, [rank_key(self.spec, entry)], shape) for c in self._checkpoints]
+        if entry.split is None or ranks == 1:
+            return shards[0]
+        pieces = zip(*(shard.chunk(len(entry.module.pieces)) for shard in shards), strict=True)
+        return torch.cat([torch.cat(piece, entry.split) for piece in pieces])

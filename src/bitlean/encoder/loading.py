@@ -1,22 +1,26 @@
-"""From the arguments of `Encoder.from_pretrained` to a network, and what goes with it."""
+"""From the arguments of `Encoder.from_pretrained` to a model, and what goes with it."""
 
 import os
 import warnings
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from bitlean.backends.gpu import checked_device, wants_triton
+from bitlean.backends.threads import safe_from_fork
+from bitlean.backends.transformer import Weights
 from bitlean.convert.hub import HubOptions
-from bitlean.encoder.config import BERTConfig
+from bitlean.encoder.config import DTYPES, BERTConfig
 from bitlean.encoder.folders import ModelFolder
-from bitlean.encoder.layout import check_divides, head_of
-from bitlean.encoder.mapping import Mapping
+from bitlean.encoder.mapping import Mapping, check_mapping
 from bitlean.encoder.metadata import Metadata
-from bitlean.encoder.network import Network
 from bitlean.encoder.quant_config import QuantConfig
-from bitlean.encoder.ranks import Ranks, check_mapping
-from bitlean.encoder.weights import Quantization, read_weights
+from bitlean.encoder.weights import Quantization
+from bitlean.runtime.model import Model, Options
+from bitlean.runtime.ranks import Ranks, local_rank
+from bitlean.runtime.weights import read_weights
 
 
 class _Unspoken(str):
@@ -30,7 +34,7 @@ _LEAST_LENGTH = 8
 class Loaded(NamedTuple):
     config: BERTConfig
     scheme: str | None
-    network: Network
+    model: Model
     head: str | None
     metadata: Metadata
     max_length: int
@@ -47,17 +51,17 @@ def load(
     token_budget: int,
 ) -> Loaded:
     quantization = Quantization.of(quant)
-    mapping, device = mapping or Mapping(), checked_device(device)
+    check_mapping(mapping := mapping or Mapping())
+    device = checked_device(device, local_rank() if mapping.world_size > 1 else None)
     allowed = [torch.float32] + [torch.float16, torch.bfloat16] * (
         device.type != "cpu" or wants_triton(device)
     )
     if dtype not in (None, *allowed):
         raise ValueError(f"on {device}, dtype must be None or one of {allowed}, not {dtype!r}")
-    check_mapping(mapping)
     for name, value in (("token_budget", token_budget), ("max_length", max_length or 1)):
         if type(value) is not int or value < 1:
             raise ValueError(f"{name} must be a whole number from 1 on, not {value!r}")
-    folder = ModelFolder(name_or_folder, hub)
+    folder = safe_from_fork(partial(ModelFolder, name_or_folder, hub))
     saved_length = None
     if folder.is_own:
         saved, saved_length = folder.saved_options()
@@ -70,27 +74,34 @@ def load(
             )
         if agrees:
             quant, quantization = saved, Quantization(scheme)
-    check_divides(folder.config, mapping.tp_size)
+    config, spec = folder.config, folder.spec
+    spec.shard(mapping.tp_size)  # which refuses a size that does not fit
+    quantization.check(spec)
 
-    config = folder.config
-    ranks = Ranks(mapping, device) if mapping.world_size > 1 else None
-    with torch.inference_mode(False), torch.device("cpu"):
-        body, head = read_weights(
-            folder, quantization, ranks.mapping.rank if ranks else 0, mapping.tp_size
-        )
-        config.mapping = ranks.mapping if ranks else mapping
-        config.quantization = quant if isinstance(quant, QuantConfig) else QuantConfig()
-        network = Network(config, body, head, device, dtype, ranks, token_budget)
-    kind = getattr(network, "head", None) or head_of(config)
-    metadata = Metadata(folder, network.engine, kind)
+    ranks = Ranks(mapping.world_size, mapping.rank, device) if mapping.world_size > 1 else None
+    config.mapping = mapping = replace(mapping, rank=ranks.own) if ranks else mapping
+    config.quantization = quant if isinstance(quant, QuantConfig) else QuantConfig()
+    # What a quantized folder has in float was left so on purpose.
+    scheme_of = partial((Quantization(None) if folder.own_scheme else quantization).scheme_of, spec)
+
+    def read() -> tuple[Weights, dict[str, torch.Tensor]]:
+        with torch.inference_mode(False), torch.device("cpu"):
+            return read_weights(
+                spec, folder.tensor, scheme_of, quantization.block, mapping.rank, mapping.tp_size
+            )
+
+    dtype = dtype or (torch.float32 if device.type == "cpu" else DTYPES[config.dtype])
+    options = Options(quantization.scheme, device, dtype, token_budget)
+    model = Model(spec, *safe_from_fork(read), options, ranks)
+    metadata = Metadata(folder, kind := model.head)
     if max_length is None:
         wanted = metadata.saved_length(saved_length) if saved_length else metadata.max_length
         if 0 < wanted < _LEAST_LENGTH:
             message = f"{folder.path} asks for {wanted} tokens, and {_LEAST_LENGTH} are read"
             warnings.warn(message, stacklevel=3)
-        max_length = min(max(wanted or network.max_length, _LEAST_LENGTH), network.max_length)
-    elif not _LEAST_LENGTH <= max_length <= network.max_length:
+        max_length = min(max(wanted or model.max_length, _LEAST_LENGTH), model.max_length)
+    elif not _LEAST_LENGTH <= max_length <= model.max_length:
         raise ValueError(
-            f"for this model, max_length must be from {_LEAST_LENGTH} to {network.max_length}"
+            f"for this model, max_length must be from {_LEAST_LENGTH} to {model.max_length}"
         )
-    return Loaded(config, quantization.scheme, network, kind, metadata, max_length)
+    return Loaded(config, quantization.scheme, model, kind, metadata, max_length)

@@ -67,3 +67,16 @@ class Mapping(DictFields):
     @property
     def pp_rank(self) -> int:
         return self.rank // (self.tp_size * self.cp_size)
+
+
+def check_mapping(mapping: Mapping) -> None:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"mapping must be a Mapping, not {mapping!r}")
+    if (
+        mapping.attn_tp_size != mapping.world_size
+        or mapping.tp_size != mapping.world_size
+        or mapping.enable_attention_dp
+    ):
+        raise NotImplementedError(
+            "Encoder has tensor parallelism alone: use Mapping(world_size=n, tp_size=n)"
+        )

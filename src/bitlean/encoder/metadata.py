@@ -5,11 +5,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from bitlean.backends.encoder import Engine
 from bitlean.convert.hub import side_files, transformer_folder
 from bitlean.encoder import scores
 from bitlean.encoder.chat_template import QWEN3_RERANKER, ChatTemplate
-from bitlean.encoder.folders import OPTIONS_KEY, ModelFolder, naming
+from bitlean.encoder.folders import OPTIONS_KEY, VERSION, ModelFolder, naming
 from bitlean.encoder.sentence_transformers import SCORES, VECTOR, SentenceRecipe
 from bitlean.encoder.text_settings import TextSettings
 from bitlean.encoder.tokenizer import Tokenizer
@@ -19,7 +18,7 @@ _KEPT_FILES = ("modules.json", "*_config.json", "config_*.json", "*/config.json"
 
 
 class Metadata:
-    def __init__(self, folder: ModelFolder, engine: Engine, head: str | None) -> None:
+    def __init__(self, folder: ModelFolder, head: str | None) -> None:
         self._path, self._values = folder.path, folder.values
         self._inner = transformer_folder(folder.path).relative_to(folder.path)
         values, config = folder.values, folder.config
@@ -33,7 +32,7 @@ class Metadata:
         pooling = "lasttoken" if self.is_causal and values.get("is_causal", True) else "mean"
         count = config.num_labels or 2
         widths = {VECTOR: config.hidden_size} | ({SCORES: count} if head == "sequence" else {})
-        self.recipe = recipe = SentenceRecipe(folder.path, widths, pooling, engine)
+        self.recipe = recipe = SentenceRecipe(folder.path, widths, pooling)
         if recipe.is_pooled and self.text.task in ("fill-mask", "text-generation"):
             recipe.refused.append(f"Pooling of transformer_task={self.text.task!r}")
         count = recipe.widths.get(SCORES, 1 if self.is_causal else count)
@@ -133,7 +132,7 @@ class Metadata:
         values = {
             name: value for name, value in self._values.items() if name != "quantization_config"
         }
-        values[OPTIONS_KEY] = options | {"strict": is_strict}
+        values[OPTIONS_KEY] = options | {"version": VERSION, "strict": is_strict}
         files = self._files | {Path("config.json"): json.dumps(values, indent=2).encode()}
         if self.text.template:
             files[self._inner / "chat_template.jinja"] = self.text.template.encode()

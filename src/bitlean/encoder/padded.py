@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.encoder.network import Network, Numbers
-from bitlean.encoder.tokenizer import Sequence
+from bitlean.runtime.batching import Numbers, Sequence, positions_of
+from bitlean.runtime.model import Model
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,22 @@ def _as_numbers(name: str, given: Any, like: Numbers | None = None) -> Numbers:
 
 
 def run_padded(
-    network: Network, head: str | None, width: int, input_ids: Any, mask: Any, types: Any
+    model: Model, head: str | None, width: int, input_ids: Any, mask: Any, types: Any
 ) -> Output:
     ids = _as_numbers("input_ids", input_ids)
     mask = np.ones_like(ids) if mask is None else _as_numbers("attention_mask", mask, ids)
     types = np.zeros_like(ids) if types is None else _as_numbers("token_type_ids", types, ids)
     count, length = ids.shape
-    positions = network.positions_of(ids.flatten(), np.arange(count + 1) * length).reshape(
+    positions = positions_of(model.spec, ids.flatten(), np.arange(count + 1) * length).reshape(
         ids.shape
     )
     is_token = mask == 1
+    has_gaps = (np.diff(mask, prepend=0) == 1).sum(axis=1).max(initial=0) > 1
+    if has_gaps and (model.spec.relative or any(b.window is not None for b in model.spec.blocks)):
+        raise ValueError(
+            "this model's attention depends on distances, which padding between tokens would "
+            "change: pad only at the ends"
+        )
     rows = np.flatnonzero(is_token.any(axis=1))
     sequences = (
         Sequence(*(a[row][is_token[row]].tolist() for a in (ids, types, positions))) for row in rows
@@ -60,11 +66,11 @@ def run_padded(
 
     if head == "sequence":
         values = np.zeros((count, width), np.float32)
-        for row, logits in zip(rows, network.sequence_logits(sequences), strict=True):
+        for row, logits in zip(rows, model.sequence_logits(sequences), strict=True):
             values[row] = logits
     else:
         values = np.zeros((count, length, width), np.float32)
-        for row, outputs in zip(rows, network.token_outputs(sequences), strict=True):
+        for row, outputs in zip(rows, model.token_outputs(sequences), strict=True):
             values[row, is_token[row]] = outputs
     result = torch.from_numpy(values).to(
         input_ids.device if isinstance(input_ids, Tensor) else "cpu"

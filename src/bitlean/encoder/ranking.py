@@ -6,13 +6,13 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bitlean.backends.encoder import Floats
+from bitlean.backends.transformer import Floats
 from bitlean.encoder.metadata import Metadata
-from bitlean.encoder.network import Network
 from bitlean.encoder.scores import Function, softmax
 from bitlean.encoder.sentence_transformers import SCORES, VECTOR, run_steps
 from bitlean.encoder.texts import Reader
-from bitlean.encoder.tokenizer import Sequence
+from bitlean.runtime.batching import Sequence
+from bitlean.runtime.model import Model
 
 _YES = {
     *("1", "true", "t", "yes", "y", "positive", "pos", "good", "correct"),
@@ -34,7 +34,7 @@ class Ranked(TypedDict):
     score: float
 
 
-def text_logits(network: Network, metadata: Metadata, reader: Reader, items: list[Any]) -> Floats:
+def text_logits(model: Model, metadata: Metadata, reader: Reader, items: list[Any]) -> Floats:
     """From a classifier's head, a language model's "yes" and "no", or a cross-encoder's modules."""
     recipe = metadata.recipe
     if not items:
@@ -43,11 +43,11 @@ def text_logits(network: Network, metadata: Metadata, reader: Reader, items: lis
     parts: Iterable[Floats]
     if steps and steps[0].input == VECTOR:
         unpooled = 0 if recipe.pools_prompt else reader.prompt_length()
-        parts = (network.run(b, recipe.poolings, unpooled) for b in network.batches(sequences))
+        parts = (model.run(b, recipe.poolings, unpooled) for b in model.batches(sequences))
     elif recipe.answer_tokens or metadata.is_causal:
-        parts = _answer_margins(network, sequences, recipe.answer_tokens or _yes_and_no(reader))
+        parts = _answer_margins(model, sequences, recipe.answer_tokens or _yes_and_no(reader))
     else:
-        parts = [np.array(list(network.sequence_logits(sequences)))]
+        parts = [np.array(list(model.sequence_logits(sequences)))]
     return np.concatenate([run_steps(steps, rows) for rows in parts])
 
 
@@ -59,10 +59,10 @@ def _yes_and_no(reader: Reader) -> list[int]:
 
 
 def _answer_margins(
-    network: Any, sequences: Iterable[Sequence], tokens: list[int]
+    model: Any, sequences: Iterable[Sequence], tokens: list[int]
 ) -> Iterator[Floats]:
-    for batch in network.batches(sequences):
-        logits = network.logits(network.run(batch, ("lasttoken",)), tokens)
+    for batch in model.batches(sequences):
+        logits = model.logits(model.run(batch, ("lasttoken",)), tokens)
         yield logits[:, :1] - logits[:, 1:].sum(axis=1, keepdims=True)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitlean.backends.encoder import Floats
+from bitlean.backends.transformer import Floats
 
 Function = Callable[[Floats], Floats]
 

@@ -1,16 +1,18 @@
 """The modules that follow a sentence-transformers folder's Transformer, to a vector or a score."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from bitlean.backends.encoder import POOLINGS, Engine, Floats
+from bitlean.backends.choice import DenseLayer
+from bitlean.backends.transformer import POOLINGS, Floats
 from bitlean.convert.files import Checkpoint, optional_json, read_json, weight_files
 from bitlean.encoder.folders import naming
 from bitlean.encoder.scores import Function, identity, named_function, normalized
+from bitlean.runtime.head import layer_norm
 
 # The names by which modules hand their results on.
 VECTOR, SCORES, _TOKENS = "sentence_embedding", "scores", "token_embeddings"
@@ -47,17 +49,6 @@ class _Dense:
         return result + self.residual(rows) if self.residual else result
 
 
-@dataclass(frozen=True)
-class _LayerNorm:
-    weight: Floats
-    bias: Floats
-
-    def __call__(self, rows: Floats) -> Floats:
-        centered = rows - rows.mean(axis=1, keepdims=True, dtype=np.float64)
-        deviations = np.sqrt(np.square(centered).mean(axis=1, keepdims=True) + 1e-5)
-        return np.asarray(centered / deviations * self.weight + self.bias, np.float32)
-
-
 def run_steps(steps: list[Step], rows: Floats) -> Floats:
     for step in steps:
         rows = step.function(rows)
@@ -67,7 +58,7 @@ def run_steps(steps: list[Step], rows: Floats) -> Floats:
 class SentenceRecipe:
     """`widths` are those of what the model itself gives: a vector, and a classifier's scores."""
 
-    def __init__(self, folder: Path, widths: dict[str, int], pooling: str, engine: Engine) -> None:
+    def __init__(self, folder: Path, widths: dict[str, int], pooling: str) -> None:
         self.widths = widths
         self.poolings: tuple[str, ...] = (pooling,)
         self.pools_prompt = True
@@ -92,9 +83,9 @@ class SentenceRecipe:
         if self.has_modules:
             with naming(path):
                 for module in read_json(path, list):
-                    self._add(module["type"], folder, module["path"], engine)
+                    self._add(module["type"], folder, module["path"])
 
-    def _add(self, class_path: str, folder: Path, name: str, engine: Engine) -> None:
+    def _add(self, class_path: str, folder: Path, name: str) -> None:
         if Path(name).name != name or name == "..":
             raise ValueError(f"the module path {name!r} is not a plain subfolder")
         kind, path = class_path.rpartition(".")[2], folder / name / "config.json"
@@ -111,10 +102,10 @@ class SentenceRecipe:
                 elif kind == "LogitScore":
                     self._add_logit_score(read_json(path))
                 elif kind == "Normalize":
-                    self._add_step(kind, optional_json(path) if name else {}, {}, engine)
+                    self._add_step(kind, optional_json(path) if name else {}, {})
                 elif kind in ("Dense", "LayerNorm"):
                     tensors = Checkpoint(weight_files(path.parent)).tensors
-                    self._add_step(kind, read_json(path), tensors, engine)
+                    self._add_step(kind, read_json(path), tensors)
                 else:
                     self.unsupported = f"its modules.json has a {kind} module, which bitlean lacks"
         except (FileNotFoundError, NotImplementedError) as error:
@@ -147,9 +138,7 @@ class SentenceRecipe:
         self.answer_tokens = [int(token) for token in tokens if token is not None]
         self.widths[SCORES] = 1
 
-    def _add_step(
-        self, kind: str, config: dict[str, Any], tensors: dict[str, Tensor], engine: Engine
-    ) -> None:
+    def _add_step(self, kind: str, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         input = config.get("module_input_name") or VECTOR
         output = config.get("module_output_name") or input
         if self.splade:
@@ -165,11 +154,11 @@ class SentenceRecipe:
             return  # it changes nothing that is read later
         function, width = normalized, self.widths[input]
         if kind == "Dense":
-            function, width = _dense(config, tensors, width, engine), int(config["out_features"])
+            function, width = _dense(config, tensors, width), int(config["out_features"])
         elif kind == "LayerNorm":
             _check_shapes(tensors, {"norm.weight": (width,), "norm.bias": (width,)})
             parts = (tensors[f"norm.{name}"].float().numpy().copy() for name in ("weight", "bias"))
-            function = _LayerNorm(*parts)
+            function = partial(layer_norm, *parts, 1e-5)
         self.steps.append(Step(input, output, function))
         self.widths[output] = width
 
@@ -195,9 +184,7 @@ class SentenceRecipe:
         return self.prompts[name]
 
 
-def _dense(
-    config: dict[str, Any], tensors: dict[str, Tensor], width: int, engine: Engine
-) -> Function:
+def _dense(config: dict[str, Any], tensors: dict[str, Tensor], width: int) -> Function:
     shape = (int(config["out_features"]), width)
     wanted: dict[str, tuple[int, ...]] = {"linear.weight": shape}
     if config.get("bias", True):
@@ -207,8 +194,8 @@ def _dense(
         wanted["residual.weight"] = shape
     _check_shapes(tensors, wanted)
     if "residual.weight" in tensors:
-        residual = engine.float_layer(tensors["residual.weight"], None)
-    linear = engine.float_layer(tensors["linear.weight"], tensors.get("linear.bias"))
+        residual = DenseLayer(tensors["residual.weight"], None)
+    linear = DenseLayer(tensors["linear.weight"], tensors.get("linear.bias"))
     activate = named_function(config.get("activation_function") or "torch.nn.Tanh")
     return _Dense(linear, activate, residual)
 

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bitlean.backends.encoder import Floats
+from bitlean.backends.transformer import Floats
 from bitlean.encoder.scores import softmax
 
 _BEGINNINGS, _ENDINGS = "BSU", "ELSU"

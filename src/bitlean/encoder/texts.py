@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from bitlean.encoder.chat_template import ChatTemplate, Item
 from bitlean.encoder.long_texts import MAX_CHARACTERS
-from bitlean.encoder.tokenizer import Sequence, Tokenizer
+from bitlean.encoder.tokenizer import Tokenizer
+from bitlean.runtime.batching import Sequence
 
 Value = TypeVar("Value")
 

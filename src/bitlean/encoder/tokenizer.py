@@ -17,6 +17,7 @@ from bitlean.convert.files import CheckpointError, optional_json
 from bitlean.convert.hub import transformer_folder
 from bitlean.encoder import long_texts, tokenizer_json
 from bitlean.encoder.tokenizer_json import Obstacle, Settings
+from bitlean.runtime.batching import Sequence
 
 Text = TypeVar("Text", str, list[int])
 
@@ -24,12 +25,6 @@ _SOURCES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _TYPED_BY_DEFAULT = ("bert", "roberta", "xlm-roberta", "camembert", "nomic_bert")
 _MARKS = [2**31, 2**31 + 1]  # stand for the two texts in a template
 _HALF_A_PAIR = "a text has half of a surrogate pair: decode its bytes with the right encoding"
-
-
-class Sequence(NamedTuple):
-    ids: list[int]
-    types: list[int]
-    positions: list[int] | None = None  # if not the usual
 
 
 class _Piece(NamedTuple):

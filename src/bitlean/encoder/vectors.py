@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bitlean.backends.encoder import Floats
-from bitlean.encoder.network import Network
+from bitlean.backends.transformer import Floats
 from bitlean.encoder.scores import normalized
 from bitlean.encoder.sentence_transformers import VECTOR, SentenceRecipe, Splade, run_steps
 from bitlean.encoder.texts import Reader
-from bitlean.encoder.tokenizer import Sequence
+from bitlean.runtime.batching import Sequence
+from bitlean.runtime.model import Model
 
 _LOGIT_ROWS = 256  # tokens whose logits are held at once: 31 MB for BERT's vocabulary
 
@@ -22,8 +22,8 @@ class SparseVector(TypedDict):
 
 
 class Embedder:
-    def __init__(self, network: Network, recipe: SentenceRecipe) -> None:
-        self._network, self._recipe = network, recipe
+    def __init__(self, model: Model, recipe: SentenceRecipe) -> None:
+        self._model, self._recipe = model, recipe
         self.width = recipe.widths[VECTOR]
         steps = recipe.steps_to(VECTOR)
         self.normalizes = bool(steps) and steps[-1].function is normalized
@@ -50,8 +50,8 @@ class Embedder:
         steps = self._steps[unit_before_cut]
         vectors, done = np.empty((len(texts), width), np.float32), 0
         for group in _groups(reader.sequences(texts), batch_size):
-            for batch in self._network.batches(group):
-                rows = self._network.run(batch, recipe.poolings, unpooled)
+            for batch in self._model.batches(group):
+                rows = self._model.run(batch, recipe.poolings, unpooled)
                 rows = run_steps(steps, rows)[:, :width]
                 vectors[done : done + len(rows)] = normalized(rows) if unit_after_cut else rows
                 done += len(rows)
@@ -63,8 +63,8 @@ class Embedder:
         if recipe.unsupported:
             raise NotImplementedError(f"this model cannot embed here: {recipe.unsupported}")
         splade = recipe.splade or Splade()
-        for batch in self._network.batches(reader.sequences(texts)):
-            for weights in self._pooled(self._network.run(batch), batch.starts.tolist(), splade):
+        for batch in self._model.batches(reader.sequences(texts)):
+            for weights in self._pooled(self._model.run(batch), batch.starts.tolist(), splade):
                 indices = np.flatnonzero(weights)
                 if 0 < recipe.most_active < len(indices):
                     order = np.argsort(-weights[indices], kind="stable")
@@ -81,7 +81,7 @@ class Embedder:
                 stop = min(piece + _LOGIT_ROWS, end)
                 if stop > first + len(logits):
                     last = max(s for s in (stop, *starts) if s <= piece + _LOGIT_ROWS)
-                    first, logits = piece, self._network.logits(states[piece:last])
+                    first, logits = piece, self._model.logits(states[piece:last])
                 rows = logits[piece - first : stop - first]
                 if splade.sums:
                     pooled = pooled + _saturated(rows, splade).sum(axis=0)

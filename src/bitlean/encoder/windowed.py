@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from itertools import islice
 
 from bitlean.encoder import spans
-from bitlean.encoder.network import Network
 from bitlean.encoder.texts import Reader, chunks
 from bitlean.encoder.tokenizer import windows
+from bitlean.runtime.model import Model
 
 
 def entities(
-    network: Network, reader: Reader, texts: list[str], labels: list[str]
+    model: Model, reader: Reader, texts: list[str], labels: list[str]
 ) -> Iterator[list[spans.Entity]]:
     tokenizer = reader.tokenizer
     size, first = reader.max_length - tokenizer.special_count(1), tokenizer.place_of_last([])
     for chunk in chunks(texts):
         encodings = tokenizer.split_with_offsets(chunk)
         plans = [(encoding.ids, windows(len(encoding), size)) for encoding in encodings]
-        outputs = network.token_outputs(
+        outputs = model.token_outputs(
             tokenizer.join(ids[w.start : w.stop]) for ids, plan in plans for w in plan
         )
         for text, encoding, (_, plan) in zip(chunk, encodings, plans, strict=True):
@@ -26,7 +26,7 @@ def entities(
 
 
 def answers(
-    network: Network, reader: Reader, pairs: list[tuple[str, str]], max_tokens: int
+    model: Model, reader: Reader, pairs: list[tuple[str, str]], max_tokens: int
 ) -> Iterator[spans.Answer]:
     tokenizer = reader.tokenizer
     room = reader.max_length - tokenizer.special_count(2)
@@ -38,7 +38,7 @@ def answers(
             kept = tokenizer.cut(asked, max(room // 2, room - len(encoding)))
             reader.has_cut |= len(kept) < len(asked)
             plans.append((kept, encoding.ids, windows(len(encoding), room - len(kept))))
-        outputs = network.token_outputs(
+        outputs = model.token_outputs(
             tokenizer.join(kept, ids[w.start : w.stop]) for kept, ids, plan in plans for w in plan
         )
         for (_, context), encoding, (kept, _, plan) in zip(chunk, encodings, plans, strict=True):

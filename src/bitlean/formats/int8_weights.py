@@ -48,7 +48,7 @@ class Int8Format(WeightFormat):
     def fill_codes(self, parts: Parts, weight: Tensor) -> None:
         for tile in tiles_of(self.rows, self.columns):
             values = self.as_stored(parts, weight[tile])
-            codes, scales = int8_codes.encode(values, self.run_norm or math.inf)
+            codes, scales = int8_codes.quantize(values, self.run_norm or math.inf)
             parts["codes"].view(self.rows, -1)[tile] = codes
             parts["scales"][tile] = scales.flatten()
 

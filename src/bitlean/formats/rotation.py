@@ -6,10 +6,21 @@ import torch
 from torch import Tensor
 
 ROTATION_SIZES = (1, 32, 64, 128)  # 1 is no rotation
+_SIGNS = [(-1) ** (place & place >> 1).bit_count() for place in range(128)]
 
 
 def rotation_for(padded_columns: int) -> int:
     return math.gcd(padded_columns, ROTATION_SIZES[-1])
+
+
+def with_signs(values: Tensor) -> Tensor:
+    """Negate columns as the Rudin-Shapiro sequence says, anew in each 128. It is its own inverse.
+
+    A rotation then spreads a block's mean evenly, where alone it would pile it into one element.
+    """
+    return (
+        values * values.new_tensor(_SIGNS).repeat(-(-values.shape[-1] // 128))[: values.shape[-1]]
+    )
 
 
 def rotate(values: Tensor, size: int) -> Tensor:

@@ -10,7 +10,8 @@ from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.weight_format import WeightFormat
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of files, and of a weight without signs
+_WITH_SIGNS = 2
 SCHEMES: dict[str, type[WeightFormat]] = {
     "int8": Int8Format,
     "int8-weight": Int8Format,
@@ -30,12 +31,12 @@ def check_scheme(scheme: Any) -> None:
         raise ValueError(f"there is no scheme {scheme!r}: choose one of {', '.join(SCHEMES)}")
 
 
-def check_version(version: Any) -> None:
+def check_version(version: Any, newest: int = FORMAT_VERSION) -> None:
     if type(version) is not int or version < 1:
         raise ValueError(f"its format version is {version!r}")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise NewerFormatError(
-            f"it has format version {version}, and this bitlean reads up to {FORMAT_VERSION}: "
+            f"it has format version {version}, and this bitlean reads up to {newest}: "
             "upgrade bitlean"
         )
 
@@ -46,15 +47,19 @@ def format_for(scheme: str, rows: int, columns: int) -> WeightFormat:
 
 
 def to_record(format: WeightFormat) -> dict[str, Any]:
-    record = {"version": FORMAT_VERSION, **asdict(format), "padding": format.padding}
+    record = {"version": _WITH_SIGNS, **asdict(format), "padding": format.padding}
+    if not format.signs:  # earlier releases can then read it
+        record["version"] = FORMAT_VERSION
+        del record["signs"]
     return record | {"rotation": format.rotation if format.rotation > 1 else None}
 
 
 def from_record(record: dict[str, Any]) -> WeightFormat:
-    check_version(record.get("version"))
+    check_version(record.get("version"), _WITH_SIGNS)
     check_scheme(record.get("scheme"))
     kind = SCHEMES[record["scheme"]]
     values = {field.name: record.get(field.name) for field in fields(kind)}
+    values["signs"] = record.get("signs", False)
     if values["rotation"] is None:
         values["rotation"] = 1
     for field in fields(kind):

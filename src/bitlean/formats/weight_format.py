@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from bitlean.formats.int8_codes import GROUP
-from bitlean.formats.rotation import ROTATION_SIZES, rotate
+from bitlean.formats.rotation import ROTATION_SIZES, rotate, with_signs
 
 Parts = dict[str, Tensor]
 PartSizes = dict[str, tuple[torch.dtype, int]]
@@ -36,6 +36,7 @@ class WeightFormat(ABC):
     columns: int
     rotation: int = 1
     float_count: int = 0
+    signs: bool = field(default=False, kw_only=True)  # which precede the rotation
 
     def __post_init__(self) -> None:
         if not (0 < self.rows <= MAX_SIDE and 0 < self.columns <= MAX_SIDE):
@@ -45,6 +46,8 @@ class WeightFormat(ABC):
             )
         if self.rotation not in ROTATION_SIZES or (self.columns + self.padding) % self.rotation:
             raise ValueError(f"a rotation of {self.rotation} does not fit {self.columns} columns")
+        if self.signs and self.rotation == 1:
+            raise ValueError("it has signs, and no rotation")
         if not 0 <= self.float_count <= min(_MAX_FLOAT_COLUMNS, self.columns):
             raise ValueError(f"it cannot have {self.float_count} float columns")
 
@@ -88,7 +91,7 @@ class WeightFormat(ABC):
         parts["float_columns"][:] = columns
         parts["float_values"][:] = weight.index_select(1, columns).T.flatten()
 
-    def encode(self, weight: Tensor) -> Parts:
+    def quantize(self, weight: Tensor) -> Parts:
         """Quantize a matrix of any float dtype and strides."""
         parts = self.empty_parts(weight.device)
         if self.float_count:
@@ -102,14 +105,19 @@ class WeightFormat(ABC):
         floats[:, : self.columns] = rows
         if self.float_count:
             floats.index_fill_(1, parts["float_columns"].long(), 0.0)
-        return rotate(floats, self.rotation)
+        return rotate(with_signs(floats) if self.signs else floats, self.rotation)
+
+    def from_stored(self, rows: Tensor) -> Tensor:
+        """Undo that, but for the float columns."""
+        rows = rotate(rows, self.rotation)[:, : self.columns]
+        return with_signs(rows) if self.signs else rows
 
     def float_values(self, parts: Parts, rows: Tensor) -> Tensor:
         return parts["float_values"].view(-1, self.rows).T[rows]
 
     def decode(self, parts: Parts, rows: Tensor) -> Tensor:
         """Return the rows with these numbers, in float32."""
-        values = rotate(self.decode_stored(parts, rows), self.rotation)[:, : self.columns]
+        values = self.from_stored(self.decode_stored(parts, rows))
         if self.float_count:
             columns = parts["float_columns"].long()
             values = values.index_copy(1, columns, self.float_values(parts, rows))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from bitlean.backends.matrix import Matrix
 from bitlean.formats.schemes import from_text, to_text
 from bitlean.formats.weight_format import WeightFormat
-from bitlean.ops.linear import encode, is_finite
+from bitlean.ops.linear import is_finite, quantize
 from bitlean.ops.linear_shortcut import Shortcut, make_shortcut
 
 Handler = Callable[..., Any]
@@ -67,7 +67,7 @@ class QuantizedWeight(Tensor):
         if not is_finite(floats):
             raise ValueError("a weight with NaN or infinity cannot be quantized: mend it first")
         with torch.inference_mode(False):
-            matrix = encode(format, floats)
+            matrix = quantize(format, floats)
             return cls(matrix, weight.dtype, transposed, sampled_error(matrix, floats))
 
     def like(self, matrix: Matrix | None = None, dtype: torch.dtype | None = None) -> Self:

@@ -1,48 +1,19 @@
 """Quantizing a matrix, and multiplying by it, unseen by autograd and tracers."""
 
-from functools import cache
-from typing import Protocol
-
 import torch
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor, is_gradtrackingtensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from bitlean.backends import gpu
-from bitlean.backends.cpu.library import DTYPES, Library, kernels_in_use
-from bitlean.backends.cpu.linear import NativeLinear, has_kernel
+from bitlean.backends.choice import linear_backend
+from bitlean.backends.cpu.abi import DTYPES
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
-from bitlean.backends.reference import linear as reference
 from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.weight_format import Parts, WeightFormat
+from bitlean.formats.weight_format import WeightFormat
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])
-
-
-class _Backend(Protocol):
-    def encode(self, format: WeightFormat, weight: Tensor) -> Parts: ...
-    def encode_for_step(self, format: WeightFormat, weight: Tensor) -> Parts: ...
-    def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
-    def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
-    def rounded_linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor: ...
-    def rounded_backward(self, input: Tensor, matrix: Matrix) -> Tensor: ...
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor: ...
-    def weight_gradient(self, grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor: ...
-
-
-def backend_for(tensor: Tensor, format: WeightFormat) -> _Backend:
-    if tensor.dtype not in DTYPES or not has_kernel(format):
-        return reference
-    if tensor.is_cpu and (kernels := kernels_in_use()).library:
-        return _native(kernels.library, kernels.name)
-    on_gpu: _Backend | None = gpu.linear_backend(tensor.device, format, tensor.dtype)
-    return on_gpu or reference
-
-
-@cache
-def _native(library: Library, instruction_set: str) -> NativeLinear:
-    return NativeLinear(library, instruction_set)
 
 
 def is_finite(weight: Tensor) -> bool:
@@ -50,7 +21,7 @@ def is_finite(weight: Tensor) -> bool:
     return weight.is_meta or all(bound.float().isfinite() for bound in weight.detach().aminmax())
 
 
-def encode(format: WeightFormat, weight: Tensor) -> Matrix:
+def quantize(format: WeightFormat, weight: Tensor) -> Matrix:
     if weight.shape != (format.rows, format.columns) or weight.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"a float matrix of {format.rows} by {format.columns} is needed, not "
@@ -60,7 +31,7 @@ def encode(format: WeightFormat, weight: Tensor) -> Matrix:
     with torch.inference_mode(False), torch.no_grad():
         if weight.is_meta:
             return Matrix.whole(format, format.empty_parts(weight.device))
-        return Matrix.whole(format, backend_for(weight, format).encode(format, weight))
+        return Matrix.whole(format, linear_backend(weight, format).quantize(format, weight))
 
 
 def check_input(input: Tensor, width: int, device: torch.device) -> None:
@@ -106,8 +77,8 @@ def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Ten
     if type(format) is Int8Format and format.threshold:
         return _linear_with_outliers(input, matrix, format, bias)
     if _rounds(input, matrix) and format.scheme != "int8":
-        return backend_for(input, format).rounded_linear(input, matrix, bias)
-    return backend_for(input, format).linear(input, matrix, bias)
+        return linear_backend(input, format).rounded_linear(input, matrix, bias)
+    return linear_backend(input, format).linear(input, matrix, bias)
 
 
 def _rounds(input: Tensor, matrix: Matrix) -> bool:
@@ -118,7 +89,7 @@ def _linear_with_outliers(
     input: Tensor, matrix: Matrix, format: Int8Format, bias: Tensor | None
 ) -> Tensor:
     backend, unrounded = (
-        backend_for(input, format),
+        linear_backend(input, format),
         matrix._replace(format=format.with_float_inputs()),
     )
     # Finding the columns would wait for the device, which a CUDA graph cannot. So all stay float.
@@ -141,7 +112,7 @@ def backward_now(input: Tensor, matrix: Matrix) -> Tensor:
     check_input(input, matrix.rows, matrix.parts["codes"].device)
     if not input.numel():
         return input.new_empty((*input.shape[:-1], matrix.format.columns))
-    backend = backend_for(input, matrix.format)
+    backend = linear_backend(input, matrix.format)
     product = backend.rounded_backward if _rounds(input, matrix) else backend.linear_backward
     return product(input, matrix)
 

@@ -16,10 +16,11 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
-from bitlean.backends.cpu.library import DTYPES, select_kernels
+from bitlean.backends.choice import linear_backend
+from bitlean.backends.cpu.abi import DTYPES
+from bitlean.backends.cpu.library import select_kernels
 from bitlean.backends.cpu.linear import NativeLinear
 from bitlean.backends.matrix import Matrix
-from bitlean.ops.linear import backend_for
 
 Shortcut = Callable[[Tensor, Tensor | None], Tensor | None]
 
@@ -28,7 +29,7 @@ def make_shortcut(matrix: Matrix) -> Shortcut:
     """Its call gives what `linear` would, or None for all that needs the general path."""
     format, kernels, scales = matrix.format, select_kernels(), matrix.parts["scales"]
     is_plain = type(scales) is Tensor and scales.is_cpu and not getattr(format, "threshold", 0)
-    if not (is_plain and isinstance(backend := backend_for(scales, format), NativeLinear)):
+    if not (is_plain and isinstance(backend := linear_backend(scales, format), NativeLinear)):
         return lambda input, bias: None
     run, bias_shape = backend.bound_linear(matrix), (matrix.rows,)
 

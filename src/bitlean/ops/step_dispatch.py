@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.backends import gpu
-from bitlean.backends.cpu.library import kernels_in_use
+from bitlean.backends.choice import step_backend
 from bitlean.backends.cpu.optimizer_step import NativeStep
 from bitlean.backends.reference import optimizer_step as reference
 from bitlean.backends.step import Job, Update, on_host
@@ -48,20 +47,12 @@ def sums_device(param: Tensor) -> torch.device:
 def by_backend(jobs: Sequence[Job]) -> Iterator[tuple[Backend, list[int], list[Job]]]:
     """Yield each backend with positions in `jobs`, and with those jobs. Idle ones are left out."""
     shares: dict[tuple[Any, torch.device], list[tuple[int, Job]]] = defaultdict(list)
-    native = (
-        native_backend() if any(job.param.is_cpu and job.param.numel() for job in jobs) else None
-    )
     for index, job in enumerate(jobs):
         if not job.param.numel():
             continue
-        backend = native if native and native.accepts(job) else gpu.optimizer_backend(job)
-        if backend in (native, None) and (job := on_host(job)).update.skipped:
+        backend = step_backend(job)
+        if isinstance(backend, NativeStep | None) and (job := on_host(job)).update.skipped:
             continue
         shares[backend or reference, job.param.device].append((index, job))
     for (backend, _), share in shares.items():
         yield backend, [index for index, _ in share], [job for _, job in share]
-
-
-def native_backend() -> NativeStep | None:
-    kernels = kernels_in_use()
-    return NativeStep(kernels.library, kernels.name) if kernels.library else None

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
-from bitlean.backends.cpu.library import DTYPES
+from bitlean.backends.choice import linear_backend
+from bitlean.backends.cpu.abi import DTYPES
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.formats.int8_codes import padded_width
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.ops.linear import (
-    backend_for,
     check_input,
     checked_bias,
     in_autocast_dtype,
@@ -62,7 +62,7 @@ def _input_format(tokens: int, columns: int) -> Int8Format:
 
 
 def _encoded(format: Int8Format, values: Tensor) -> Matrix:
-    return Matrix.whole(format, backend_for(values, format).encode_for_step(format, values))
+    return Matrix.whole(format, linear_backend(values, format).quantize_for_step(format, values))
 
 
 def _as_matrix(codes: Tensor, scales: Tensor, columns: int) -> Matrix:
@@ -97,7 +97,7 @@ def _room_for(input: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     check_input(grad, len(weight), weight.device)
-    return backend_for(grad, _weight_format(*weight.shape, 0.0)).input_gradient(grad, weight)
+    return linear_backend(grad, _weight_format(*weight.shape, 0.0)).input_gradient(grad, weight)
 
 
 def _weight_gradient(
@@ -105,7 +105,7 @@ def _weight_gradient(
 ) -> Tensor:
     input = _as_matrix(codes, scales, columns)
     rows = grad.reshape(input.rows, -1)
-    return backend_for(grad, input.format).weight_gradient(rows, input, dtype)
+    return linear_backend(grad, input.format).weight_gradient(rows, input, dtype)
 
 
 def _define(name: str, function: Callable[..., Any]) -> CustomOpDef:

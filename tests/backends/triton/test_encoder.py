@@ -4,10 +4,10 @@ import torch
 from torch.nn.attention import varlen
 
 from bitlean.backends import gpu
-from bitlean.backends.encoder import POOLINGS
+from bitlean.backends.transformer import POOLINGS
 from bitlean.cli.main import main
 from bitlean.encoder import Encoder
-from bitlean.encoder.tokenizer import Sequence
+from bitlean.runtime.batching import Sequence
 from tests.backends.test_encoder_kernels import padded_ids
 from tests.backends.triton.devices import DEVICE, HAS_GPU
 from tests.helpers import relative_error, use_kernels
@@ -63,9 +63,9 @@ def test_it_matches_the_reference(folder, quant, dtype, limit):
 @pytest.mark.parametrize("unpooled", [0, 2])
 def test_poolings_match_the_reference(folder, unpooled):
     sequences = [Sequence(list(range(4, 4 + length)), [0] * length) for length in (7, 1, 3)]
-    ours = Encoder.from_pretrained(folder, None, device=DEVICE, dtype=torch.float32)._network
+    ours = Encoder.from_pretrained(folder, None, device=DEVICE, dtype=torch.float32)._model
     with use_kernels("reference"):
-        theirs = Encoder.from_pretrained(folder, None)._network
+        theirs = Encoder.from_pretrained(folder, None)._model
     results = [n.run(next(n.batches(sequences)), POOLINGS, unpooled) for n in (ours, theirs)]
     np.testing.assert_allclose(*results, atol=5e-5)
 

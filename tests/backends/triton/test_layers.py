@@ -79,7 +79,7 @@ def test_rounding_gives_the_references_codes(rotation):
     # Small whole numbers, which rotate without error.
     rows = torch.randint(-500, 500, (256, 70)).float().T * torch.randint(-9, 9, (70, 1)).exp2()
     rows[3] = 0
-    expected, scales = int8_codes.encode(rotate(rows.contiguous(), rotation))
+    expected, scales = int8_codes.quantize(rotate(rows.contiguous(), rotation))
     codes, found = rounded(rows.to(DEVICE), rotation)
     assert (codes.cpu() != expected).float().mean() < 1e-3  # a GPU's division may miss a tie
     assert (codes.cpu() - expected).abs().max() <= 1

@@ -2,24 +2,22 @@
 
 import ctypes
 import os
-import struct
 import sys
 import warnings
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import bitlean.backends.cpu
+from bitlean.backends import threads
+from bitlean.backends.cpu import abi
 
-_ABI_VERSION = 4
 # Numbered as in api.h. "avx512" has VNNI and "neon" i8mm, which those before them have not.
 _X86 = ("avx2", "avxvnni", "avx512bw", "avx512", "avx512bf16")
 _ARM = ("neon-base", "neon-dot", "neon")
 _INSTRUCTION_SETS = ("scalar", *_X86, *_ARM)
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-OUT_OF_MEMORY = 1
 # What each cap admits. That of another kind of processor leaves the scalar kernels.
 _CAPS: dict[str, tuple[str, ...]] = {"scalar": ("scalar",)} | {
     name: ("scalar", *family[: index + 1])
@@ -28,7 +26,6 @@ _CAPS: dict[str, tuple[str, ...]] = {"scalar": ("scalar",)} | {
 }
 _TORCH_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 _BACKEND_KEY, _ISA_KEY = map(os.environ.encodekey, ("BITLEAN_BACKEND", "BITLEAN_ISA"))
-_RUNTIME = struct.Struct("Pii")
 
 
 class Library:
@@ -36,37 +33,17 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self.functions = ctypes.CDLL(str(path))
-        if self.functions.bitlean_abi_version() != _ABI_VERSION:
+        if self.functions.bitlean_abi_version() != abi.VERSION:
             raise OSError(f"{path} belongs to another version of bitlean")
-        pointer, count = ctypes.c_void_p, ctypes.c_int64
-        self.functions.bitlean_find_rule.argtypes = [ctypes.c_char_p]
-        self.functions.bitlean_optimizer_step.argtypes = [pointer, pointer, count]
-        self.functions.bitlean_optimizer_measure.argtypes = [pointer, pointer, count, pointer]
-        self.functions.bitlean_linear.argtypes = [pointer] * 5
-        self.functions.bitlean_linear_backward.argtypes = [pointer] * 4
-        self.functions.bitlean_rounded_linear.argtypes = [pointer] * 5
-        self.functions.bitlean_rounded_backward.argtypes = [pointer] * 4
-        self.functions.bitlean_weight_gradient.argtypes = [pointer] * 4
-        self.functions.bitlean_quantize_int8.argtypes = [pointer] * 3
-        self.functions.bitlean_panel_width.argtypes = [pointer]
-        self.functions.bitlean_encode.argtypes = [pointer] * 5
+        for name, types in abi.ARGUMENTS.items():
+            getattr(self.functions, name).argtypes = types
         self.instruction_sets = [
             name
             for number, name in enumerate(_INSTRUCTION_SETS)
             if self.functions.bitlean_supports_isa(number)
         ]
-        self._parallel_for = _address_of_parallel_for()
-
-    def runtime(self, instruction_set: str, threads: int) -> bytes:
-        """Return a BitleanRuntime."""
-        return _RUNTIME.pack(self._parallel_for, threads, _INSTRUCTION_SETS.index(instruction_set))
-
-
-def check_status(status: int) -> None:
-    if status == OUT_OF_MEMORY:
-        raise MemoryError("a kernel could not allocate its workspace: free some memory")
-    if status:
-        raise RuntimeError("torch's thread pool failed in a kernel: try torch.set_num_threads(1)")
+        self.torch_threads = _address_of_parallel_for()
+        self.new_threads = ctypes.cast(self.functions.bitlean_spawn_threads, ctypes.c_void_p).value
 
 
 class Kernels(NamedTuple):
@@ -77,6 +54,23 @@ class Kernels(NamedTuple):
     library: Library | None = None
     failed: bool = False  # the library was wanted, and could not be loaded
     is_forced: bool = False  # to be the reference, on every device
+
+    @property
+    def functions(self) -> Any:
+        assert self.library
+        return self.library.functions
+
+    def runtime(self, count: int, are_torchs: bool = True) -> abi.Runtime:
+        """For that many threads."""
+        assert self.library
+        parallel_for = self.library.torch_threads if are_torchs else self.library.new_threads
+        return abi.Runtime(parallel_for, count, _INSTRUCTION_SETS.index(self.name))
+
+    def team_runtime(self) -> abi.Runtime:
+        return self.runtime(*threads.team())
+
+    def panel_width(self) -> int:
+        return int(self.functions.bitlean_panel_width(self.runtime(1)))
 
 
 def select_kernels() -> Kernels:

@@ -1,82 +1,71 @@
-"""Products with a quantized matrix on the native kernels; the reference backend specifies them."""
+"""GEMMs with a quantized matrix on the native kernels; the reference backend specifies them."""
 
 import math
-import struct
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu.library import DTYPES, Library, check_status
-from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, PARTS, Matrix
+from bitlean.backends.cpu import abi
+from bitlean.backends.cpu.abi import DTYPES, check_status, rows_of
+from bitlean.backends.cpu.library import Kernels
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.weight_format import Parts, WeightFormat
-
-# As in api.h.
-_KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
-_FLOAT_ROWS = 6
-_PLACES = {name: place for place, name in enumerate(PARTS)}
-WEIGHT = struct.Struct(f"9q{len(PARTS)}P")
-ROWS = struct.Struct("Pqq")
 
 # What torch's own compiled code allocates with: a third of the time that the dispatcher takes.
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 # Smaller products take a few microseconds, too little to share out.
 _PARALLEL_FROM = 65536
+_IDENTITY = 0  # a BitleanActivation
 
 
-def describe(matrix: Matrix, kind: int | None = None) -> bytes:
-    """Return a BitleanWeight. Make it anew for each call: torch may move a tensor's memory."""
-    addresses = [0] * len(PARTS)
-    for name, part in matrix.parts.items():
-        addresses[_PLACES[name]] = part.data_ptr()
-    return WEIGHT.pack(*_sizes(matrix, kind), *addresses)
-
-
-def _sizes(matrix: Matrix, kind: int | None = None) -> tuple[int, ...]:
-    format, _, first_row, rows, _ = matrix
+def describe(matrix: Matrix) -> abi.Weight:
+    """Make it anew for each call: torch may move a tensor's memory."""
+    format, parts, first_row, rows, _ = matrix
     run_norm = format.run_norm if type(format) is Int8Format else 0
     block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
-    return (
-        kind or _KINDS[format.scheme], first_row, rows, format.rows, format.columns,
-        format.rotation, run_norm, block_shift, format.float_count,
+    return abi.Weight(
+        abi.KINDS[format.scheme], first_row, rows, format.rows, format.columns,
+        format.rotation, format.signs, run_norm, block_shift, format.float_count,
+        **{name: part.data_ptr() for name, part in parts.items()},
     )  # fmt: skip
 
 
-def has_kernel(format: WeightFormat) -> bool:
-    return format.scheme in _KINDS
+def describe_floats(weight: Tensor) -> abi.Weight:
+    """Of a contiguous matrix."""
+    rows, columns = weight.shape
+    kind = abi.FLOAT_ROWS + DTYPES[weight.dtype]
+    return abi.Weight(kind, 0, rows, rows, columns, 1, codes=weight.data_ptr())
 
 
 class NativeLinear:
     """Takes CPU tensors that are not empty, of the dtypes that the library knows."""
 
-    def __init__(self, library: Library, instruction_set: str) -> None:
-        self._library, self._instruction_set = library, instruction_set
-        self._functions = library.functions
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self._functions = kernels, kernels.functions
 
-    def encode(self, format: WeightFormat, weight: Tensor) -> Parts:
+    def quantize(self, format: WeightFormat, weight: Tensor) -> Parts:
         if not isinstance(format, Int8Format):
-            return format.encode(weight)
+            return format.quantize(weight)
         parts, weight = format.empty_parts(weight.device, zeroed=False), _dense(weight)
-        runtime, rows = self._runtime(weight.numel()), _rows(weight)
+        runtime, rows = self._runtime(weight.numel()), rows_of(weight)
         target = describe(Matrix.whole(format, parts))
         check_status(self._functions.bitlean_quantize_int8(runtime, rows, target))
         return parts
 
-    encode_for_step = encode
+    quantize_for_step = quantize
 
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-        return self._forward(self._functions.bitlean_linear, input, matrix, bias)
+        return self._forward(self._functions.bitlean_linear, input, matrix, bias, _IDENTITY)
 
     def bound_linear(self, matrix: Matrix) -> Callable[[Tensor, int | None], Tensor | None]:
         """`linear` for a dense input and a bias's address. None unless a few rows that fit."""
-        layout = "9q" + "".join("P" if name in matrix.parts else "8x" for name in PARTS)
-        pack_weight = partial(struct.Struct(layout).pack, *_sizes(matrix))
-        parts = [matrix.parts[name] for name in PARTS if name in matrix.parts]
+        parts, described = list(matrix.parts.values()), [([0], abi.Weight())]
         function, width, depth = self._functions.bitlean_linear, matrix.rows, matrix.format.columns
 
         def call(input: Tensor, bias: int | None) -> Tensor | None:
@@ -85,9 +74,11 @@ class NativeLinear:
                 return None
             runtime, count, shape, strides = plan
             output: Tensor = _empty_strided_cpu(shape, strides, dtype := input.dtype)
-            weight = pack_weight(*map(Tensor.data_ptr, parts))
-            rows = ROWS.pack(input.data_ptr(), DTYPES[dtype], count)
-            check_status(function(runtime, weight, rows, bias, output.data_ptr()))
+            addresses, weight = described[0]
+            if addresses != (now := [*map(Tensor.data_ptr, parts)]):
+                described[0] = now, (weight := describe(matrix))
+            rows = abi.Rows(input.data_ptr(), DTYPES[dtype], count)
+            check_status(function(runtime, weight, rows, bias, _IDENTITY, output.data_ptr()))
             return output
 
         return call
@@ -97,50 +88,54 @@ class NativeLinear:
 
     def linear_backward(self, input: Tensor, matrix: Matrix) -> Tensor:
         function = self._functions.bitlean_linear_backward
-        return self._product(function, input, describe(matrix), matrix.format.columns)
+        return self._gemm(function, input, describe(matrix), matrix.format.columns)
 
     def rounded_backward(self, input: Tensor, matrix: Matrix) -> Tensor:
         function = self._functions.bitlean_rounded_backward
-        return self._product(function, input, describe(matrix), matrix.format.columns)
+        return self._gemm(function, input, describe(matrix), matrix.format.columns)
 
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
-        weight, (rows, columns) = _dense(weight), weight.shape
-        sizes = (_FLOAT_ROWS + DTYPES[weight.dtype], 0, rows, rows, columns, 1, 0, 0, 0)
-        floats = WEIGHT.pack(*sizes, weight.data_ptr(), *[0] * (len(PARTS) - 1))
-        return self._product(self._functions.bitlean_rounded_backward, grad, floats, columns)
+        weight, function = _dense(weight), self._functions.bitlean_rounded_backward
+        return self._gemm(function, grad, describe_floats(weight), weight.shape[1])
 
     def weight_gradient(self, grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor:
         grad = _dense(grad)
         output = grad.new_empty((grad.shape[-1], input.format.columns), dtype=dtype)
         status = self._functions.bitlean_weight_gradient(
-            self._runtime(output.numel() * input.rows), describe(input), _rows(grad), _rows(output)
+            self._runtime(output.numel() * input.rows),
+            describe(input),
+            rows_of(grad),
+            rows_of(output),
         )
         check_status(status)
         return output
 
-    def _forward(self, function: Any, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    def _forward(
+        self, function: Any, input: Tensor, matrix: Matrix, bias: Tensor | None, *more: int
+    ) -> Tensor:
         bias = None if bias is None else _dense(bias)
         address = None if bias is None else bias.data_ptr()
-        return self._product(function, input, describe(matrix), matrix.rows, address)
+        return self._gemm(function, input, describe(matrix), matrix.rows, address, *more)
 
-    def _product(
-        self, function: Any, input: Tensor, weight: bytes, width: int, *bias: int | None
+    def _gemm(
+        self, function: Any, input: Tensor, weight: abi.Weight, width: int, *more: int | None
     ) -> Tensor:
-        input, count, (*batch, depth) = _dense(input), input.numel(), input.shape
-        output = input.new_empty(*batch, width)
-        rows = ROWS.pack(input.data_ptr(), DTYPES[input.dtype], count // depth)
-        check_status(function(self._runtime(count * width), weight, rows, *bias, output.data_ptr()))
+        input = _dense(input)
+        output, rows = input.new_empty(*input.shape[:-1], width), rows_of(input)
+        check_status(
+            function(self._runtime(input.numel() * width), weight, rows, *more, output.data_ptr())
+        )
         return output
 
-    def _runtime(self, work: int) -> bytes:
+    def _runtime(self, work: int) -> abi.Runtime:
         threads = torch.get_num_threads() if work >= _PARALLEL_FROM else 1
-        return self._library.runtime(self._instruction_set, threads)
+        return self._kernels.runtime(threads)
 
 
 @lru_cache(maxsize=256)
 def _plan(
     backend: NativeLinear, shape: torch.Size, depth: int, width: int, threads: int
-) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]] | None:
+) -> tuple[abi.Runtime, int, tuple[int, ...], tuple[int, ...]] | None:
     """The runtime for that many threads, the count of rows, and the output's shape and strides."""
     if not (shape and shape[-1] == depth and 0 < shape.numel() < MIN_ROWS_TO_ROUND * depth):
         return None
@@ -151,8 +146,3 @@ def _plan(
 
 def _dense(tensor: Tensor) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
-
-
-def _rows(tensor: Tensor) -> bytes:
-    """Return a BitleanRows."""
-    return ROWS.pack(tensor.data_ptr(), DTYPES[tensor.dtype], tensor.numel() // tensor.shape[-1])

@@ -1,6 +1,6 @@
 """The optimizer step on the native kernels: one call for all tensors."""
 
-import struct
+import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cache
@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu.library import DTYPES, Library, check_status
+from bitlean.backends.cpu import abi
+from bitlean.backends.cpu.library import Kernels
 from bitlean.backends.step import Job, Rule, Update, addresses_of, check_memory
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.rounding import noise_phase
 
-# As in api.h, where every field of a job takes 64 bits.
-_MAX_SLOTS, _MAX_COEFFICIENTS = 3, 8
-_PACKED_UPDATE = struct.Struct(f"iiI5f{_MAX_COEFFICIENTS}f")
-_UPDATE, _GRAD, _GATE, _FIRST_SLOT = 0, 1, 2, 10
+# Every field of a job takes 64 bits, so a table of them is an array with a column for each.
+_UPDATE, _GRAD, _GATE, _FIRST_SLOT = (
+    field.offset // 8 for field in (abi.Job.update, abi.Job.grad, abi.Job.gate, abi.Job.slots)
+)
 
 # Smaller steps take some tens of microseconds, too little to wake the other threads for.
 _PARALLEL_FROM = 32768
@@ -26,9 +27,8 @@ _PARALLEL_FROM = 32768
 class NativeStep:
     """`step` and `measure` as in the reference backend, for the jobs that `accepts` admits."""
 
-    def __init__(self, library: Library, instruction_set: str) -> None:
-        self.library = library
-        self.instruction_set = instruction_set
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
 
     def accepts(self, job: Job) -> bool:
         param = job.param
@@ -36,7 +36,7 @@ class NativeStep:
             param.is_cpu
             and job.grad.dtype is param.dtype
             and not (param.is_neg() or job.grad.is_neg())  # their memory holds the other sign
-            and _rule_number(self.library, job.update.rule) >= 0
+            and _rule_number(self.kernels, job.update.rule) >= 0
         )
 
     def record(self, jobs: Sequence[Job]) -> "JobTable":
@@ -50,7 +50,7 @@ class NativeStep:
 
 
 class JobTable:
-    """Jobs as the library reads them. It holds addresses and keeps no tensor alive.
+    """Jobs as the kernels reads them. It holds addresses and keeps no tensor alive.
 
     Each call takes an update and a gradient per job, with the rule and the layout of the job's own.
     """
@@ -81,8 +81,8 @@ class JobTable:
         check_memory(job)
         address, *state_addresses = addresses_of([param, *state])
         gate_address = 0 if gate is None else gate.data_ptr()
-        row = [0, 0, gate_address, address, geometry, DTYPES[param.dtype], storage, seed]
-        row += [rows, row_length] + [0] * (2 * _MAX_SLOTS)
+        row = [0, 0, gate_address, address, geometry, abi.DTYPES[param.dtype], storage, seed]
+        row += [rows, row_length] + [0] * (2 * abi.MAX_SLOTS)
         spacing = 2 if storage is Storage.FLOAT else 1  # floats have no grids
         row[_FIRST_SLOT : _FIRST_SLOT + spacing * len(state) : spacing] = state_addresses
         return row
@@ -90,23 +90,22 @@ class JobTable:
     def _call(
         self, function: str, updates: Sequence[Update], grads: Sequence[Tensor], *results: object
     ) -> None:
-        library = self._backend.library
-        packed = {update: _pack(library, update) for update in set(updates)}
-        address_of = {update: buffer.buffer_info()[0] for update, buffer in packed.items()}
+        kernels = self._backend.kernels
+        packed = {update: _pack(kernels, update) for update in set(updates)}
+        address_of = {update: ctypes.addressof(buffer) for update, buffer in packed.items()}
         self._table[:, _UPDATE] = list(map(address_of.__getitem__, updates))
         self._table[:, _GRAD] = addresses_of(grads)
         self._table[self._gated_by_grad, _GATE] = self._table[self._gated_by_grad, _GRAD]
 
         threads = torch.get_num_threads() if self._weights >= _PARALLEL_FROM else 1
-        runtime = library.runtime(self._backend.instruction_set, threads)
-        native = getattr(library.functions, function)
-        check_status(native(runtime, self._table.ctypes.data, len(self._table), *results))
+        runtime = kernels.runtime(threads)
+        native = getattr(kernels.functions, function)
+        abi.check_status(native(runtime, self._table.ctypes.data, len(self._table), *results))
 
 
-def _pack(library: Library, update: Update) -> "array[int]":
-    unused = (0.0,) * (_MAX_COEFFICIENTS - len(update.coefficients))
-    packed = _PACKED_UPDATE.pack(
-        _rule_number(library, update.rule),
+def _pack(kernels: Kernels, update: Update) -> abi.Update:
+    return abi.Update(
+        _rule_number(kernels, update.rule),
         update.stochastic_rounding,
         noise_phase(update.step),
         update.grad_scale,
@@ -114,15 +113,13 @@ def _pack(library: Library, update: Update) -> "array[int]":
         update.direction_decay,
         update.retention,
         update.rate,
-        *update.coefficients,
-        *unused,
+        tuple(update.coefficients),
     )
-    return array("i", packed)
 
 
 @cache
-def _rule_number(library: Library, rule: Rule) -> int:
-    return int(library.functions.bitlean_find_rule(rule.name.encode()))
+def _rule_number(kernels: Kernels, rule: Rule) -> int:
+    return int(kernels.functions.bitlean_find_rule(rule.name.encode()))
 
 
 def _geometry(param: Tensor, grad: Tensor) -> "array[int]":

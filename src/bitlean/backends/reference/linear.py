@@ -8,16 +8,16 @@ from bitlean.backends.reference.rounded_products import input_gradient as input_
 from bitlean.backends.reference.rounded_products import rounded_backward as rounded_backward
 from bitlean.backends.reference.rounded_products import rounded_linear as rounded_linear
 from bitlean.backends.reference.rounded_products import weight_gradient as weight_gradient
-from bitlean.formats.int8_codes import round_inputs
+from bitlean.formats.int8_codes import round_inputs, round_rows
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
 
 
-def encode(format: WeightFormat, weight: Tensor) -> Parts:
-    return format.encode(weight)
+def quantize(format: WeightFormat, weight: Tensor) -> Parts:
+    return format.quantize(weight)
 
 
-encode_for_step = encode
+quantize_for_step = quantize
 
 
 def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
@@ -31,7 +31,7 @@ def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
             output += rows[:, parts["float_columns"]] @ values.T
         rows = format.as_stored(parts, rows)
         if isinstance(format, Int8Format) and format.run_norm:
-            rows = round_inputs(rows, format.run_norm)
+            rows = round_rows(rows) if format.signs else round_inputs(rows, format.run_norm)
         for tile in tiles_of(matrix.rows, format.columns):
             output[:, tile] += rows @ format.decode_stored(parts, matrix.row_numbers(tile)).T
     if bias is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats.int8_codes import GROUP, WEIGHT_RUN_NORM, round_spans
+from bitlean.formats.int8_codes import GROUP, WEIGHT_RUN_NORM, round_blocks
 from bitlean.formats.rotation import rotate, rotation_for
 from bitlean.formats.rounding import bits_of, from_bits
 from bitlean.formats.weight_format import tiles_of
@@ -29,7 +29,7 @@ def rounded_linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor
 def rounded_backward(input: Tensor, matrix: Matrix) -> Tensor:
     """Return input * matrix."""
     format, rows = matrix.format, input.reshape(-1, matrix.rows).float()
-    output = rotate(_product(rows, _stored(matrix).T), format.rotation)[:, : format.columns]
+    output = format.from_stored(_product(rows, _stored(matrix).T))
     if format.float_count:
         output[:, matrix.parts["float_columns"]] = _exact(rows, _float_values(matrix).T)
     return output.to(input.dtype).contiguous().view(*input.shape[:-1], format.columns)
@@ -47,7 +47,7 @@ def weight_gradient(grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor:
     of_grad, scales = balance(rows.abs().amax(1), input.parts["scales"])
     balanced = input._replace(parts=input.parts | {"scales": scales})
     output = _product((rows * of_grad[:, None]).T, _stored(balanced).T)
-    return rotate(output, format.rotation)[:, : format.columns].to(dtype).contiguous()
+    return format.from_stored(output).to(dtype).contiguous()
 
 
 def balance(grad_peaks: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +81,7 @@ def _product(left: Tensor, right: Tensor, needs_rotation: bool = True) -> Tensor
     def rounded(rows: Tensor, limit_pairs: bool) -> Tensor:
         rows = pad(rows, (0, -rows.shape[1] % GROUP)).contiguous()
         rows = rotate(rows, rotation_for(rows.shape[1]) if needs_rotation else 1)
-        return round_spans(rows, WEIGHT_RUN_NORM, limit_pairs)
+        return round_blocks(rows, WEIGHT_RUN_NORM, limit_pairs)
 
     left = rounded(left, True)
     return torch.cat([_exact(left, rounded(right[t], False)) for t in tiles_of(*right.shape)], 1)

@@ -39,17 +39,17 @@ _KINDS = {
 }
 
 
-def encode(format: WeightFormat, weight: Tensor) -> Parts:
+def quantize(format: WeightFormat, weight: Tensor) -> Parts:
     """What is stored must have the same bytes on every device."""
-    return format.encode(weight)
+    return format.quantize(weight)
 
 
-def encode_for_step(format: WeightFormat, weight: Tensor) -> Parts:
+def quantize_for_step(format: WeightFormat, weight: Tensor) -> Parts:
     """int8 without the bound on its norms, which only a CPU's sums need."""
     parts = format.empty_parts(weight.device, zeroed=False)
     if format.float_count:
         format.fill_float_columns(parts, weight)
-    codes, scales = rounded(weight, format.rotation, parts.get("float_columns"))
+    codes, scales = rounded(weight, format.rotation, parts.get("float_columns"), signs=format.signs)
     return parts | {"codes": codes.flatten(), "scales": scales}
 
 
@@ -129,6 +129,7 @@ def decode(matrix: Matrix, dtype: torch.dtype) -> Tensor:
         KIND=_kind(format),
         WHOLE_GROUPS=format.columns % GROUP == 0,
         ROTATION=format.rotation,
+        SIGNS=format.signs,
         HEIGHT=height,
         SPAN=span,
     )
@@ -147,7 +148,7 @@ def _few_rows(rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     format, prepared = matrix.format, rows
     # Without a rotation, the codes of the float columns are zero.
     if format.rotation > 1 or format.padding:
-        prepared = rotated(rows, format.rotation, matrix.parts.get("float_columns"))
+        prepared = rotated(rows, format.rotation, format.signs, matrix.parts.get("float_columns"))
     output, height = rows.new_empty((len(rows), matrix.rows)), 64 if IS_INTERPRETED else 4
     launch(
         weight_kernels.multiply_few_rows,
@@ -170,7 +171,13 @@ def _rounded_linear(
         values = matrix.parts["float_values"].view(len(numbers), -1)
         floats = FloatColumns(rows, numbers, values.narrow(1, matrix.first_row, matrix.rows))
     kind = "int8" if weight.codes.dtype is torch.int8 else "fp8"
-    return product(rounded(rows, rotation, numbers, kind=kind), weight, rows.dtype, bias, floats)
+    return product(
+        rounded(rows, rotation, numbers, kind=kind, signs=matrix.format.signs),
+        weight,
+        rows.dtype,
+        bias,
+        floats,
+    )
 
 
 def _stored_codes(matrix: Matrix) -> Rounded:

@@ -37,6 +37,7 @@ def _pass(
     name: str,
     rows: Tensor,
     rotation: int,
+    signs: bool,
     float_columns: Tensor | None,
     factors: Tensor | None,
     *results: Tensor | None,
@@ -56,6 +57,7 @@ def _pass(
         *results,
         PASS=name,
         ROTATION=rotation,
+        SIGNS=signs,
         DOT=dot,
         HEIGHT=height,
         SPAN=span,
@@ -63,10 +65,10 @@ def _pass(
     )
 
 
-def rotated(rows: Tensor, rotation: int, float_columns: Tensor | None) -> Tensor:
+def rotated(rows: Tensor, rotation: int, signs: bool, float_columns: Tensor | None) -> Tensor:
     """Return the rows as a weight's were stored, in float32."""
     target = rows.new_empty((len(rows), padded_width(rows.shape[1])), dtype=torch.float32)
-    _pass("floats", rows, rotation, float_columns, None, None, target, None)
+    _pass("floats", rows, rotation, signs, float_columns, None, None, target, None)
     return target
 
 
@@ -76,14 +78,15 @@ def rounded(
     float_columns: Tensor | None = None,
     factors: Tensor | None = None,
     kind: str = "int8",
+    signs: bool = False,
 ) -> Rounded:
     """`rows` may have any strides. `factors` has one for each column."""
     count, columns = rows.shape
     peaks = rows.new_zeros(count, dtype=torch.int32)
     codes = rows.new_empty((count, padded_width(columns)), dtype=torch.int8)
     scales = rows.new_empty(count, dtype=torch.float32)
-    _pass("peaks", rows, rotation, float_columns, factors, peaks, None, None)
-    _pass(kind, rows, rotation, float_columns, factors, peaks, codes, scales)
+    _pass("peaks", rows, rotation, signs, float_columns, factors, peaks, None, None)
+    _pass(kind, rows, rotation, signs, float_columns, factors, peaks, codes, scales)
     return Rounded(codes if kind == "int8" else codes.view(_FP8), scales)
 
 

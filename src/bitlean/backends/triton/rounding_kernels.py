@@ -18,6 +18,14 @@ def rotate(values: tl.tensor, SIZE: tl.constexpr, DOT: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def with_signs(values: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """As in formats/rotation.py."""
+    pairs = column & (column & 127) >> 1
+    parities = tl.full((1,), 0x6996, tl.int32) >> ((pairs ^ pairs >> 4) & 15)
+    return values * from_bits(parities << 31 | 0x3F800000)[None, :]
+
+
+@triton.jit
 def _nearest(values: tl.tensor) -> tl.tensor:
     """Ties go to even. A sum this large has no bits left for a fraction."""
     return bits_of(values + 12582912.0) - 0x4B400000
@@ -48,6 +56,7 @@ def round_rows(
     scales: tl.tensor,
     PASS: tl.constexpr,
     ROTATION: tl.constexpr,
+    SIGNS: tl.constexpr,
     DOT: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
@@ -68,6 +77,8 @@ def round_rows(
         for i in tl.static_range(8):
             is_float |= column == tl.load(float_columns + i, i < float_count, other=-1)
         values = tl.where(is_float[None, :], 0.0, values)
+    if SIGNS:
+        values = with_signs(values, column)
     if ROTATION > 1:
         values = rotate(values, ROTATION, DOT)
 

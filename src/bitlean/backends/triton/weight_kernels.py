@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from bitlean.backends.triton.elements import load_floats, store_floats
-from bitlean.backends.triton.rounding_kernels import rotate
+from bitlean.backends.triton.rounding_kernels import rotate, with_signs
 
 
 @triton.jit
@@ -62,6 +62,7 @@ def decode_rows(
     KIND: tl.constexpr,
     WHOLE_GROUPS: tl.constexpr,
     ROTATION: tl.constexpr,
+    SIGNS: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
@@ -75,6 +76,8 @@ def decode_rows(
         values = _byte_values(tl.load(weight[0] + places, mask, other=0), KIND)
         if ROTATION > 1:
             values = rotate(values, ROTATION, tl.float16)  # which holds any code
+        if SIGNS:
+            values = with_signs(values, column)
         values *= tl.load(weight[1] + stored, has_row, other=0.0)[:, None]
     elif WHOLE_GROUPS:
         group = first + 32 * tl.arange(0, SPAN // 32)[None, :, None]

@@ -1,4 +1,4 @@
-"""The encoder on a CUDA device: each step takes all sequences of a batch at once."""
+"""A transformer on a CUDA device: each step takes all sequences of a batch at once."""
 
 import numpy as np
 import torch
@@ -6,24 +6,34 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from bitlean.backends import gpu
-from bitlean.backends.encoder import Batch
 from bitlean.backends.matrix import Matrix
-from bitlean.backends.reference.encoder import ReferenceEngine
+from bitlean.backends.reference.attention import Distances
+from bitlean.backends.reference.transformer import ReferenceEngine
+from bitlean.backends.transformer import Batch
 from bitlean.backends.uploads import upload
+from bitlean.models.spec import BlockSpec
 
 
 class GpuEngine(ReferenceEngine):
-    def _product(self, rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    def _gemm(self, rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         backend = gpu.linear_backend(rows.device, matrix.format, rows.dtype)
-        output: Tensor = (backend.linear if backend else super()._product)(rows, matrix, bias)
+        output: Tensor = (backend.linear if backend else super()._gemm)(rows, matrix, bias)
         return output
 
-    def _attention(self, qkv: Tensor, batch: Batch, starts: Tensor) -> Tensor:
-        heads, head_size = self._architecture.heads, self._architecture.head_size
-        if not gpu.has_packed_attention(qkv.device, qkv.dtype, head_size):
-            return super()._attention(qkv, batch, starts)
-        query, key, value = qkv.view(len(qkv), 3, heads, head_size).unbind(1)
+    def _attention(
+        self,
+        block: BlockSpec,
+        distances: Distances | None,
+        qkv: list[Tensor],
+        batch: Batch,
+        starts: Tensor,
+    ) -> Tensor:
         longest = int(np.diff(batch.starts).max())
+        sees_all = not block.is_causal and (block.window is None or block.window >= longest - 1)
+        is_plain = sees_all and block.heads == block.kv_heads and not (distances or block.divisor)
+        query, key, value = qkv
+        if not (is_plain and gpu.has_packed_attention(query.device, query.dtype, block.head_size)):
+            return super()._attention(block, distances, qkv, batch, starts)
         context = varlen.varlen_attn(query, key, value, starts, starts, longest, longest)
         assert isinstance(context, Tensor)
         return context.flatten(1)

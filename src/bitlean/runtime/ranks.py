@@ -1,69 +1,61 @@
-"""The processes of a tensor-parallel encoder."""
+"""The processes of a tensor-parallel model."""
 
 import os
 import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
 
-from bitlean.backends.encoder import Batch
 from bitlean.backends.gloo import pause_at_exit
-from bitlean.encoder.mapping import Mapping
+from bitlean.backends.transformer import Batch
 
 # A rank that dies is noticed at once. This is for one that is stuck, or slow to load.
 _PATIENCE = timedelta(minutes=5)
 
 
-def check_mapping(mapping: Mapping) -> None:
-    if not isinstance(mapping, Mapping):
-        raise TypeError(f"mapping must be a Mapping, not {mapping!r}")
-    if (
-        mapping.attn_tp_size != mapping.world_size
-        or mapping.tp_size != mapping.world_size
-        or mapping.enable_attention_dp
-    ):
-        raise NotImplementedError(
-            "Encoder has tensor parallelism alone: use Mapping(world_size=n, tp_size=n)"
-        )
+def local_rank() -> int | None:
+    """Under torchrun, the number of this process's GPU."""
+    return int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
 
 
 class Ranks:
     """Joins torch.distributed, if the program has not. Every rank must make the same calls."""
 
-    def __init__(self, mapping: Mapping, device: torch.device) -> None:
+    def __init__(self, count: int, claimed_rank: int, device: torch.device) -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # NCCL works on the current one
         if not distributed.is_initialized():
             if "RANK" not in os.environ:
                 raise RuntimeError(
-                    f"a world_size of {mapping.world_size} needs that many processes: start the "
-                    f"program with torchrun --nproc-per-node {mapping.world_size}"
+                    f"a world_size of {count} needs that many processes: start the "
+                    f"program with torchrun --nproc-per-node {count}"
                 )
             distributed.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
             )
         rank, size = distributed.get_rank(), distributed.get_world_size()
-        if size != mapping.world_size or mapping.rank not in (0, rank):
+        if size != count or claimed_rank not in (0, rank):
             raise ValueError(
-                f"this process is rank {rank} of {size}, and the mapping says {mapping.rank} of "
-                f"{mapping.world_size}: make them agree"
+                f"this process is rank {rank} of {size}, and the mapping says {claimed_rank} of "
+                f"{count}: make them agree"
             )
-        self.mapping, self._device = replace(mapping, rank=rank), device
+        self.count, self.own, self._device = count, rank, device
         # Its own group, so that the program's collectives and ours cannot be taken for each other.
         self._group = distributed.new_group(timeout=_PATIENCE)
         self._lock = threading.Lock()
         pause_at_exit()
 
     def _gather(self, values: Tensor) -> list[Tensor]:
-        everyone = [torch.empty_like(values) for _ in range(self.mapping.world_size)]
+        everyone = [torch.empty_like(values) for _ in range(self.count)]
         try:
             distributed.all_gather(everyone, values, self._group)
         except RuntimeError as error:
             raise RuntimeError(
-                f"rank {self.mapping.rank} lost contact with another, which has died or stopped "
+                f"rank {self.own} lost contact with another, which has died or stopped "
                 "calling the encoder: see that rank's error, and start all again"
             ) from error
         return everyone

@@ -1,0 +1,193 @@
+// The fastest GEMM: input codes of full range with one scale for a whole row, times int8 panels.
+// All of a sum then stays in a register, as an integer, and the epilogue starts from there.
+#pragma once
+
+#include "gemm/gemm.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// Without signs, a block's mean would land in one code and set its whole row's scale. The bound on
+// the depth keeps sums within 32 bits.
+inline bool can_scale_rows(const BitleanWeight& weight) {
+  return !kNarrowSums && weight.kind == BITLEAN_INT8_PANELS && weight.has_signs &&
+         weight.rotation > 1 && weight.rows % 64 == 0 && weight.columns <= 1 << 17;
+}
+
+// What a tile's rows have beside their codes.
+struct RowTerms {
+  uint32_t starts[kTileRows];  // as in CodeTile
+  float scales[kTileRows], outliers[BITLEAN_MAX_OUTLIERS][kTileRows];
+};
+
+class RowCodes {
+ public:
+  RowCodes() = default;
+  RowCodes(const BitleanWeight& weight, int64_t rows, int64_t threads, Arena& arena)
+      : weight_(&weight), depth_(padded_columns(weight)) {
+    codes_ = arena.take<int8_t>(round_up(rows, kTileRows) * depth_);
+    terms_ = arena.take<RowTerms>(ceil_div(rows, kTileRows));
+    factors_ = arena.take<float>(depth_);
+    rotated_ = arena.take<float>(threads * 2 * depth_);
+    if (arena.only_counts()) return;
+    for (int64_t i = 0; i < depth_; i += kLanes)
+      store(factors_ + i, load(kSigns.values + i % kBlock));
+    for (int64_t i = 0; i < weight.outlier_count; ++i) factors_[weight.outlier_columns[i]] = 0;
+  }
+
+  // Of the tile that `row` starts. Its codes are [group][row][kGroup].
+  const int8_t* codes(int64_t row) const { return codes_ + row * depth_; }
+  const RowTerms& terms(int64_t row) const { return terms_[row / kTileRows]; }
+
+  // Takes the rows of one tile, which follow each other.
+  void put_rows(int64_t row, int64_t rows, const float* values, int64_t worker) const {
+    RowTerms& terms = terms_[row / kTileRows];
+    // A row is rounded after the next is rotated, so that nothing waits for its absmax.
+    float absmaxes[2];
+    for (int64_t r = 0; r <= rows; ++r, values += weight_->columns) {
+      auto room = [&](int64_t turn) { return rotated_ + (2 * worker + turn % 2) * depth_; };
+      if (r < rows) {
+        absmaxes[r % 2] = rotate_row(values, room(r));
+        for (int64_t i = 0; i < weight_->outlier_count; ++i) {
+          terms.outliers[i][r] = values[weight_->outlier_columns[i]];
+        }
+      }
+      if (r) round_row(room(r - 1), absmaxes[(r - 1) % 2], codes_ + row * depth_, r - 1, terms);
+    }
+  }
+
+ private:
+  // Leaves the normalizer to the scale. Returns the absmax.
+  float rotate_row(const float* from, float* to) const {
+    if (weight_->columns < depth_)
+      read_floats(from, BITLEAN_FLOAT32, 0, weight_->columns, to), from = to;
+    return weight_->rotation == 128  ? rotate_row<128>(from, to)
+           : weight_->rotation == 64 ? rotate_row<64>(from, to)
+                                     : rotate_row<32>(from, to);
+  }
+
+  template <int kSize>
+  float rotate_row(const float* from, float* to) const {
+    constexpr int kVectors = kSize / kLanes;
+    const float* factors = factors_;
+    Ints absmaxes = splat(0u);
+    for (int64_t first = 0, depth = depth_; first < depth; first += kSize) {
+      Floats x[kVectors];
+      BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
+        x[i] = load(from + first + i * kLanes) * load(factors + first + i * kLanes);
+      }
+      butterflies<kVectors>(x);
+      BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
+        store(to + first + i * kLanes, x[i]);
+        absmaxes = max(absmaxes, magnitude_bits(x[i]));
+      }
+    }
+    return first_lane(from_bits(splat(reduce_max(absmaxes))));
+  }
+
+  void round_row(const float* values, float absmax, int8_t* tile, int row, RowTerms& terms) const {
+    // As in choose_grid. The codes of a row that is lost or zero are never noticed.
+    const bool is_lost = !(absmax <= 0x1p126f), is_zero = absmax < 0x1p-118f;
+    terms.scales[row] = is_lost   ? __builtin_nanf("")
+                        : is_zero ? 0
+                                  : absmax / 127 * normalizer_of(weight_->rotation);
+    terms.starts[row] = 0;
+    if (is_lost || is_zero) return;
+    const Floats factor = splat(127 / absmax);
+    Ints sums = splat(0u);
+    for (int64_t first = 0, depth = depth_; first < depth; first += kGroup) {
+      Ints codes[kGroupVectors];
+      BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+        codes[i] = round_to_signed(load(values + first + i * kLanes) * factor);
+        sums = sums + codes[i];
+      }
+      store_group(tile + first * kTileRows + row * kGroup, codes);
+    }
+    if constexpr (kSumsHaveOffset) terms.starts[row] = reduce_sum(sums) * -128;
+  }
+
+  const BitleanWeight* weight_ = nullptr;
+  int64_t depth_ = 0;
+  int8_t* codes_ = nullptr;
+  RowTerms* terms_ = nullptr;
+  float* factors_ = nullptr;  // the signs, and zero in outlier columns
+  float* rotated_ = nullptr;
+};
+
+// One tile of the result, from its first product to its place in the output.
+template <int kRows>
+__attribute__((noinline)) void row_scaled_microkernel(const RowCodes& input, int64_t row,
+                                                      const BitleanWeight& weight, int64_t column,
+                                                      const Epilogue& epilogue,
+                                                      Prefetcher& prefetcher) {
+  const int64_t depth = padded_columns(weight), stride = weight.rows,
+                stored = weight.first_row + column;
+  const RowTerms& terms = input.terms(row);
+  float* output = static_cast<float*>(epilogue.output) + row * stride + column;
+  Ints totals[kRows][kTileVectors];
+  for_each_vector<kRows>([&](int r, int v) {
+    totals[r][v] = splat(terms.starts[r]);
+    if (v * kLanes % 16 == 0) __builtin_prefetch(output + r * stride + v * kLanes, 1);
+  });
+  const uint8_t* panel = static_cast<const uint8_t*>(weight.codes) + stored * depth;
+  const int8_t *codes = input.codes(row), *end = codes + depth * kTileRows;
+  Prefetcher ahead = prefetcher;  // a copy stays in registers
+  do {
+    add_group<kGroup>(totals, codes, panel, ahead);
+  } while ((codes += kTileRows * kGroup) < end);
+  prefetcher = ahead;
+
+  const float* biases = epilogue.bias ? static_cast<const float*>(epilogue.bias) + column : kZeros;
+  Floats x[kRows][kTileVectors];
+  for_each_vector<kRows>([&](int r, int v) {
+    x[r][v] = multiply_add(signed_to_float(totals[r][v]) * splat(terms.scales[r]),
+                           load(weight.scales + stored + v * kLanes), load(biases + v * kLanes));
+  });
+  for (int64_t i = 0; i < weight.outlier_count; ++i) {
+    const float* exact = weight.outlier_values + i * weight.stored_rows + stored;
+    for_each_vector<kRows>([&](int r, int v) {
+      x[r][v] = multiply_add(splat(terms.outliers[i][r]), load(exact + v * kLanes), x[r][v]);
+    });
+  }
+  auto finish = [&](const auto& combine) BITLEAN_INLINE_LAMBDA {
+    for_each_vector<kRows>([&](int r, int v) {
+      float* to = output + r * stride + v * kLanes;
+      store(to, combine(x[r][v], to));
+    });
+  };
+  if (epilogue.combine == Combine::kAdd) {
+    finish([](Floats value, const float* to) { return value + load(to); });
+  } else if (epilogue.combine == Combine::kMultiply) {
+    finish([](Floats value, const float* to) { return value * load(to); });
+  } else {
+    finish([](Floats value, const float*) { return value; });
+  }
+}
+
+// The output is float32, and is not both activated and combined with. Returns false if the threads
+// fail.
+inline bool row_scaled_gemm(const BitleanRuntime& runtime, const RowCodes& input, int64_t rows,
+                            const BitleanWeight& weight, const Epilogue& epilogue) {
+  constexpr int kWidth = 64;
+  const int64_t depth = padded_columns(weight), across = weight.rows / kWidth;
+  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kMacroRows)), kTileRows);
+  return for_each_index(runtime, ceil_div(rows, height) * across, [&](int64_t index, int64_t) {
+    const int64_t top = index / across * height, end = least(top + height, rows),
+                  left = index % across * kWidth;
+    // After its last panel comes the first of the next weight, if they were laid out in order.
+    Prefetcher ahead(uintptr_t(weight.codes) + (weight.first_row + left + kWidth) * depth,
+                     kWidth * depth,
+                     ceil_div(end - top, kTileRows) * kWidth / kPanel * depth / kGroup);
+    for (int64_t row = top; row < end; row += kTileRows) {
+      with_constant<kTileRows>(end - row, [&](auto count) {
+        for (int64_t column = left; column < left + kWidth; column += kPanel) {
+          row_scaled_microkernel<decltype(count)::value>(input, row, weight, column, epilogue,
+                                                         ahead);
+        }
+      });
+      activate(static_cast<float*>(epilogue.output) + row * weight.rows + left, kWidth,
+               epilogue.activation, least(kTileRows, end - row), weight.rows);
+    }
+  });
+}
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,153 @@
+// One transformer block over packed sequences. No row's bits depend on the others or on the
+// threads.
+#pragma once
+
+#include "ops/attention.h"
+#include "transformer/row_stages.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// Fewer rows than the first do not repay reading the weights, and the activations of more than the
+// second leave the second-level cache.
+constexpr int64_t kLeastRows = 96, kUsualRows = 144;
+
+// Some sequences of a batch, and their rows.
+struct Sequences {
+  const int64_t* starts;  // count + 1 of them, from the start of the batch
+  int64_t count;
+
+  int64_t start(int64_t index) const { return starts[index] - starts[0]; }
+  int64_t length(int64_t index) const { return starts[index + 1] - starts[index]; }
+  int64_t rows() const { return start(count); }
+};
+
+// The rows of each sequence that a block gives. Only the last block can give one.
+enum class Wanted { kAll, kFirst, kLast };
+
+class Block {
+ public:
+  // For up to `capacity` rows, in sequences of up to `longest`.
+  Block(const BitleanRuntime& runtime, const BitleanModel& model, const BitleanBlock& block,
+        int64_t capacity, int64_t longest, Arena& arena)
+      : runtime_(runtime),
+        model_(model),
+        block_(block),
+        longest_(longest),
+        // Ranks must agree on the chunks, whatever their threads.
+        is_apart_(!model.sum_over_ranks &&
+                  (runtime.threads == 1 || capacity >= 4 * runtime.threads * kUsualRows)),
+        of_chunk_{runtime.parallel_for, is_apart_ ? 1 : runtime.threads, runtime.isa},
+        chunk_rows_(
+            least(round_up(capacity, kTileRows), is_apart_ ? 2 * kUsualRows : kRowsAtOnce)) {
+    qkv_ = arena.take<float>(capacity * block.qkv.weight.rows + kLanes);
+    context_ = arena.take<float>(capacity * query_width(block.attention));
+    Arena of_stages, of_attention;
+    RowStages(of_chunk_, model, block, chunk_rows_, of_stages);
+    Attention(block.attention, longest, of_attention);
+    stage_bytes_ = of_stages.bytes_needed(), attention_bytes_ = of_attention.bytes_needed();
+    // The two are never in use together.
+    room_ = arena.take<char>(greatest((is_apart_ ? runtime.threads : 1) * stage_bytes_,
+                                      runtime.threads * attention_bytes_));
+    packed_heads_ = arena.take<PackedHead>(runtime.threads);
+  }
+
+  // Takes `hidden` through the block, in place, and returns a BitleanStatus. Unless all rows are
+  // wanted, it leaves one for each sequence.
+  int32_t run(const Sequences& sequences, const int32_t* positions, const float* const* ropes,
+              Wanted wanted, float* hidden) {
+    const int64_t width = model_.hidden;
+    for_each_chunk(sequences.rows(), [&](RowStages& stages, int64_t row, int64_t rows) {
+      return stages.before_attention(hidden + row * width, rows, positions + row, ropes,
+                                     qkv_ + row * block_.qkv.weight.rows);
+    });
+    if (!status_) attend(sequences, wanted);
+    for (int64_t i = 0; wanted != Wanted::kAll && i < sequences.count; ++i) {
+      const int64_t row =
+          wanted == Wanted::kFirst ? sequences.start(i) : sequences.start(i + 1) - 1;
+      memmove(hidden + i * width, hidden + row * width, width * sizeof(float));
+    }
+    for_each_chunk(wanted == Wanted::kAll ? sequences.rows() : sequences.count,
+                   [&](RowStages& stages, int64_t row, int64_t rows) {
+                     return stages.after_attention(context_ + row * query_width(block_.attention),
+                                                   rows, hidden + row * width);
+                   });
+    return status_;
+  }
+
+ private:
+  // Which keys and values a thread's Attention holds.
+  struct alignas(64) PackedHead {
+    int64_t number;
+  };
+
+  // Of many rows, each thread takes chunks of its own. Else all threads share each GEMM.
+  template <class Body>
+  void for_each_chunk(int64_t rows, const Body& body) {
+    const int64_t takers = is_apart_ ? runtime_.threads : 1;
+    const int64_t size =
+        round_up(ceil_div(rows, round_up(ceil_div(rows, chunk_rows_), takers)), kTileRows);
+    const BitleanRuntime outer{runtime_.parallel_for, int32_t(takers), runtime_.isa};
+    auto take = [&](int64_t index, int64_t worker) {
+      if (__atomic_load_n(&status_, __ATOMIC_RELAXED)) return;
+      Arena arena(room_ + worker * stage_bytes_);
+      RowStages stages(of_chunk_, model_, block_, chunk_rows_, arena);
+      if (const int32_t failure = body(stages, index * size, least(size, rows - index * size))) {
+        __atomic_store_n(&status_, failure, __ATOMIC_RELAXED);
+      }
+    };
+    if (!for_each_index(outer, ceil_div(rows, size), take)) status_ = BITLEAN_THREADS_FAILED;
+  }
+
+  void attend(const Sequences& sequences, Wanted wanted) {
+    constexpr int64_t kQueriesPerTask = 22 * kQueriesAtOnce;
+    const BitleanAttention& spec = block_.attention;
+    const int64_t size = spec.head_size, stride = block_.qkv.weight.rows,
+                  group = spec.heads / spec.kv_heads;
+    const int64_t parts = wanted == Wanted::kAll ? ceil_div(longest_, kQueriesPerTask) : 1;
+    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
+    const int64_t dtype =
+        block_.qkv.weight.run_norm && size % kGroup == 0 ? BITLEAN_BFLOAT16 : BITLEAN_FLOAT32;
+    for (int64_t i = 0; i < runtime_.threads; ++i) packed_heads_[i].number = -1;
+
+    auto task = [&](int64_t index, int64_t worker) {
+      const int64_t sequence = index / parts / spec.heads, head = index / parts % spec.heads;
+      const int64_t start = sequences.start(sequence), length = sequences.length(sequence);
+      const int64_t first = wanted == Wanted::kLast ? length - 1 : index % parts * kQueriesPerTask;
+      const int64_t end = least(first + (wanted == Wanted::kAll ? kQueriesPerTask : 1), length);
+      if (first >= end) return;
+      Arena arena(room_ + worker * attention_bytes_);
+      const Attention attention(spec, longest_, arena);
+      const float *rows = qkv_ + start * stride,
+                  *keys = rows + query_width(spec) + head / group * size;
+      float* output = context_ +
+                      (wanted == Wanted::kAll ? start + first : sequence) * query_width(spec) +
+                      head * size;
+      with_lanes(dtype, [&](auto lanes) {
+        using Lanes = decltype(lanes);
+        if (int64_t& number = packed_heads_[worker].number; number != index / parts / group) {
+          attention.set_keys<Lanes>(head, {keys, stride}, {keys + key_width(spec), stride}, length);
+          number = index / parts / group;
+        }
+        attention.run<Lanes>(head, {rows + head * size, stride}, first, end, length, output,
+                             query_width(spec));
+      });
+    };
+    if (!for_each_index(runtime_, sequences.count * spec.heads * parts, task))
+      status_ = BITLEAN_THREADS_FAILED;
+  }
+
+  const BitleanRuntime& runtime_;
+  const BitleanModel& model_;
+  const BitleanBlock& block_;
+  const int64_t longest_;
+  const bool is_apart_;
+  const BitleanRuntime of_chunk_;
+  const int64_t chunk_rows_;
+  float *qkv_, *context_;
+  char* room_;
+  int64_t stage_bytes_, attention_bytes_;
+  PackedHead* packed_heads_;
+  int32_t status_ = BITLEAN_OK;
+};
+
+}  // namespace bitlean::BITLEAN_ISA

@@ -1,0 +1,206 @@
+"""A transformer on the native kernels: one call for a whole forward pass."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bitlean.backends.cpu import abi
+from bitlean.backends.cpu.library import Kernels
+from bitlean.backends.cpu.panels import PackedWeight, PanelMemory
+from bitlean.backends.transformer import (
+    ACTIVATIONS,
+    POOLINGS,
+    Batch,
+    Floats,
+    Rank,
+    RopeTable,
+    Weight,
+    Weights,
+    distance_bias,
+    distance_factors,
+)
+from bitlean.formats.int8_codes import GROUP
+from bitlean.models.spec import (
+    HEAD_NORMS,
+    LINEARS,
+    NORM_PLACES,
+    SUBLAYERS,
+    TABLES,
+    BlockSpec,
+    ModelSpec,
+)
+
+_UNLIMITED = 2**40  # keys on one side of a query
+
+
+class NativeEngine:
+    """Empties `weights` as it packs them, so that memory never holds both."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, rank: Rank, kernels: Kernels) -> None:
+        self._spec, self._rank, self._kernels = spec, rank, kernels
+        self._ropes = {block.rope: RopeTable(block.rope) for block in spec.blocks if block.rope}
+        self._derived: list[Tensor] = []
+        relatives = self._describe_distances(weights)
+
+        pieces = {
+            f"blocks.{index}.{name}.weight": 1 + (name == "up" and block.is_gated)
+            for index, block in enumerate(spec.blocks)
+            for name in LINEARS
+        }
+        memory = PanelMemory([weights[name] for name in pieces], kernels.panel_width())
+        self._packed = {
+            name: PackedWeight(weights.pop(name), memory, n) for name, n in pieces.items()
+        }
+        self._floats: dict[str, Tensor] = {}
+        while weights:
+            name, weight = weights.popitem()
+            assert isinstance(weight, Tensor)
+            dtype = (
+                weight.dtype
+                if name.startswith(TABLES) and weight.dtype in abi.DTYPES
+                else torch.float32
+            )
+            self._floats[name] = weight.to(dtype, copy=True).contiguous()
+
+        blocks = map(self._describe_block, range(len(spec.blocks)), spec.blocks, relatives)
+        tables = (self._floats.get(f"{name}.weight") for name in TABLES)
+        self._model = abi.Model(
+            *(spec.hidden, spec.is_rms, spec.epsilon, spec.embedding_scale),
+            *(abi.Rows() if table is None else abi.rows_of(table) for table in tables),
+            *(self._norm("embedding_norm"), self._norm("final_norm")),
+            *((abi.Block * len(spec.blocks))(*blocks), len(spec.blocks), rank.number),
+            abi.SumOverRanks(self._sum) if rank.sum else abi.SumOverRanks(),
+        )
+        self._failure: BaseException | None = None
+        # A call takes one and puts it back, so calls from several threads never share.
+        self._workspaces: list[NDArray[np.uint8]] = []
+
+    def _address(self, name: str, first: int = 0) -> int | None:
+        return self._floats[name][first:].data_ptr() if name in self._floats else None
+
+    def _norm(self, name: str) -> abi.Norm:
+        return abi.Norm(self._address(f"{name}.weight"), self._address(f"{name}.bias"))
+
+    def _linear(self, name: str, piece: int = 0) -> abi.Linear:
+        view = self._packed[f"{name}.weight"].views[piece]
+        return abi.Linear(view, self._address(f"{name}.bias", piece * view.rows))
+
+    def _describe_block(self, index: int, block: BlockSpec, relative: abi.Relative) -> abi.Block:
+        name = f"blocks.{index}"
+        norms = (self._norm(f"{name}.{norm}") for norm in HEAD_NORMS)
+        rope = list(self._ropes).index(block.rope) if block.rope else -1
+        return abi.Block(
+            describe_attention(block, rope, *norms, relative),
+            *(self._linear(f"{name}.qkv"), self._linear(f"{name}.out")),
+            self._linear(f"{name}.up") if block.is_gated else abi.Linear(),
+            *(self._linear(f"{name}.up", block.is_gated), self._linear(f"{name}.down")),
+            ACTIVATIONS.index(block.activation),
+            *(abi.Norms(*(self._norm(f"{name}.{s}_{p}") for p in NORM_PLACES)) for s in SUBLAYERS),
+        )
+
+    def _describe_distances(self, weights: Weights) -> list[abi.Relative]:
+        spec, count = self._spec, len(self._spec.blocks)
+        if not spec.relative:
+            return [abi.Relative()] * count
+        if (bias := distance_bias(spec, weights)) is not None:
+            self._derived.append(bias)
+            return [abi.Relative(spec.relative.reach, bias=bias.data_ptr())] * count
+        self._derived.append(buckets := torch.tensor(spec.relative.buckets, dtype=torch.int32))
+        relatives = []
+        for index in range(count):
+            factors = distance_factors(spec, weights, index)
+            assert factors is not None
+            self._derived.append(
+                factors := torch.nn.functional.pad(factors, (0, -spec.relative.rows % GROUP))
+            )
+            queries, keys = (part.data_ptr() for part in factors)
+            relatives.append(
+                abi.Relative(
+                    spec.relative.reach, factors.shape[-1], None, buckets.data_ptr(), keys, queries
+                )
+            )
+        return relatives
+
+    def _sum(self, values: Any, count: int) -> int:
+        assert self._rank.sum
+        try:
+            self._rank.sum(torch.from_numpy(np.ctypeslib.as_array(values, (count,))))
+        except BaseException as error:  # none can cross native code, so `run` raises it
+            self._failure = error
+            return 1
+        return 0
+
+    def run(self, batch: Batch, poolings: tuple[str, ...] = (), unpooled: int = 0) -> Floats:
+        count, hidden = len(batch.starts) - 1, self._spec.hidden
+        shape = (count, len(poolings) * hidden) if poolings else (len(batch.words), hidden)
+        output = np.empty(shape, np.float32)
+        ropes = [table.covering(batch.positions) for table in self._ropes.values()]
+        described = abi.Batch(
+            *(array.ctypes.data for array in batch),
+            count,
+            (ctypes.c_void_p * len(ropes))(*(rows.ctypes.data for rows in ropes)),
+            (ctypes.c_int32 * len(poolings))(*map(POOLINGS.index, poolings)),
+            *(len(poolings), unpooled, output.ctypes.data),
+        )
+        try:
+            workspace = self._workspaces.pop()
+        except IndexError:
+            workspace = np.empty(0, np.uint8)
+        runtime, size = self._kernels.team_runtime(), ctypes.c_int64(len(workspace))
+        forward = self._kernels.functions.bitlean_forward
+        status = forward(runtime, self._model, described, workspace.ctypes.data, size)
+        if status == abi.OUT_OF_MEMORY:
+            del workspace  # before the larger one is made
+            workspace = np.empty(size.value, np.uint8)
+            status = forward(runtime, self._model, described, workspace.ctypes.data, size)
+        self._workspaces.append(workspace)
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+        abi.check_status(status)
+        return output
+
+    def weights(self) -> Weights:
+        return {**self._floats, **{name: weight.unpack() for name, weight in self._packed.items()}}
+
+    def words(self) -> Tensor:
+        return self._floats["words.weight"]
+
+
+def describe_attention(block: BlockSpec, rope: int, *terms: ctypes.Structure) -> abi.Attention:
+    """`terms` are the fields that follow the divisor."""
+    before = _UNLIMITED if block.window is None else block.window
+    sizes = block.heads, block.kv_heads, block.head_size, before, 0 if block.is_causal else before
+    return abi.Attention(*sizes, rope, block.score_divisor, *terms)
+
+
+class NativeDense:
+    """A layer of a head. A row's result does not depend on the others."""
+
+    def __init__(
+        self, weight: Weight, bias: Tensor | None, activation: str, kernels: Kernels
+    ) -> None:
+        self._packed = PackedWeight(weight, PanelMemory([weight], kernels.panel_width()))
+        self._bias, self._activation, self._kernels = bias, activation, kernels
+
+    def arguments(self) -> tuple[Weight, Tensor | None, str]:
+        return self._packed.unpack(), self._bias, self._activation
+
+    def __call__(self, rows: Floats) -> Floats:
+        (weight,) = self._packed.views
+        rows = np.ascontiguousarray(rows, np.float32).reshape(len(rows), weight.columns)
+        output = np.empty((len(rows), weight.rows), np.float32)
+        status = self._kernels.functions.bitlean_linear(
+            self._kernels.team_runtime(),
+            weight,
+            abi.Rows(rows.ctypes.data, abi.DTYPES[torch.float32], len(rows)),
+            None if self._bias is None else self._bias.data_ptr(),
+            ACTIVATIONS.index(self._activation),
+            output.ctypes.data,
+        )
+        abi.check_status(status)
+        return output

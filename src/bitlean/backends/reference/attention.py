@@ -1,0 +1,69 @@
+"""Attention over one sequence in plain PyTorch, in memory that is linear in its length."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from bitlean.models.spec import BlockSpec
+
+_QUERIES_AT_ONCE = 256
+
+
+class Distances(NamedTuple):
+    buckets: Tensor
+    bias: Tensor | None  # as backends/transformer.py gives these two
+    factors: Tensor | None
+
+
+def attend(
+    block: BlockSpec, distances: Distances | None, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """From [tokens, heads, head_size] to [tokens, width]."""
+    length, group, scale = len(queries), block.heads // block.kv_heads, 1 / block.score_divisor
+    queries = queries.transpose(0, 1)[None]
+    keys, values = (
+        part.transpose(0, 1).repeat_interleave(group, 0)[None] for part in (keys, values)
+    )
+    if block.window is None and not distances:
+        context = scaled_dot_product_attention(
+            queries, keys, values, is_causal=block.is_causal, scale=scale
+        )
+        return context[0].transpose(0, 1).flatten(1)
+
+    before = length if block.window is None else block.window
+    after = 0 if block.is_causal else before
+    places, parts = torch.arange(length, device=queries.device), []
+    for first in range(0, length, _QUERIES_AT_ONCE):
+        asking = slice(first, first + _QUERIES_AT_ONCE)
+        seen = slice(max(first - before, 0), asking.stop + after)
+        offsets = places[None, seen] - places[asking, None]
+        terms = torch.where((-before <= offsets) & (offsets <= after), 0.0, -torch.inf)[None]
+        if distances:
+            index = offsets + len(distances.buckets) // 2
+            terms = terms + _relative(
+                distances, index, queries[0, :, asking], keys[0, :, seen], scale
+            )
+        parts.append(
+            scaled_dot_product_attention(
+                queries[:, :, asking],
+                keys[:, :, seen],
+                values[:, :, seen],
+                terms[None].to(queries.dtype),
+                scale=scale,
+            )
+        )
+    return torch.cat(parts, 2)[0].transpose(0, 1).flatten(1)
+
+
+def _relative(
+    distances: Distances, index: Tensor, queries: Tensor, keys: Tensor, scale: float
+) -> Tensor:
+    if distances.bias is not None:
+        return distances.bias[:, index]
+    assert distances.factors is not None
+    their_queries, their_keys = distances.factors
+    buckets = distances.buckets[index].expand(len(queries), -1, -1)
+    of_queries = (queries.float() @ their_keys).gather(2, buckets)
+    return (of_queries + (keys.float() @ their_queries).mT.gather(1, buckets)) * scale

@@ -1,0 +1,197 @@
+"""A transformer's forward pass in plain PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bitlean.backends.matrix import Matrix
+from bitlean.backends.reference.attention import Distances, attend
+from bitlean.backends.reference.linear import linear
+from bitlean.backends.threads import safe_from_fork
+from bitlean.backends.transformer import (
+    Batch,
+    Floats,
+    Rank,
+    RopeTable,
+    Weight,
+    Weights,
+    as_float,
+    distance_bias,
+    distance_factors,
+)
+from bitlean.backends.uploads import upload
+from bitlean.models.rope import Rope
+from bitlean.models.spec import TABLES, BlockSpec, ModelSpec
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda values: values,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+class ReferenceEngine:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        rank: Rank,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._spec, self._rank, self._device, self._dtype = spec, rank, device, dtype
+        self._floats: dict[str, Tensor] = {}
+        self._matrices: dict[str, Matrix] = {}
+        for name, weight in weights.items():
+            if isinstance(weight, Matrix):
+                parts = {key: part.to(device, copy=True) for key, part in weight.parts.items()}
+                self._matrices[name] = weight._replace(parts=parts)
+            else:
+                is_small_table = name.startswith(TABLES) and weight.itemsize <= dtype.itemsize
+                kept = weight.dtype if is_small_table else dtype
+                self._floats[name] = weight.to(device, kept, copy=True)
+        self._ropes = {block.rope: RopeTable(block.rope) for block in spec.blocks if block.rope}
+        self._distances: list[Distances | None] = [None] * len(spec.blocks)
+        if spec.relative:
+            buckets, placed = torch.tensor(spec.relative.buckets, device=device), self.weights()
+            self._distances = [
+                Distances(
+                    buckets, distance_bias(spec, placed), distance_factors(spec, placed, index)
+                )
+                for index in range(len(spec.blocks))
+            ]
+
+    def weights(self) -> Weights:
+        return {**self._floats, **self._matrices}
+
+    def words(self) -> Tensor:
+        return self._floats["words.weight"]
+
+    def run(self, batch: Batch, poolings: tuple[str, ...] = (), unpooled: int = 0) -> Floats:
+        return safe_from_fork(partial(self._run, batch, poolings, unpooled))
+
+    @torch.no_grad()
+    def _run(self, batch: Batch, poolings: tuple[str, ...], unpooled: int) -> Floats:
+        with torch.autocast(self._device.type, enabled=False):
+            states = self._states(batch).float()
+        if poolings:
+            states = torch.cat(
+                [self._pooled(name, states, batch, unpooled) for name in poolings], 1
+            )
+        return states.cpu().numpy()
+
+    def _pooled(self, name: str, states: Tensor, batch: Batch, unpooled: int) -> Tensor:
+        sequences = states.split(np.diff(batch.starts).tolist())
+        return torch.stack([_pool(name, rows, unpooled) for rows in sequences])
+
+    def _states(self, batch: Batch) -> Tensor:
+        words, positions, types, starts = (upload(n, np.int32, self._device) for n in batch)
+        hidden = self.words()[words].to(self._dtype) * self._spec.embedding_scale
+        for table, index in (("types", types), ("positions", positions)):
+            if table in self._spec.names:
+                hidden += self._floats[f"{table}.weight"][index]
+        hidden = self._norm("embedding_norm", hidden)
+        angles = {
+            rope: upload(table.covering(batch.positions)[batch.positions], np.float32, self._device)
+            for rope, table in self._ropes.items()
+        }
+        for index, block in enumerate(self._spec.blocks):
+            name = f"blocks.{index}"
+            qkv = self._queries_keys_values(name, block, hidden, angles)
+            context = self._attention(block, self._distances[index], qkv, batch, starts)
+            hidden = self._add_sublayer(f"{name}.attention", f"{name}.out", context, hidden)
+
+            inner = self._linear(f"{name}.up", self._norm(f"{name}.mlp_input", hidden))
+            activated = _ACTIVATIONS[block.activation](inner[:, : block.inner])
+            inner = activated * inner[:, block.inner :] if block.is_gated else activated
+            hidden = self._add_sublayer(f"{name}.mlp", f"{name}.down", inner, hidden)
+        return self._norm("final_norm", hidden)
+
+    def _queries_keys_values(
+        self, name: str, block: BlockSpec, hidden: Tensor, angles: dict[Rope, Tensor]
+    ) -> list[Tensor]:
+        """Each is [tokens, heads, head_size]."""
+        qkv = self._linear(f"{name}.qkv", self._norm(f"{name}.attention_input", hidden))
+        queries, keys, values = (
+            p.unflatten(1, (-1, block.head_size)) for p in qkv.split(block.qkv_sizes, 1)
+        )
+        turned = [self._norm(f"{name}.query_norm", queries), self._norm(f"{name}.key_norm", keys)]
+        if block.rope:
+            turned = [_turn(heads, angles[block.rope]) for heads in turned]
+        return [*turned, values]
+
+    def _attention(
+        self,
+        block: BlockSpec,
+        distances: Distances | None,
+        qkv: list[Tensor],
+        batch: Batch,
+        starts: Tensor,
+    ) -> Tensor:
+        """`starts` is the batch's, on the device."""
+        sequences = zip(*(part.split(np.diff(batch.starts).tolist()) for part in qkv), strict=True)
+        return torch.cat([attend(block, distances, *sequence) for sequence in sequences])
+
+    def _linear(self, name: str, rows: Tensor, with_bias: bool = True) -> Tensor:
+        bias = self._floats.get(f"{name}.bias") if with_bias else None
+        if matrix := self._matrices.get(f"{name}.weight"):
+            return self._gemm(rows, matrix, bias)
+        return functional.linear(rows, self._floats[f"{name}.weight"], bias)
+
+    def _gemm(self, rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        return linear(rows, matrix, bias)
+
+    def _add_sublayer(self, sublayer: str, last: str, rows: Tensor, residual: Tensor) -> Tensor:
+        """Each rank has a part of the sublayer's output, and the first adds the bias."""
+        output = self._linear(last, rows, with_bias=self._rank.number == 0)
+        if self._rank.sum:
+            self._rank.sum(output)
+        return self._norm(f"{sublayer}_sum", residual + self._norm(f"{sublayer}_output", output))
+
+    def _norm(self, name: str, rows: Tensor) -> Tensor:
+        if (gain := self._floats.get(f"{name}.weight")) is None:
+            return rows
+        if self._spec.is_rms:
+            return functional.rms_norm(rows, gain.shape, gain, self._spec.epsilon)
+        bias = self._floats.get(f"{name}.bias")
+        return functional.layer_norm(rows, gain.shape, gain, bias, self._spec.epsilon)
+
+
+class ReferenceDense:
+    def __init__(self, weight: Weight, bias: Tensor | None, activation: str) -> None:
+        self._weight, self._bias, self._activation = as_float(weight).clone(), bias, activation
+
+    def arguments(self) -> tuple[Weight, Tensor | None, str]:
+        return self._weight, self._bias, self._activation
+
+    def __call__(self, rows: Floats) -> Floats:
+        sums = rows @ self._weight.numpy().T + (0 if self._bias is None else self._bias.numpy())
+        return safe_from_fork(
+            lambda: _ACTIVATIONS[self._activation](torch.from_numpy(sums)).numpy()
+        )
+
+
+def _turn(heads: Tensor, angles: Tensor) -> Tensor:
+    (x, y), (cosines, sines) = heads.chunk(2, -1), angles[:, None].chunk(2, -1)
+    return torch.cat([x * cosines - y * sines, y * cosines + x * sines], -1).to(heads.dtype)
+
+
+def _pool(name: str, rows: Tensor, unpooled: int) -> Tensor:
+    first = min(unpooled, len(rows) - 1)
+    weights = torch.arange(first + 1, len(rows) + 1, device=rows.device, dtype=rows.dtype)
+    rows = rows[first:]
+    poolings: dict[str, Callable[[], Tensor]] = {
+        "cls": lambda: rows[0],
+        "max": lambda: rows.amax(0),
+        "mean": lambda: rows.mean(0),
+        "mean_sqrt_len_tokens": lambda: rows.sum(0) / len(rows) ** 0.5,
+        "weightedmean": lambda: (weights[:, None] * rows).sum(0) / weights.sum(),
+        "lasttoken": lambda: rows[-1],
+    }
+    return poolings[name]()

@@ -1,0 +1,45 @@
+"""Model families. Each is a function from a transformers config to a ModelSpec."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bitlean.models import (
+    bert,
+    deberta,
+    distilbert,
+    gemma3,
+    llama,
+    modernbert,
+    mpnet,
+    nomic_bert,
+    qwen,
+)
+from bitlean.models.config import Config
+from bitlean.models.spec import ModelSpec
+
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    "bert": bert.bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+    "camembert": bert.roberta,
+    "distilbert": distilbert.distilbert,
+    "mpnet": mpnet.mpnet,
+    "modernbert": modernbert.modernbert,
+    "deberta-v2": deberta.deberta,
+    "nomic_bert": nomic_bert.nomic_bert,
+    "llama": llama.llama,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "gemma3_text": gemma3.gemma3,
+}
+
+
+def spec_of(values: dict[str, Any]) -> ModelSpec:
+    """From the values of a config.json."""
+    kind = values.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise NotImplementedError(
+            f"the model type {kind!r} is not supported, only {', '.join(FAMILIES)}: run it with "
+            "transformers and bitlean.quantize"
+        )
+    return FAMILIES[kind](Config(values))

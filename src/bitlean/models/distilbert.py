@@ -1,0 +1,36 @@
+"""DistilBERT: BERT under other names, without token types."""
+
+from bitlean.models.bert import NAMES, head_of
+from bitlean.models.config import Config
+from bitlean.models.spec import BlockSpec, Dense, ModelSpec, Names, Norm, Vocabulary
+
+BLOCK: Names = {
+    "qkv": tuple(f"transformer.layer.{{}}.attention.{name}_lin" for name in "qkv"),
+    "out": "transformer.layer.{}.attention.out_lin",
+    "attention_sum": "transformer.layer.{}.sa_layer_norm",
+    "up": "transformer.layer.{}.ffn.lin1",
+    "down": "transformer.layer.{}.ffn.lin2",
+    "mlp_sum": "transformer.layer.{}.output_layer_norm",
+}
+
+
+def distilbert(config: Config) -> ModelSpec:
+    hidden, heads = config.size("dim", 768), config.size("n_heads", 12)
+    activation, inner = config.activation("activation", "gelu"), config.size("hidden_dim", 3072)
+    block = BlockSpec(BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation)
+    classify = Dense("pre_classifier", hidden, "relu"), Dense("classifier", config.labels)
+    words = (
+        Dense("vocab_transform", hidden, activation),
+        Norm("vocab_layer_norm"),
+        Vocabulary("vocab_projector", config.get("tie_word_embeddings", True)),
+    )
+    return ModelSpec(
+        prefixes=("distilbert",),
+        names=NAMES,
+        blocks=(block,) * config.layers(6, "n_layers"),
+        head=head_of(config, sequence=classify, lm=words),
+        hidden=hidden,
+        vocabulary=config.size("vocab_size", 30522),
+        positions=config.size("max_position_embeddings", 512),
+        epsilon=1e-12,
+    )

@@ -1,0 +1,129 @@
+"""The tensors that a spec calls for: their names, their shapes, and how ranks share them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitlean.models.spec import HEAD_NORMS, BlockSpec, Dense, ModelSpec, Names, Norm
+
+
+class Module(NamedTuple):
+    name: str  # such as "words" or "blocks.0.qkv"; in a head, transformers' own
+    sources: tuple[tuple[str, ...], ...]  # what checkpoints call it: each choice, and its pieces
+    role: str  # table, norm, linear, head or vocabulary
+    shape: tuple[int, ...]  # of its weight
+    has_bias: bool = False
+    split: int | None = None  # the axis of its weight that ranks share out
+    # Along that axis: the size of each joined piece, and into how many it can be cut.
+    pieces: tuple[tuple[int, int], ...] = ()
+
+    def entries(self) -> list["Entry"]:
+        weight = Entry(self, "weight", self.shape, self.split)
+        bias = Entry(self, "bias", self.shape[:1], 0 if self.split == 0 else None)
+        return [weight, bias] if self.has_bias else [weight]
+
+
+class Entry(NamedTuple):
+    module: Module
+    kind: str
+    shape: tuple[int, ...]
+    split: int | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.module.name}.{self.kind}"
+
+    def piece_shapes(self, count: int) -> list[tuple[int, ...]]:
+        """In a checkpoint that has it as `count` tensors."""
+        return (
+            [(size, *self.shape[1:]) for size, _ in self.module.pieces]
+            if count > 1
+            else [self.shape]
+        )
+
+    def shard(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+        if self.split is None or ranks == 1:
+            return whole
+        sizes, units = zip(*self.module.pieces, strict=True)
+        shares = []
+        for piece, most in zip(whole.split(sizes, self.split), units, strict=True):
+            count = min(ranks, most)
+            shares.append(piece.chunk(count, self.split)[rank * count // ranks])
+        return torch.cat(shares, self.split)
+
+
+def entries_of(spec: ModelSpec) -> list[Entry]:
+    return [entry for module in modules_of(spec) for entry in module.entries()]
+
+
+def modules_of(spec: ModelSpec) -> list[Module]:
+    blocks = [m for index, block in enumerate(spec.blocks) for m in _of_block(spec, index, block)]
+    return [*_outside_blocks(spec), *blocks, *head_modules(spec)]
+
+
+def _module(
+    spec: ModelSpec, names: Names, name: str, role: str, *shape: int, index: int | None = None
+) -> Module:
+    choices = (given[name] for given in (names, spec.older_names) if name in given)
+    sources = tuple(
+        tuple(piece.format(index) for piece in ((choice,) if isinstance(choice, str) else choice))
+        for choice in choices
+    )
+    has_bias = role != "table" and (spec.biased is None or name in spec.biased)
+    return Module(
+        name if index is None else f"blocks.{index}.{name}", sources, role, shape, has_bias
+    )
+
+
+def _outside_blocks(spec: ModelSpec) -> Iterator[Module]:
+    rows = {"words": spec.vocabulary, "positions": spec.positions, "types": spec.types}
+    for name in spec.names:
+        if name in rows:
+            yield _module(spec, spec.names, name, "table", rows[name], spec.hidden)
+        elif name != "distances":
+            yield _module(spec, spec.names, name, "norm", spec.hidden)
+        elif spec.relative and spec.relative.is_disentangled:
+            yield _module(spec, spec.names, name, "table", spec.relative.rows, spec.hidden)
+        elif spec.relative:
+            heads = spec.blocks[0].heads
+            table = _module(spec, spec.names, name, "table", spec.relative.rows, heads)
+            yield table._replace(split=1, pieces=((heads, heads),))
+
+
+def _of_block(spec: ModelSpec, index: int, block: BlockSpec) -> Iterator[Module]:
+    queries, keys, values = ((size, size // block.head_size) for size in block.qkv_sizes)
+    inner = (block.inner, block.inner)
+    linears = {
+        "qkv": (0, (queries, keys, values)),
+        "out": (1, (queries,)),
+        "up": (0, (inner,) * (1 + block.is_gated)),
+        "down": (1, (inner,)),
+    }
+    for name in block.names:
+        if name not in linears:
+            width = block.head_size if name in HEAD_NORMS else spec.hidden
+            yield _module(spec, block.names, name, "norm", width, index=index)
+            continue
+        split, pieces = linears[name]
+        size = sum(size for size, _ in pieces)
+        shape = (spec.hidden, size) if split else (size, spec.hidden)
+        module = _module(spec, block.names, name, "linear", *shape, index=index)
+        yield module._replace(split=split, pieces=pieces)
+
+
+def head_modules(spec: ModelSpec) -> list[Module]:
+    modules = []
+    for step in spec.head.steps if spec.head else ():
+        sources: tuple[tuple[str, ...], ...] = ((step.name,),)
+        shape: tuple[int, ...]
+        if isinstance(step, Dense):
+            role, shape = "head", (step.outputs, spec.hidden)
+        elif isinstance(step, Norm):
+            role, shape = "head", (spec.hidden,)
+        else:
+            role, shape = "vocabulary", (spec.vocabulary, spec.hidden)
+            sources += ((step.name.rpartition(".")[0],),)  # its bias may be saved as its parent's
+        modules.append(Module(step.name, sources, role, shape, step.has_bias))
+    return modules

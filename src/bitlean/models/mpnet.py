@@ -1,0 +1,37 @@
+"""MPNet: RoBERTa without token types, and with a bias for each head by distance, as in T5."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from bitlean.models import bert
+from bitlean.models.config import Config
+from bitlean.models.spec import ModelSpec, Names, Relative
+
+BLOCK: Names = {
+    **bert.BLOCK,
+    "qkv": tuple(f"encoder.layer.{{}}.attention.attn.{name}" for name in "qkv"),
+    "out": "encoder.layer.{}.attention.attn.o",
+    "attention_sum": "encoder.layer.{}.attention.LayerNorm",
+}
+
+
+def mpnet(config: Config) -> ModelSpec:
+    # transformers uses these two whatever the config says.
+    config.require("relative_attention_num_buckets", 32)
+    spec = bert.roberta(Config(config.values | {"pad_token_id": 1}), vocabulary=30527)
+
+    reach = config.size("max_position_embeddings", 512, most=2**16)
+    distances = torch.arange(-reach, reach + 1, device="cpu")
+    sizes = distances.abs()
+    far = 8 + ((sizes.clamp(min=8) / 8).log() / math.log(16) * 8).long()
+    buckets = torch.where(sizes < 8, sizes, far.clamp(max=15)) + 16 * (distances > 0)
+    return replace(
+        spec,
+        prefixes=("mpnet",),
+        names={**bert.NAMES, "distances": "encoder.relative_attention_bias"},
+        blocks=tuple(replace(block, names=BLOCK) for block in spec.blocks),
+        types=0,
+        relative=Relative(tuple(buckets.tolist()), 32),
+    )
