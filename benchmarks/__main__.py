@@ -21,6 +21,7 @@ SUITES = (
     "generation",
     "perplexity",
     "encoder_speed",
+    "encoder_families",
     "encoder_accuracy",
     "encoder_memory",
     "gpu_speed",

@@ -17,7 +17,7 @@ def paragraphs(folder):
 
 def passages(folder, tokenizer, count, tokens):
     """Texts of that many tokens, special ones included, or a few less to end with a word."""
-    text, found = " ".join(paragraphs(folder)[: 4 * count]), []
+    text, found = " ".join(paragraphs(folder)[: count * tokens // 64]), []
     for _ in range(count):
         offsets = tokenizer(text[: 10 * tokens], return_offsets_mapping=True, verbose=False)[
             "offset_mapping"

@@ -16,6 +16,16 @@ from bitlean.encoder import Encoder
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TAGGER, RERANKER = "dslim/bert-base-NER", "cross-encoder/ms-marco-MiniLM-L6-v2"
 CANDIDATES = 10
+EMBEDDERS = (
+    MINILM,
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+    "intfloat/e5-small-v2",
+    "distilbert/distilbert-base-uncased",
+    "sentence-transformers/all-mpnet-base-v2",
+    "answerdotai/ModernBERT-base",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 
 
 def both(name):
@@ -29,7 +39,7 @@ def greatest_differences(name, head, exact, *texts):
     inputs = tokenizer(
         *(some[:32] for some in texts), padding=True, truncation=True, return_tensors="pt"
     )
-    model = getattr(transformers, f"AutoModel{head}").from_pretrained(name)
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(name, dtype=torch.float32)
     ours = exact(**inputs).logits if head else exact(**inputs).last_hidden_state
     theirs, true = model(**inputs)[0], model.double()(**inputs)[0]
     shown = inputs.attention_mask == 1 if ours.ndim == 3 else ...
@@ -38,11 +48,13 @@ def greatest_differences(name, head, exact, *texts):
 
 
 def vector_rows(sentences):
-    for name in (MINILM, "google-bert/bert-base-uncased", "FacebookAI/roberta-base"):
+    for name in EMBEDDERS:
         int8, exact = both(name)
         a, b = int8.embed(sentences), exact.embed(sentences)
         cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
-        theirs = SentenceTransformer(name, device="cpu").encode(sentences[:32])
+        theirs = SentenceTransformer(name, device="cpu", model_kwargs={"dtype": "float32"}).encode(
+            sentences[:32]
+        )
         differences = [
             *greatest_differences(name, "", exact, sentences),
             f"{abs(theirs - b[:32]).max():.1e}",

@@ -1,4 +1,4 @@
-"""Other ways to embed texts with a BERT model: mean pooling, from text to vector.
+"""Other ways to embed texts with a model: mean pooling, from text to vector.
 
 Each maker returns functions from padded batches to hidden states, one for each way of using the
 threads. The benchmark picks the fastest, and the best size of batch.
@@ -18,6 +18,7 @@ import torch
 import transformers
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.optimizer import optimize_model
 
 THREADS = torch.get_num_threads()
 nncf.set_log_level(logging.ERROR)
@@ -35,10 +36,11 @@ def padded_batches(rows, token_budget):
     while order:
         length = len(rows[order[0]])
         numbers, order = order[: (size := max(token_budget // length, 1))], order[size:]
-        ids = np.zeros((len(numbers), length), np.int64)
+        ids, mask = np.zeros((2, len(numbers), length), np.int64)
         for place, number in enumerate(numbers):
             ids[place, : len(rows[number])] = rows[number]
-        yield numbers, ids, (ids != 0).astype(np.int64)
+            mask[place, : len(rows[number])] = 1
+        yield numbers, ids, mask
 
 
 def embed(run, splitter, token_budget, texts):
@@ -52,13 +54,34 @@ def embed(run, splitter, token_budget, texts):
     return np.stack(vectors)
 
 
+class _HiddenStates(torch.nn.Module):
+    def __init__(self, name, **options):
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained(name, **options)
+        self.model.pooler = None
+        self.eval()
+
+    def forward(self, ids, mask):
+        return self.model(ids, mask)[0]
+
+
+def padded_example(calibration):
+    """A tracer must see padding, or it leaves the mask out."""
+    batch = next(b[1:] for b in padded_batches(calibration, 256) if not b[2].all())
+    return tuple(map(torch.from_numpy, batch))
+
+
+def is_bert(name):
+    return transformers.AutoConfig.from_pretrained(name).model_type == "bert"
+
+
 def with_transformers(dtype):
     def make(name, _):
-        model = transformers.AutoModel.from_pretrained(name, dtype=dtype, add_pooling_layer=False)
+        model = _HiddenStates(name, dtype=dtype)
 
         @torch.inference_mode()
         def run(batches):
-            return [model(*map(torch.from_numpy, batch))[0].float().numpy() for batch in batches]
+            return [model(*map(torch.from_numpy, batch)).float().numpy() for batch in batches]
 
         return [run]
 
@@ -135,13 +158,24 @@ def fused_graph(model):
     )
 
 
-def with_onnxruntime(name, _):
+def exported_graph(name, calibration, path):
+    """With whatever fusions ONNX Runtime's optimizer for transformers finds."""
+    model, axes = _HiddenStates(name), {0: "b", 1: "t"}
+    example = tuple(part.int() for part in padded_example(calibration))
+    names = {"input_names": ["ids", "mask"], "dynamic_axes": {"ids": axes, "mask": axes}}
+    torch.onnx.export(model, example, path, dynamo=False, opset_version=17, **names)
+    sizes = model.model.config.num_attention_heads, model.model.config.hidden_size
+    return optimize_model(str(path), "bert", *sizes, opt_level=0).model
+
+
+def with_onnxruntime(name, calibration):
     path = export_folder(name) / "int8.onnx"
     if not path.exists():
-        onnx.save(
-            fused_graph(transformers.AutoModel.from_pretrained(name)),
-            floats := path.with_stem("fp32"),
-        )
+        floats = path.with_stem("fp32")
+        if is_bert(name):
+            onnx.save(fused_graph(transformers.AutoModel.from_pretrained(name)), floats)
+        else:
+            onnx.save(exported_graph(name, calibration, floats), floats)
         quantize_dynamic(
             floats,
             path,
@@ -158,42 +192,33 @@ def with_onnxruntime(name, _):
         options.intra_op_num_threads = threads
         session, pool = onnxruntime.InferenceSession(path, options), ThreadPoolExecutor(callers)
 
+        has_types = len(session.get_inputs()) == 3
+
         def one(batch):
             ids, mask = (array.astype(np.int32) for array in batch)
-            return session.run(None, {"ids": ids, "types": np.zeros_like(ids), "mask": mask})[0]
+            types = {"types": np.zeros_like(ids)} if has_types else {}
+            return session.run(None, {"ids": ids, "mask": mask} | types)[0]
 
         return lambda batches: list((pool.map if callers > 1 else map)(one, batches))
 
     return [runner(THREADS, 1), runner(1, THREADS)]
 
 
-class _HiddenStates(torch.nn.Module):
-    def __init__(self, name):
-        super().__init__()
-        self.model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
-
-    def forward(self, ids, mask):
-        return self.model(ids, mask)[0]
-
-
-def with_openvino(name, calibration):
-    path = export_folder(name) / "int8.xml"
+def with_openvino(name, calibration, int8=True):
+    """Without int8, it takes bfloat16 where the CPU has it."""
+    path = export_folder(name) / ("int8.xml" if int8 else "float.xml")
     if not path.exists():
-        batches = [batch[1:] for batch in padded_batches(calibration, 64)]
-        example = next(b for b in batches if len(b[0]) > 1 and not b[1].all())
-        floats = openvino.convert_model(
-            _HiddenStates(name).eval(),
-            example_input=tuple(map(torch.from_numpy, example)),
-            input=[[-1, -1]] * 2,
+        example = padded_example(calibration)
+        model = openvino.convert_model(
+            _HiddenStates(name), example_input=example, input=[[-1, -1]] * 2
         )
-        data = nncf.Dataset([dict(zip(("ids", "mask"), batch, strict=True)) for batch in batches])
-        openvino.save_model(
-            nncf.quantize(
-                floats, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(batches)
-            ),
-            path,
-            False,
-        )
+        if int8:
+            batches = [{"ids": b[1], "mask": b[2]} for b in padded_batches(calibration, 64)]
+            kind = nncf.ModelType.TRANSFORMER
+            model = nncf.quantize(
+                model, nncf.Dataset(batches), model_type=kind, subset_size=len(batches)
+            )
+        openvino.save_model(model, path, False)
 
     def compiled(**options):
         options |= {"INFERENCE_NUM_THREADS": THREADS, "ENABLE_CPU_PINNING": False}

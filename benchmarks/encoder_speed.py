@@ -19,6 +19,7 @@ MODELS = {
 }
 TOKEN_BUDGETS = (256, 1024, 4096)
 ALONE = 25  # sentences
+ONE_SENTENCE = "One sentence"
 
 
 def cosines(a, b):
@@ -35,13 +36,13 @@ def fastest(calls):
 
 
 def at_its_best(runs, splitter, texts, alone):
-    if alone:
+    if alone or len(texts) == 1:
         functions = [partial(one_by_one, partial(embed, run, splitter, 1)) for run in runs]
     else:
         functions = [partial(embed, run, splitter, size) for run in runs for size in TOKEN_BUDGETS]
-    return functions[
-        fastest([partial(function, texts[: len(texts) // 2]) for function in functions])
-    ]
+    if len(functions) == 1:
+        return functions[0]
+    return functions[fastest([partial(f, texts[: -(-len(texts) // 2)]) for f in functions])]
 
 
 def plot(report, model, points):
@@ -62,54 +63,67 @@ def plot(report, model, points):
         )
 
 
-def run(report, arguments):
+def compare(report, arguments, name, workloads, makers):
+    """`workloads` makes the texts of each from a tokenizer. Return each runtime's error and speed
+    on the first."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name, (sentence_count, passage_count) in MODELS.items():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        sentences = data.sst2(arguments.data, "dev")[0]
-        workloads = {
-            "sentences": sentences[:sentence_count],
-            "256-token passages": data.passages(arguments.data, tokenizer, passage_count, 256),
-            "one sentence": sentences[:ALONE],
-        }
-        calibration = tokenizer(data.sst2(arguments.data, "train")[0][:300]).input_ids
-        splitter = tokenizer.backend_tokenizer
-        splitter.no_padding()
-        splitter.no_truncation()
-        ours = {
-            "bitlean": Encoder.from_pretrained(name),
-            "bitlean float": Encoder.from_pretrained(name, None),
-        }
-        peers = {peer: make(name, calibration) for peer, make in PEERS.items()}
-        torch.set_num_threads(THREADS)  # a peer shares torch's OpenMP, and changes its setting
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    workloads = workloads(tokenizer)
+    calibration = tokenizer(data.sst2(arguments.data, "train")[0][:300]).input_ids
+    splitter = tokenizer.backend_tokenizer
+    splitter.no_padding()
+    splitter.no_truncation()
+    ours = {
+        "bitlean": Encoder.from_pretrained(name),
+        "bitlean float": Encoder.from_pretrained(name, None),
+    }
+    peers = {peer: make(name, calibration) for peer, make in makers.items()}
+    torch.set_num_threads(THREADS)  # a peer shares torch's OpenMP, and changes its setting
 
-        points = {}
-        table = {contender: [contender] for contender in [*ours, *peers]}
-        for workload, texts in workloads.items():
-            alone = workload == "one sentence"
-            functions = {
-                n: partial(one_by_one, e.embed) if alone else e.embed for n, e in ours.items()
-            }
-            functions |= {n: at_its_best(runs, splitter, texts, alone) for n, runs in peers.items()}
-            vectors = {n: function(texts) for n, function in functions.items()}
-            calls = {n: partial(function, texts) for n, function in functions.items()}
-            times = time_in_turns(calls, rounds=11, slow=3.0, warm_ups=0, pause=0.1)
-            assert torch.get_num_threads() == THREADS
-            tokens = sum(map(len, tokenizer(texts).input_ids))
-            for contender, row in table.items():
-                seconds = statistics.median(times[contender].values())
-                figure = f"{seconds / ALONE * 1e3:.2f} ms" if alone else f"{tokens / seconds:,.0f}"
-                row.append(
-                    figure
-                    if contender == "bitlean"
-                    else f"{figure} ({ratio(times, contender, 'bitlean')})"
-                )
-                if workload == "sentences":
-                    cosine = cosines(vectors[contender], vectors["transformers fp32"]).mean()
-                    row.insert(1, f"{cosine:.4f}")
-                    points[contender] = 1 - cosine, tokens / seconds
-        header = ["Runtime", "Cosine", "Sentences, tokens/s", "Passages, tokens/s", "One sentence"]
-        report.table(name, header, table.values())
+    points, table = {}, {contender: [contender] for contender in [*ours, *peers]}
+    for workload, texts in workloads.items():
+        alone = workload == ONE_SENTENCE
+        functions = {n: partial(one_by_one, e.embed) if alone else e.embed for n, e in ours.items()}
+        functions |= {n: at_its_best(runs, splitter, texts, alone) for n, runs in peers.items()}
+        vectors = {n: function(texts) for n, function in functions.items()}
+        calls = {n: partial(function, texts) for n, function in functions.items()}
+        times = time_in_turns(
+            calls,
+            rounds=11 if texts[1:] else 3,
+            slow=3.0 if texts[1:] else 15,
+            warm_ups=0,
+            pause=0.1,
+        )
+        assert torch.get_num_threads() == THREADS
+        tokens = sum(map(len, tokenizer(texts).input_ids))
+        for contender, row in table.items():
+            seconds = statistics.median(times[contender].values())
+            figure = f"{seconds / ALONE * 1e3:.2f} ms" if alone else f"{tokens / seconds:,.0f}"
+            row.append(
+                figure if contender == "bitlean" else f"{figure} ({ratio(times, contender)})"
+            )
+            if contender not in points:
+                cosine = cosines(vectors[contender], vectors["transformers fp32"]).mean()
+                row.insert(1, f"{cosine:.4f}")
+                points[contender] = 1 - cosine, tokens / seconds
+    report.table(name, ["Runtime", "Cosine", *workloads], table.values())
+    return points
+
+
+def usual_workloads(folder, sentence_count, passage_count, tokenizer):
+    sentences = data.sst2(folder, "dev")[0]
+    return {
+        "Sentences, tokens/s": sentences[:sentence_count],
+        "Passages, tokens/s": data.passages(folder, tokenizer, passage_count, 256),
+        ONE_SENTENCE: sentences[:ALONE],
+    }
+
+
+def run(report, arguments):
+    for name, counts in MODELS.items():
+        points = compare(
+            report, arguments, name, partial(usual_workloads, arguments.data, *counts), PEERS
+        )
         if name == next(iter(MODELS)):
             plot(report, name, points)

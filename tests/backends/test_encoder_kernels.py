@@ -2,9 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from bitlean.backends.choice import DenseLayer
+from bitlean.backends.cpu import abi
 from bitlean.backends.transformer import POOLINGS
 from bitlean.encoder import Encoder, QuantConfig
+from bitlean.formats.int8_codes import round_inputs, round_rows
+from bitlean.ops.linear import backward_now, linear_now
 from bitlean.runtime.batching import Sequence
+from bitlean.runtime.weights import quantized
 from tests.helpers import INSTRUCTION_SETS, SCHEMES, relative_error, use_kernels, use_threads
 from tests.tiny_models import save_encoder, sentences
 
@@ -48,12 +53,62 @@ def test_activations(matrix_kernels, tmp_path, activation):
 def test_quantized_matches_the_reference(saved, quant):
     inputs = [tensor[:3] for tensor in padded_ids()]
     with use_kernels("reference"):
-        expected = Encoder.from_pretrained(saved[0], quant)(*inputs).last_hidden_state
+        expected, exact = (
+            Encoder.from_pretrained(saved[0], q)(*inputs).last_hidden_state for q in (quant, None)
+        )
     for name in INSTRUCTION_SETS:
         with use_kernels(name):
             states = Encoder.from_pretrained(saved[0], quant)(*inputs).last_hidden_state
-        # With int8 inputs, a last bit can move a code by one.
-        assert relative_error(states, expected) < (0.03 if quant == "int8" else 2e-5), name
+        if quant == "int8":  # a last bit can move a code, and the blocks magnify that
+            assert relative_error(states, exact) < 1.25 * relative_error(expected, exact), name
+        else:
+            assert relative_error(states, expected) < 2e-5, name
+
+
+def signed_matrix(rows, columns):
+    return quantized(torch.randn(rows, columns) / columns**0.5, "int8")
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("rows", "columns"), [(64, 20), (192, 576), (128, 1100), (70, 384)])
+def test_packed_int8_is_the_exact_product_of_its_codes(name, rows, columns):
+    matrix, bias, input = signed_matrix(rows, columns), torch.randn(rows), torch.rand(13, columns)
+    format, parts = matrix.format, matrix.parts
+    input[3], input[5, 0] = 0, torch.nan
+    stored = format.as_stored(parts, input)
+    scales_rows = name not in ("avx2", "avx512bw") and rows % 64 == 0
+    change = (round_rows(stored) if scales_rows else round_inputs(stored, format.run_norm)) - stored
+    expected = input @ matrix.decode(torch.float32).T + bias
+    expected += change @ format.decode_stored(parts, torch.arange(rows)).T
+    with use_kernels(name):
+        output = torch.from_numpy(DenseLayer(matrix, bias)(input.numpy()))
+    assert output[5].isnan().all()
+    assert torch.equal(output[3], bias)
+    # All but a row in which a last bit has moved a code.
+    assert (output - expected).abs().amax(1).nan_to_num(0).sort().values[-2] < 1e-5
+
+
+def test_signs_keep_a_mean_from_setting_the_scale(matrix_kernels):
+    matrix, input = signed_matrix(64, 384), torch.rand(32, 384)
+    output = linear_now(input, matrix)
+    assert relative_error(output, input @ matrix.decode(torch.float32).T) < 0.008
+    grad = torch.randn(5, 64)
+    assert relative_error(backward_now(grad, matrix), grad @ matrix.decode(torch.float32)) < 1e-5
+    on_reference = matrix.format.quantize(weight := torch.randn(64, 384))
+    assert all(
+        torch.equal(part, on_reference[name])
+        for name, part in quantized(weight, "int8").parts.items()
+    )
+
+
+@pytest.mark.skipif(not INSTRUCTION_SETS, reason="needs the native kernels")
+def test_an_unknown_format_fails(monkeypatch):
+    matrix = quantized(torch.randn(8, 64), "nf4")
+    monkeypatch.setitem(abi.KINDS, "nf4", 40)
+    for product, width in ((linear_now, 64), (backward_now, 8)):
+        for rounds in (False, True):
+            with pytest.raises(NotImplementedError, match="no kernel"):
+                product(torch.randn(50, width), matrix._replace(int8_matmuls=rounds))
 
 
 @pytest.mark.parametrize("unpooled", [0, 2])
@@ -64,8 +119,8 @@ def test_poolings_match_the_reference(tmp_path, poolings, unpooled):
     results = []
     for name in ("reference", *INSTRUCTION_SETS):
         with use_kernels(name):
-            network = Encoder.from_pretrained(tmp_path, None)._model
-        results.append(network.run(next(network.batches(sequences)), poolings, unpooled))
+            model = Encoder.from_pretrained(tmp_path, None)._model
+        results.append(model.run(next(model.batches(sequences)), poolings, unpooled))
         np.testing.assert_allclose(results[-1], results[0], atol=5e-5, err_msg=name)
 
 

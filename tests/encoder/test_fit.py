@@ -141,7 +141,6 @@ def test_progress(both, monkeypatch, stream, seconds, progress, is_shown):
     assert ("/24" in sys.stderr.getvalue()) == is_shown
 
 
-@pytest.mark.skip(reason="awaits the runtime")
 def test_an_encoder_pickles_without_its_folder(folder, tmp_path):
     encoder = Encoder.from_pretrained(shutil.copytree(folder, tmp_path / "model"))
     pickled = pickle.dumps(encoder)

@@ -19,8 +19,6 @@ from tests.encoder.test_sentence_folders import (
 )
 from tests.encoder.text_models import TEXTS, edit_json, quietly, save_model
 
-pytestmark = pytest.mark.skip(reason="awaits the runtime")
-
 CHAT = (
     "{% for m in messages %}{% if m.role in ROLES %}<|im_start|>{{ m.role }}\n{{ m.content }}"
     "<|im_end|>\n{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"

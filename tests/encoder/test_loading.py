@@ -180,7 +180,7 @@ def test_quant_config(tmp_path, algorithm, scheme):
     excluded = ["bert.layers.0.*", "*mlp.fc", "attention.output.dense"]
     encoder = Encoder.from_pretrained(tmp_path, QuantConfig(algorithm, exclude_modules=excluded))
     quantized = {n: w.format for n, w in encoder._model.weights().items() if isinstance(w, Matrix)}
-    assert quantized.keys() == {"layers.1.attention.qkv.weight", "layers.1.mlp.proj.weight"}
+    assert quantized.keys() == {"blocks.1.qkv.weight", "blocks.1.down.weight"}
     assert {(f.scheme, getattr(f, "block", 128)) for f in quantized.values()} == {(scheme, 128)}
     with pytest.raises(ValueError, match="'mpl', which names no module"):
         Encoder.from_pretrained(tmp_path, QuantConfig(algorithm, exclude_modules=["mpl"]))

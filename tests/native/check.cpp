@@ -106,6 +106,6 @@ int main(int count, char** arguments) {
   }
   check_optimizers();
   check_products();
-  check_encoder();
+  check_transformer();
   printf("%d cases agree on %zu instruction sets\n", comparisons, instruction_sets.size());
 }

@@ -47,4 +47,4 @@ struct Weight {
 
 void check_optimizers();
 void check_products();
-void check_encoder();
+void check_transformer();

@@ -21,6 +21,7 @@ Weight::Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs) {
           rows,
           columns,
           rotation,
+          kind == BITLEAN_INT8 && generator() % 2,
           int8_inputs ? 181 : 0,
           6,
           int64_t(outlier_columns.size()),
@@ -93,11 +94,12 @@ Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, in
     const Floats values = to_floats(output, dtype);
     results.insert(results.end(), values.begin(), values.end());
   };
-  for (auto forward : {bitlean_linear, bitlean_rounded_linear}) {
-    collect(rows * outputs, [&](void* to) {
-      return forward(&runtime, &weight.view, &input_rows, bias.data(), to);
-    });
-  }
+  collect(rows * outputs, [&](void* to) {
+    return bitlean_linear(&runtime, &weight.view, &input_rows, bias.data(), BITLEAN_IDENTITY, to);
+  });
+  collect(rows * outputs, [&](void* to) {
+    return bitlean_rounded_linear(&runtime, &weight.view, &input_rows, bias.data(), to);
+  });
   for (auto backward : {bitlean_linear_backward, bitlean_rounded_backward}) {
     collect(rows * inputs,
             [&](void* to) { return backward(&runtime, &weight.view, &grad_rows, to); });

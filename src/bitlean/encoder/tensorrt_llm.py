@@ -49,7 +49,7 @@ def export(source: ModelFolder, target: Path, ranks: int, dtype: str | None = No
         (folder / "config.json").write_text(json.dumps(config.to_dict(), indent=2), "utf-8")
         # transformers could not build a tokenizer from a vocabulary beside this config.
         if tokenizer := Tokenizer.find(source.path):
-            (folder / "tokenizer.json").write_text(tokenizer.to_json(), "utf-8")
+            tokenizer.save(folder)
         copy_files(side_files(source.path), source.path, folder)
 
 
