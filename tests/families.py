@@ -19,21 +19,21 @@ ENCODER = {"intermediate_size": 128}
 DECODER = ENCODER | {"num_attention_heads": 4, "num_key_value_heads": 2}
 WINDOWED = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = DECODER | WINDOWED | {"head_dim": 32, "query_pre_attn_scalar": 20, "num_key_value_heads": 1}
+DEBERTA_V3 = {
+    "relative_attention": True,
+    "share_att_key": True,
+    "position_buckets": 24,
+    "norm_rel_ebd": "layer_norm",
+    "pos_att_type": "p2c|c2p",
+    "position_biased_input": False,
+}
 FAMILIES = {
     "bert": ENCODER,
     "roberta": ENCODER,
     "distilbert": {"hidden_dim": 128},
     "mpnet": ENCODER,
     "modernbert": ENCODER | {"local_attention": 16, "cls_token_id": 2, "sep_token_id": 3},
-    "deberta-v2": ENCODER
-    | {
-        "relative_attention": True,
-        "share_att_key": True,
-        "position_buckets": 24,
-        "norm_rel_ebd": "layer_norm",
-        "pos_att_type": "p2c|c2p",
-        "position_biased_input": False,
-    },
+    "deberta-v2": ENCODER | DEBERTA_V3,
     "nomic_bert": ENCODER,
     "llama": DECODER,
     "qwen2": DECODER | WINDOWED | {"use_sliding_window": True},

@@ -5,7 +5,14 @@ from importlib import import_module
 from pathlib import Path
 
 MODULES = (
-    *("", ".encoder", ".functional", ".integrations.transformers", ".interop"),
+    *(
+        "",
+        ".encoder",
+        ".functional",
+        ".integrations.diffusers",
+        ".integrations.transformers",
+        ".interop",
+    ),
     *(".lora", ".nn", ".optim", ".switch"),
 )
 RELEASED = Path(__file__).with_name("public_api.txt")

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -139,6 +140,14 @@ def test_progress(both, monkeypatch, stream, seconds, progress, is_shown):
     monkeypatch.setattr(both[0], "progress", progress)
     np.testing.assert_array_equal(both[0].embed(TEXTS), expected)
     assert ("/24" in sys.stderr.getvalue()) == is_shown
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_workers_of_datasets_map_take_an_encoder(folder):
+    encoder, rows = Encoder.from_pretrained(folder), datasets.Dataset.from_dict({"text": A})
+    expected = encoder.embed(A)
+    rows = rows.map(lambda some: {"v": encoder.embed(some["text"])}, batched=True, num_proc=2)
+    np.testing.assert_array_equal(np.array(list(rows["v"]), np.float32), expected)
 
 
 def test_an_encoder_pickles_without_its_folder(folder, tmp_path):

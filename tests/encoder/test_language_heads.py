@@ -42,6 +42,8 @@ FOR_PAIRS = CHAT.replace("ROLES", "['system', 'query', 'document']")
 def test_a_plain_folder(tmp_path, model_type, tokenizer, head):
     save_model(folder := tmp_path / "model", head, model_type, tokenizer)
     edit_json(folder / "tokenizer_config.json", model_max_length=40)
+    if model_type == "llama":  # sentence-transformers pads
+        edit_json(folder / "tokenizer_config.json", pad_token="</s>")
     if model_type == "qwen2":
         (folder / "chat_template.jinja").write_text(FOR_CHATS)
     assert_same_vectors(folder, *loaded_and_reloaded(folder))

@@ -157,8 +157,17 @@ def test_saving_and_loading_refuse_what_would_lose_something(tmp_path):
             Encoder.from_pretrained(tmp_path / "saved", quant)
 
 
-def test_the_frozen_sample_of_version_1(matrix_kernels):
-    folder = Path(__file__).with_name("encoder_v1")
+def test_a_folder_of_a_later_version_is_refused(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("encoder_v2"), tmp_path / "model")
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(text.replace('"version": 2', '"version": 3'))
+    with pytest.raises(CheckpointError, match="upgrade bitlean"):
+        Encoder.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_frozen_samples(matrix_kernels, version):
+    folder = Path(__file__).with_name(f"encoder_v{version}")
     expected = json.loads((folder / "expected.json").read_text())
     predictions = Encoder.from_pretrained(folder).classify(list(expected))
     np.testing.assert_allclose(

@@ -8,6 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.families import DEBERTA_V3
+
 CORPUS = [
     "The film was great, yes: Café Müller isn't so awful.",
     "no, a book 1234567 北京 query document user system assistant",
@@ -77,6 +79,8 @@ def save_model(folder, head="", model_type="bert", tokenizer="Bert", **settings)
     tokenizer_of(tokenizer).save_pretrained(folder)
     if model_type in ("llama", "qwen2", "qwen3", "gemma3_text"):
         settings = {"num_key_value_heads": 1, "head_dim": 16} | settings
+    if model_type == "deberta-v2":
+        settings = DEBERTA_V3 | settings
     ids = {"pad_token_id": tokenizer_of(tokenizer).pad_token_id}
     ids |= {"bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **SIZES | ids | settings)

@@ -84,10 +84,10 @@ def _run(arguments: Namespace) -> None:
 
 
 def _head_of(encoder: "Encoder", name: str) -> str:
-    from bitlean.encoder.layout import head_of
+    from bitlean.models.config import task_of
 
-    if (head := head_of(encoder.config)) in ("sequence", "token", "answer"):
-        return str(head)
+    if (head := task_of(encoder.config.architecture)) in ("sequence", "token", "answer"):
+        return head
     try:
         encoder.classify([])  # sentence-transformers' modules may give the scores
     except ValueError:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from bitlean.convert.hub import HubOptions, transformer_folder
 from bitlean.backends.transformer import Floats
+from bitlean.convert.hub import HubOptions, transformer_folder
 from bitlean.convert.new_folder import new_model_folder
 from bitlean.encoder import ranking, windowed
 from bitlean.encoder.folders import OWN_FILE

@@ -26,6 +26,11 @@ def unsupported(name: str, value: Any) -> NotImplementedError:
     )
 
 
+def task_of(architecture: str) -> str:
+    """The kind of its head, or "" if it has none that bitlean knows."""
+    return next((task for end, task in TASKS.items() if architecture.endswith(end)), "")
+
+
 class Config:
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
@@ -85,8 +90,7 @@ class Config:
 
     @property
     def task(self) -> str:
-        """The kind of its head, or "" if it has none that bitlean knows."""
-        return next((task for end, task in TASKS.items() if self.architecture.endswith(end)), "")
+        return task_of(self.architecture)
 
     @property
     def labels(self) -> int:
