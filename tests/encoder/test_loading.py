@@ -11,6 +11,7 @@ import torch
 
 from bitlean.backends.matrix import Matrix
 from bitlean.cli.main import main
+from bitlean.convert.files import CheckpointError
 from bitlean.encoder import Encoder, Mapping, QuantConfig
 from tests.helpers import SCHEMES, TOLERANCES, assert_same, relative_error
 from tests.tiny_models import save_encoder, sentences
