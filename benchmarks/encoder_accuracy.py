@@ -20,6 +20,7 @@ EMBEDDERS = (
     MINILM,
     "google-bert/bert-base-uncased",
     "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
     "intfloat/e5-small-v2",
     "distilbert/distilbert-base-uncased",
     "sentence-transformers/all-mpnet-base-v2",

@@ -158,14 +158,14 @@ def fused_graph(model):
     )
 
 
-def exported_graph(name, calibration, path):
+def export_graph(name, calibration, path):
     """With whatever fusions ONNX Runtime's optimizer for transformers finds."""
     model, axes = _HiddenStates(name), {0: "b", 1: "t"}
     example = tuple(part.int() for part in padded_example(calibration))
     names = {"input_names": ["ids", "mask"], "dynamic_axes": {"ids": axes, "mask": axes}}
     torch.onnx.export(model, example, path, dynamo=False, opset_version=17, **names)
     sizes = model.model.config.num_attention_heads, model.model.config.hidden_size
-    return optimize_model(str(path), "bert", *sizes, opt_level=0).model
+    optimize_model(str(path), "bert", *sizes, opt_level=0).save_model_to_file(str(path))
 
 
 def with_onnxruntime(name, calibration):
@@ -175,7 +175,7 @@ def with_onnxruntime(name, calibration):
         if is_bert(name):
             onnx.save(fused_graph(transformers.AutoModel.from_pretrained(name)), floats)
         else:
-            onnx.save(exported_graph(name, calibration, floats), floats)
+            export_graph(name, calibration, floats)
         quantize_dynamic(
             floats,
             path,

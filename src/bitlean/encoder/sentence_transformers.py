@@ -157,8 +157,10 @@ class SentenceRecipe:
             function, width = _dense(config, tensors, width), int(config["out_features"])
         elif kind == "LayerNorm":
             _check_shapes(tensors, {"norm.weight": (width,), "norm.bias": (width,)})
-            parts = (tensors[f"norm.{name}"].float().numpy().copy() for name in ("weight", "bias"))
-            function = partial(layer_norm, *parts, 1e-5)
+            gain, bias = (
+                tensors[f"norm.{name}"].float().numpy().copy() for name in ("weight", "bias")
+            )
+            function = partial(layer_norm, gain, bias, 1e-5)
         self.steps.append(Step(input, output, function))
         self.widths[output] = width
 

@@ -66,4 +66,5 @@ def _relative(
     their_queries, their_keys = distances.factors
     buckets = distances.buckets[index].expand(len(queries), -1, -1)
     of_queries = (queries.float() @ their_keys).gather(2, buckets)
-    return (of_queries + (keys.float() @ their_queries).mT.gather(1, buckets)) * scale
+    of_keys: Tensor = (keys.float() @ their_queries).mT.gather(1, buckets)
+    return of_keys.add_(of_queries) * scale

@@ -93,9 +93,9 @@ class ReferenceEngine:
     def _states(self, batch: Batch) -> Tensor:
         words, positions, types, starts = (upload(n, np.int32, self._device) for n in batch)
         hidden = self.words()[words].to(self._dtype) * self._spec.embedding_scale
-        for table, index in (("types", types), ("positions", positions)):
+        for table, rows in (("types", types), ("positions", positions)):
             if table in self._spec.names:
-                hidden += self._floats[f"{table}.weight"][index]
+                hidden += self._floats[f"{table}.weight"][rows]
         hidden = self._norm("embedding_norm", hidden)
         angles = {
             rope: upload(table.covering(batch.positions)[batch.positions], np.float32, self._device)
