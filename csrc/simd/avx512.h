@@ -151,8 +151,12 @@ constexpr bool kSumsHaveOffset = true;
 #ifdef BITLEAN_VNNI
 constexpr bool kNarrowSums = false;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
+#ifdef BITLEAN_EMULATED
   sums.v = _mm512_dpbusd_epi32(sums.v, unsigned_quads.v, signed_quads.v);
-  BITLEAN_KEEP_IN_REGISTER(sums.v);
+#else
+  // Around the intrinsic, GCC copies sums from register to register, and spills them.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.v) : "v"(unsigned_quads.v), "v"(signed_quads.v));
+#endif
   return sums;
 }
 BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
