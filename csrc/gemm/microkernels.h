@@ -40,7 +40,12 @@ template <int kStride = kBlock, int kRows>
 BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t* codes,
                               const uint8_t*& panel, Prefetcher& ahead) {
   ahead.fetch();
-  BITLEAN_UNROLL_BY(1) for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
+#if defined(BITLEAN_VNNI) && defined(__AVX512F__)  // unrolled further, GCC spills its 24 sums
+  BITLEAN_UNROLL_BY(2)
+#else
+  BITLEAN_UNROLL
+#endif
+  for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
     Ints weights[kTileVectors];
     BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] =
         load_quads(panel + 4 * kLanes * v);

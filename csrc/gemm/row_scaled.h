@@ -184,8 +184,8 @@ inline bool row_scaled_gemm(const BitleanRuntime& runtime, const RowCodes& input
                                                          ahead);
         }
       });
-      activate(static_cast<float*>(epilogue.output) + row * weight.rows + left, kWidth,
-               epilogue.activation, least(kTileRows, end - row), weight.rows);
+      activate<true>(static_cast<float*>(epilogue.output) + row * weight.rows + left, kWidth,
+                     epilogue.activation, least(kTileRows, end - row), weight.rows);
     }
   });
 }

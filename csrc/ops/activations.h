@@ -34,16 +34,19 @@ BITLEAN_INLINE void apply_polynomial(Bundle& x, const float (&ascending)[kCount]
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x, for x up to 126. It stops at 2^-60, since subnormal products are slow.
+// 2^x, for x up to 126. It stops at 2^-60, since subnormal products are slow. The coarse one is
+// within 1e-4, for results that become bfloat16.
+template <bool kIsCoarse = false>
 BITLEAN_INLINE void apply_power_of_two(Bundle& x) {
   constexpr float kMinimax[] = {1.00000007f,   0.693146967f,   0.240221196f,
                                 0.0555071329f, 0.00967554914f, 0.0013276492f};
+  constexpr float kCoarse[] = {0.99992797f, 0.693261141f, 0.242613046f, 0.0551716951f};
   const Floats rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
   Bundle whole;
   assign(x, [&](int i) { return max(splat(-60.0f), x[i]); });
   assign(whole, [&](int i) { return x[i] + rounder; });
   assign(x, [&](int i) { return x[i] - (whole[i] - rounder); });
-  apply_polynomial(x, kMinimax);
+  kIsCoarse ? apply_polynomial(x, kCoarse) : apply_polynomial(x, kMinimax);
   assign(x, [&](int i) { return x[i] * from_bits(bits_of(whole[i]) << 23); });
 }
 
@@ -74,7 +77,22 @@ BITLEAN_INLINE void apply_gate(float* values, float linear, float cubic) {
   store(values, y);
 }
 
+// Within 2e-4, in half the time: for sums of int8 codes, whose own error is far greater.
+BITLEAN_INLINE void apply_coarse_gelu(float* values) {
+  constexpr float kEighthRootOfTail[] = {0.916212482f, -0.0866528053f, -0.0405609915f,
+                                         0.00534904193f};
+  auto x = [&](int i) { return load(values + i * kLanes); };
+  Bundle size, y;
+  assign(size, [&](int i) { return from_bits(min(magnitude_bits(x(i)), bits_of(splat(5.6f)))); });
+  assign(y, [&](int i) { return size[i]; });
+  apply_polynomial(y, kEighthRootOfTail);
+  BITLEAN_UNROLL for (int n = 0; n < 3; ++n) assign(y, [&](int i) { return y[i] * y[i]; });
+  assign(y, [&](int i) { return max(splat(0.0f), x(i)) - size[i] * y[i]; });
+  store(values, y);
+}
+
 // `count` is a multiple of kGroup.
+template <bool kIsCoarse = false>
 inline void activate(float* values, int64_t count, int64_t activation, int64_t rows = 1,
                      int64_t stride = 0) {
   auto each_bundle = [&](const auto& apply) BITLEAN_INLINE_LAMBDA {
@@ -82,7 +100,8 @@ inline void activate(float* values, int64_t count, int64_t activation, int64_t r
       for (int64_t i = 0; i < count; i += kBundle) apply(values + row * stride + i);
     }
   };
-  if (activation == BITLEAN_GELU) each_bundle([](float* some) { apply_gelu(some); });
+  if (activation == BITLEAN_GELU)
+    each_bundle([](float* some) { kIsCoarse ? apply_coarse_gelu(some) : apply_gelu(some); });
   if (activation == BITLEAN_GELU_TANH)
     each_bundle([](float* some) { apply_gate(some, 1.59576912f, 0.0713548163f); });
   if (activation == BITLEAN_SILU) each_bundle([](float* some) { apply_gate(some, 1, 0); });

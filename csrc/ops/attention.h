@@ -153,7 +153,7 @@ class Attention {
     for (int64_t first = 0; first < count; first += kBundle) {
       Bundle x;
       assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(maximum); });
-      apply_power_of_two(x);
+      apply_power_of_two<(Lanes::kPerLane > 1)>(x);
       BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
         store(scores + (first + i * kLanes) / Lanes::kPerLane, Lanes::along(x + i));
       }
