@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 5 };
+enum { BITLEAN_ABI_VERSION = 6 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -203,6 +203,112 @@ struct BitleanBatch {
   int64_t unpooled;  // the tokens at the start of each sequence that pooling leaves out
   float* output;
 };
+
+// What follows serves training. Activations are float32 rows that follow each other.
+
+// A dtype for activations that are kept for the backward pass, in the layout of quant/kept.h.
+enum { BITLEAN_KEPT_INT8 = 3, BITLEAN_KEPT_BLOCK_BYTES = 160 };
+
+// Whether an element is dropped depends only on the seed and on its place.
+struct BitleanDropout {
+  double probability;  // below 1
+  int64_t seed;
+};
+
+// Rounds a matrix, or its transpose, into int8 panels with rows and columns to match.
+struct BitleanPacking {
+  const BitleanWeight* parts;  // whose rows follow each other; float rows, or of any stored format
+  int64_t count, is_transposed;
+  BitleanWeight target;  // its outlier columns are given, and all else is filled in
+  float* absmaxes;       // optional, if transposed: of each of the source's columns
+};
+
+// output = input * weight^T + bias, or with `adds`, output += that.
+struct BitleanGemm {
+  BitleanLinear linear;
+  BitleanRows input;
+  int64_t adds;
+  float* output;
+};
+
+// weight = grad^T * input, in int8, and bias = the sum of grad's rows.
+struct BitleanWeightGradient {
+  const float *grad, *input;
+  int64_t rows, outputs, inputs, adds;
+  float *weight, *bias;  // the bias is optional, and is never added to
+};
+
+// sum = residual + dropout(input), and output = norm(sum). All but the input are optional.
+struct BitleanNormPass {
+  int64_t width, is_rms;
+  double epsilon;
+  BitleanNorm norm;
+  BitleanDropout dropout;
+  BitleanRows input, kept;  // `kept` gets the sum
+  const float* residual;
+  float *sum, *output;
+};
+
+// From the output's `grad` and the kept sum. `other` is a further gradient of the sum.
+struct BitleanNormGradient {
+  BitleanNormPass pass;
+  const float *grad, *other;
+  float *sum, *input, *gain, *bias;  // all optional; `sum` may be `grad` or `other`
+};
+
+// output = dropout(activation(input)), where a gated row's second half multiplies its first.
+// Backward, with a `grad`: the input is read from `kept`, and its gradient takes its place.
+struct BitleanActivationPass {
+  int64_t inner, is_gated, activation;
+  BitleanDropout dropout;
+  BitleanRows kept;       // its data is optional forward
+  float *input, *output;  // the output is optional backward
+  const float* grad;
+};
+
+// Forward: from `qkv`, which it keeps and uses up, to `context`.
+// Backward: from `kept` and the gradient in `context`, to that in `qkv`.
+struct BitleanAttentionPass {
+  BitleanAttention attention;
+  int64_t is_rounded;  // factors may be rounded to bfloat16
+  double epsilon;      // of the RMS norms of queries and keys
+  BitleanDropout dropout;
+  const int64_t* starts;
+  int64_t count;
+  const int32_t* positions;
+  const float* rope;
+  BitleanRows kept;  // its data is optional forward
+  float *qkv, *context;
+  // Backward, if there are such terms. The last three must be zero, and are added to.
+  float* norm_gains;                          // [query or key][head_size]
+  float* by_distance;                         // [sequence][head][distance]
+  float *queries_by_bucket, *keys_by_bucket;  // [token][head][bucket]
+};
+
+// Replaces each row of logits by its softmax, but by zero at its label.
+struct BitleanCrossEntropy {
+  float* logits;
+  const int64_t* labels;
+  int64_t rows, width;
+  float* losses;
+};
+
+// Each returns a BitleanStatus.
+#define BITLEAN_TRAINING_KERNELS(X)            \
+  X(pack_panels, BitleanPacking)               \
+  X(packed_gemm, BitleanGemm)                  \
+  X(gradient_of_weight, BitleanWeightGradient) \
+  X(norm_forward, BitleanNormPass)             \
+  X(norm_backward, BitleanNormGradient)        \
+  X(activation_pass, BitleanActivationPass)    \
+  X(attention_forward, BitleanAttentionPass)   \
+  X(attention_backward, BitleanAttentionPass)  \
+  X(cross_entropy, BitleanCrossEntropy)
+
+#define BITLEAN_DECLARE(name, Job) \
+  BITLEAN_API int32_t bitlean_##name(const BitleanRuntime* runtime, const Job* job);
+BITLEAN_TRAINING_KERNELS(BITLEAN_DECLARE)
+#undef BITLEAN_DECLARE
 
 BITLEAN_API int32_t bitlean_abi_version();
 BITLEAN_API int32_t bitlean_supports_isa(int32_t isa);

@@ -87,3 +87,9 @@ int32_t bitlean_forward(const BitleanRuntime* runtime, const BitleanModel* model
   return model->sum_over_ranks ? forward(*runtime)
                                : bitlean::with_thread_team(*runtime, std::cref(forward));
 }
+
+#define BITLEAN_DEFINE(name, Job)                                          \
+  int32_t bitlean_##name(const BitleanRuntime* runtime, const Job* job) {  \
+    return bitlean::matrix_kernels_for(runtime->isa).name(*runtime, *job); \
+  }
+BITLEAN_TRAINING_KERNELS(BITLEAN_DEFINE)

@@ -49,6 +49,8 @@ struct MatrixKernels {
   int32_t (*forward)(const BitleanRuntime&, const BitleanModel&, const BitleanBatch&, void*,
                      int64_t&);
   int32_t panel_width;
+#define BITLEAN_MEMBER(name, Job) int32_t (*name)(const BitleanRuntime&, const Job&);
+  BITLEAN_TRAINING_KERNELS(BITLEAN_MEMBER)
 };
 
 // Dot products of bytes add nothing to the optimizers, so those are built only without them.

@@ -1,12 +1,18 @@
 // Compiled once per instruction set, under the same rules as optimizer/optimizer_kernels.cpp.
 #include "gemm/training.h"
+#include "gemm/transposed.h"
+#include "ops/cross_entropy.h"
 #include "quant/quantize.h"
+#include "transformer/attention_passes.h"
+#include "transformer/row_passes.h"
 #include "transformer/schedule.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-const MatrixKernels matrix_kernels = {linear,           linear_backward, rounded_linear,
-                                      rounded_backward, weight_gradient, quantize_int8,
-                                      forward,          kPanel};
+#define BITLEAN_NAME(name, Job) name,
+const MatrixKernels matrix_kernels = {
+    linear,           linear_backward, rounded_linear,
+    rounded_backward, weight_gradient, quantize_int8,
+    forward,          kPanel,          BITLEAN_TRAINING_KERNELS(BITLEAN_NAME)};
 
 }  // namespace bitlean::BITLEAN_ISA

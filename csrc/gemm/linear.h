@@ -1,7 +1,6 @@
 // The layers' entry points, as api.h describes them.
 #pragma once
 
-#include <stdlib.h>
 #include "gemm/gemv.h"
 #include "gemm/row_scaled.h"
 
@@ -9,20 +8,6 @@ namespace bitlean::BITLEAN_ISA {
 
 // Rows are prepared this many at a time, so that the workspace does not grow with the batch.
 constexpr int64_t kRowsAtOnce = 4 * kMacroRows;
-
-// Calls lay_out(arena) twice, to measure and to allocate, and then run(), which tells its success.
-template <class LayOut, class Run>
-int32_t with_workspace(const LayOut& lay_out, const Run& run) {
-  Arena measure;
-  lay_out(measure);
-  void* buffer = malloc(measure.bytes_needed());
-  if (!buffer) return BITLEAN_OUT_OF_MEMORY;
-  Arena arena(buffer);
-  lay_out(arena);
-  const bool succeeded = run();
-  free(buffer);
-  return succeeded ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
-}
 
 inline void* address_of(void* data, int64_t dtype, int64_t index) {
   return static_cast<char*>(data) + index * (dtype == BITLEAN_FLOAT32 ? 4 : 2);
@@ -32,7 +17,6 @@ inline void* address_of(void* data, int64_t dtype, int64_t index) {
 // `may_use_gemv`, a row's bits do not depend on how many there are.
 class Gemm {
  public:
-  Gemm() = default;
   Gemm(const BitleanRuntime& runtime, const BitleanWeight& weight, int64_t capacity, int64_t dtype,
        bool may_use_gemv, Arena& arena)
       : runtime_(&runtime),
@@ -80,25 +64,28 @@ class Gemm {
   Scratch* scratches_ = nullptr;
 };
 
-inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
-                      const BitleanRows& input, const void* bias, int64_t activation,
-                      void* output) {
+inline int32_t linear_with(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                           const BitleanRows& input, const Epilogue& epilogue) {
   if (!is_stored(weight) && !is_in_panels(weight)) return BITLEAN_UNKNOWN_FORMAT;
-  Gemm gemm;
-  auto lay_out = [&](Arena& arena) {
-    gemm = Gemm(runtime, weight, least(input.count, kRowsAtOnce), input.dtype, true, arena);
-  };
-  return with_workspace(lay_out, [&] {
+  return with_arena([&](Arena& arena) {
+    const Gemm gemm(runtime, weight, least(input.count, kRowsAtOnce), input.dtype, true, arena);
     bool ok = true;
-    for (int64_t first = 0; ok && first < input.count; first += kRowsAtOnce) {
+    for (int64_t first = 0; ok && !arena.only_counts() && first < input.count;
+         first += kRowsAtOnce) {
       const int64_t rows = least(kRowsAtOnce, input.count - first);
+      Epilogue some = epilogue;
+      some.output = address_of(epilogue.output, input.dtype, first * weight.rows);
       ok = gemm.put_all(rows, address_of(input.data, input.dtype, first * weight.columns)) &&
-           gemm.run(rows, weight,
-                    {input.dtype, bias, address_of(output, input.dtype, first * weight.rows),
-                     activation});
+           gemm.run(rows, weight, some);
     }
     return ok;
   });
+}
+
+inline int32_t linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                      const BitleanRows& input, const void* bias, int64_t activation,
+                      void* output) {
+  return linear_with(runtime, weight, input, {input.dtype, bias, output, activation});
 }
 
 // The sums of one macro-tile of input * weight, still rotated.
@@ -137,15 +124,6 @@ void add_backward_tiles(FloatRows input, const BitleanWeight& weight, const Macr
       }
     }
   });
-}
-
-inline float dot(const float* a, const float* b, int64_t count) {
-  Floats sums = splat(0.0f);
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) sums = multiply_add(load(a + i), load(b + i), sums);
-  float sum = first_lane(sum_of_lanes(sums));
-  for (; i < count; ++i) sum += a[i] * b[i];
-  return sum;
 }
 
 // What one row of a backward product has in the weight's outlier columns.

@@ -28,10 +28,7 @@ class RowCodes {
     terms_ = arena.take<RowTerms>(ceil_div(rows, kTileRows));
     factors_ = arena.take<float>(depth_);
     rotated_ = arena.take<float>(threads * 2 * depth_);
-    if (arena.only_counts()) return;
-    for (int64_t i = 0; i < depth_; i += kLanes)
-      store(factors_ + i, load(kSigns.values + i % kBlock));
-    for (int64_t i = 0; i < weight.outlier_count; ++i) factors_[weight.outlier_columns[i]] = 0;
+    if (!arena.only_counts()) fill_factors(weight, factors_);
   }
 
   // Of the tile that `row` starts. Its codes are [group][row][kGroup].
@@ -46,7 +43,10 @@ class RowCodes {
     for (int64_t r = 0; r <= rows; ++r, values += weight_->columns) {
       auto room = [&](int64_t turn) { return rotated_ + (2 * worker + turn % 2) * depth_; };
       if (r < rows) {
-        absmaxes[r % 2] = rotate_row(values, room(r));
+        const float* padded = values;
+        if (weight_->columns < depth_)
+          read_floats(values, BITLEAN_FLOAT32, 0, weight_->columns, room(r)), padded = room(r);
+        absmaxes[r % 2] = rotate_row(padded, factors_, depth_, weight_->rotation, room(r));
         for (int64_t i = 0; i < weight_->outlier_count; ++i) {
           terms.outliers[i][r] = values[weight_->outlier_columns[i]];
         }
@@ -56,42 +56,10 @@ class RowCodes {
   }
 
  private:
-  // Leaves the normalizer to the scale. Returns the absmax.
-  float rotate_row(const float* from, float* to) const {
-    if (weight_->columns < depth_)
-      read_floats(from, BITLEAN_FLOAT32, 0, weight_->columns, to), from = to;
-    return weight_->rotation == 128  ? rotate_row<128>(from, to)
-           : weight_->rotation == 64 ? rotate_row<64>(from, to)
-                                     : rotate_row<32>(from, to);
-  }
-
-  template <int kSize>
-  float rotate_row(const float* from, float* to) const {
-    constexpr int kVectors = kSize / kLanes;
-    const float* factors = factors_;
-    Ints absmaxes = splat(0u);
-    for (int64_t first = 0, depth = depth_; first < depth; first += kSize) {
-      Floats x[kVectors];
-      BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
-        x[i] = load(from + first + i * kLanes) * load(factors + first + i * kLanes);
-      }
-      butterflies<kVectors>(x);
-      BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
-        store(to + first + i * kLanes, x[i]);
-        absmaxes = max(absmaxes, magnitude_bits(x[i]));
-      }
-    }
-    return first_lane(from_bits(splat(reduce_max(absmaxes))));
-  }
-
   void round_row(const float* values, float absmax, int8_t* tile, int row, RowTerms& terms) const {
-    // As in choose_grid. The codes of a row that is lost or zero are never noticed.
-    const bool is_lost = !(absmax <= 0x1p126f), is_zero = absmax < 0x1p-118f;
-    terms.scales[row] = is_lost   ? __builtin_nanf("")
-                        : is_zero ? 0
-                                  : absmax / 127 * normalizer_of(weight_->rotation);
-    terms.starts[row] = 0;
-    if (is_lost || is_zero) return;
+    const Grid grid = full_grid(absmax);
+    terms.scales[row] = grid.scale * normalizer_of(weight_->rotation), terms.starts[row] = 0;
+    if (!grid.levels) return;  // its scale hides whatever codes are there
     const Floats factor = splat(127 / absmax);
     Ints sums = splat(0u);
     for (int64_t first = 0, depth = depth_; first < depth; first += kGroup) {
@@ -109,7 +77,7 @@ class RowCodes {
   int64_t depth_ = 0;
   int8_t* codes_ = nullptr;
   RowTerms* terms_ = nullptr;
-  float* factors_ = nullptr;  // the signs, and zero in outlier columns
+  float* factors_ = nullptr;
   float* rotated_ = nullptr;
 };
 

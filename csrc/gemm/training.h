@@ -11,11 +11,6 @@ namespace bitlean::BITLEAN_ISA {
 constexpr int64_t kPanelBytesAtOnce = 4 << 20;
 constexpr int64_t kColumnsPerTask = 2 * kBlock;
 
-constexpr int64_t rotation_for(int64_t depth) {
-  const int64_t padded = round_up(depth, kGroup);
-  return least(padded & -padded, kBlock);
-}
-
 // Calls body(first row, first column, column block) for the column blocks of a matrix, with room
 // for the column block.
 template <class Body>
@@ -125,16 +120,6 @@ class TrainingGemm {
   PanelBlock* right_ = nullptr;
   Scratch* scratches_ = nullptr;
 };
-
-inline BitleanWeight as_weight(const void* data, int64_t dtype, int64_t rows, int64_t columns) {
-  BitleanWeight weight{};
-  weight.kind = BITLEAN_FLOAT_ROWS + dtype;
-  weight.rows = weight.stored_rows = rows;
-  weight.columns = columns;
-  weight.rotation = 1;
-  weight.codes = data;
-  return weight;
-}
 
 inline int32_t rounded_linear(const BitleanRuntime& runtime, const BitleanWeight& weight,
                               const BitleanRows& input, const void* bias, void* output) {

@@ -50,30 +50,21 @@ BITLEAN_INLINE void apply_power_of_two(Bundle& x) {
   assign(x, [&](int i) { return x[i] * from_bits(bits_of(whole[i]) << 23); });
 }
 
-// max(x, 0) - |x| * P(normal > |x|), by a minimax fit to the logarithm of that tail: within 6e-7.
-BITLEAN_INLINE void apply_gelu(float* values) {
+// P(normal > |x|), by a minimax fit to its logarithm.
+BITLEAN_INLINE void normal_tail(const float* values, Bundle& y) {
   constexpr float kLogTail[] = {-1.0000051f,    -1.15098223f,   -0.459620196f,
                                 -0.0521315121f, 0.00719430539f, -0.000487615268f};
-  auto x = [&](int i) { return load(values + i * kLanes); };
-  auto size = [&](int i) { return from_bits(magnitude_bits(x(i))); };
-  Bundle y;
-  assign(y, size);
+  assign(y, [&](int i) { return from_bits(magnitude_bits(load(values + i * kLanes))); });
   apply_polynomial(y, kLogTail);
   apply_power_of_two(y);
-  assign(y, [&](int i) { return max(splat(0.0f), x(i)) - size(i) * y[i]; });
-  store(values, y);
 }
 
-// x * sigmoid(x * (linear + cubic * x * x))
-BITLEAN_INLINE void apply_gate(float* values, float linear, float cubic) {
+// max(x, 0) - |x| * P(normal > |x|): within 6e-7.
+BITLEAN_INLINE void apply_gelu(float* values) {
   auto x = [&](int i) { return load(values + i * kLanes); };
   Bundle y;
-  assign(y, [&](int i) {
-    const Floats slope = multiply_add(x(i) * splat(-kLog2E * cubic), x(i), splat(-kLog2E * linear));
-    return min(splat(60.0f), x(i) * slope);
-  });
-  apply_power_of_two(y);
-  assign(y, [&](int i) { return x(i) / (splat(1.0f) + y[i]); });
+  normal_tail(values, y);
+  assign(y, [&](int i) { return max(splat(0.0f), x(i)) - from_bits(magnitude_bits(x(i))) * y[i]; });
   store(values, y);
 }
 
@@ -91,6 +82,29 @@ BITLEAN_INLINE void apply_coarse_gelu(float* values) {
   store(values, y);
 }
 
+// Of x * sigmoid(x * (linear + cubic * x * x)).
+struct Gate {
+  float linear, cubic;
+
+  // 1 / sigmoid - 1
+  BITLEAN_INLINE void odds(const float* values, Bundle& y) const {
+    assign(y, [&](int i) {
+      const Floats x = load(values + i * kLanes);
+      return min(splat(60.0f),
+                 x * multiply_add(x * splat(-kLog2E * cubic), x, splat(-kLog2E * linear)));
+    });
+    apply_power_of_two(y);
+  }
+
+  BITLEAN_INLINE void apply(float* values) const {
+    Bundle y;
+    odds(values, y);
+    assign(y, [&](int i) { return load(values + i * kLanes) / (splat(1.0f) + y[i]); });
+    store(values, y);
+  }
+};
+constexpr Gate kGeluTanh{1.59576912f, 0.0713548163f}, kSilu{1, 0};
+
 // `count` is a multiple of kGroup.
 template <bool kIsCoarse = false>
 inline void activate(float* values, int64_t count, int64_t activation, int64_t rows = 1,
@@ -102,13 +116,44 @@ inline void activate(float* values, int64_t count, int64_t activation, int64_t r
   };
   if (activation == BITLEAN_GELU)
     each_bundle([](float* some) { kIsCoarse ? apply_coarse_gelu(some) : apply_gelu(some); });
-  if (activation == BITLEAN_GELU_TANH)
-    each_bundle([](float* some) { apply_gate(some, 1.59576912f, 0.0713548163f); });
-  if (activation == BITLEAN_SILU) each_bundle([](float* some) { apply_gate(some, 1, 0); });
+  if (activation == BITLEAN_GELU_TANH) each_bundle([](float* some) { kGeluTanh.apply(some); });
+  if (activation == BITLEAN_SILU) each_bundle([](float* some) { kSilu.apply(some); });
   if (activation != BITLEAN_RELU) return;
   each_bundle([](float* some) {
     for (int i = 0; i < kBundle; i += kLanes) store(some + i, max(splat(0.0f), load(some + i)));
   });
+}
+
+// Activates `values`, and gives the derivative at each.
+inline void activate_with_slopes(float* values, int64_t count, int64_t activation, float* slopes) {
+  const Gate gate = activation == BITLEAN_SILU ? kSilu : kGeluTanh;
+  const Floats zero = splat(0.0f), one = splat(1.0f);
+  for (const float* end = values + count; values < end; values += kBundle, slopes += kBundle) {
+    auto x = [&](int i) { return load(values + i * kLanes); };
+    auto is_positive = [&](int i) { return signed_less(splat(0u), bits_of(x(i))); };
+    Bundle shares, rises;  // the activation is x * share, and its slope share + x * rise
+    if (activation == BITLEAN_RELU) {
+      assign(shares, [&](int i) { return select(is_positive(i), one, zero); });
+      assign(rises, [&](int) { return zero; });
+    } else if (activation == BITLEAN_GELU) {
+      normal_tail(values, shares);
+      assign(shares, [&](int i) { return select(is_positive(i), one - shares[i], shares[i]); });
+      assign(rises, [&](int i) {
+        return multiply_add(x(i) * x(i), splat(-kLog2E / 2), splat(-1.32574806f));
+      });
+      apply_power_of_two(rises);
+    } else {
+      gate.odds(values, shares);
+      assign(shares, [&](int i) { return one / (one + shares[i]); });
+      assign(rises, [&](int i) {
+        return shares[i] * (one - shares[i]) *
+               multiply_add(x(i) * x(i), splat(3 * gate.cubic), splat(gate.linear));
+      });
+    }
+    assign(rises, [&](int i) { return multiply_add(x(i), rises[i], shares[i]); });
+    assign(shares, [&](int i) { return x(i) * shares[i]; });
+    store(slopes, rises), store(values, shares);
+  }
 }
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -4,10 +4,19 @@
 
 #include "ops/key_values.h"
 #include "ops/relative.h"
+#include "ops/softmax.h"
 
 namespace bitlean::BITLEAN_ISA {
 
 constexpr int kQueriesAtOnce = 4 * kTileRows, kKeysAtOnce = 256;
+
+// The dropout of one head's scores over one sequence.
+struct HeadDropout {
+  BitleanDropout dropout;
+  int64_t first_row;
+
+  Dropout of(int64_t query) const { return Dropout(dropout, first_row + query); }
+};
 
 // One thread's room for sequences of up to `longest` tokens.
 class Attention {
@@ -32,7 +41,7 @@ class Attention {
   // For the queries from `first` to `end`, of a sequence whose keys are set. `output` is first's.
   template <class Lanes>
   void run(int64_t head, FloatRows queries, int64_t first, int64_t end, int64_t length,
-           float* output, int64_t output_stride) const {
+           float* output, int64_t output_stride, const HeadDropout& dropout) const {
     for (; first < end; first += kQueriesAtOnce, output += kQueriesAtOnce * output_stride) {
       const int64_t rows = least(kQueriesAtOnce, end - first);
       FloatRows some{queries.row(first), queries.stride};
@@ -47,7 +56,7 @@ class Attention {
       const int64_t end_key = least(first + rows + spec_.after, length);
       for (int64_t key = first_key; key < end_key; key += kKeysAtOnce) {
         add_tile<Lanes>(head, some, {first, rows, key, least(kKeysAtOnce, end_key - key)},
-                        key == first_key, softmax);
+                        key == first_key, softmax, dropout);
       }
       for (int64_t row = 0; row < rows; ++row) {
         const float* __restrict sums = sums_ + row * width_;
@@ -72,23 +81,17 @@ class Attention {
 
   // Each query sees some key of the first tile.
   template <class Lanes>
-  void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first,
-                Softmax& softmax) const {
+  void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first, Softmax& softmax,
+                const HeadDropout& dropout) const {
     constexpr int kPerLane = Lanes::kPerLane;
     Prefetcher none;
-    for (int64_t done = 0, width; done < tile.keys; done += width) {
-      width = least(kPanel - (tile.key + done) % kPanel, round_up(tile.keys, kLanes) - done);
-      float_gemm<Lanes>(queries, tile.queries, packed_.keys<Lanes>(tile.key + done),
-                        spec_.head_size / kPerLane, width, {scores_ + done, true, kStride}, none);
-    }
+    packed_.score<Lanes>(queries, tile.queries, tile.key, tile.keys, scores_, kStride);
     alignas(64) float decays[round_up(kQueriesAtOnce, kBundle)] = {};
     for (int64_t row = 0; row < tile.queries; ++row) {
       float* scores = scores_ + row * kStride;
       const int64_t own = tile.query + row - tile.key;
       relative_.add(head, tile.query + row, row, tile.key, tile.keys, scores);
-      hide(scores, 0, least(own - spec_.before, tile.keys));
-      hide(scores, greatest(least(own + spec_.after + 1, tile.keys), 0),
-           round_up(tile.keys, kBundle));
+      hide_unseen(scores, tile.keys, own, spec_);
       const float maximum = maximum_of(scores, tile.keys),
                   earlier = is_first ? maximum : softmax.maxima[row];
       softmax.maxima[row] = maximum > earlier ? maximum : earlier;
@@ -97,7 +100,8 @@ class Attention {
     if (!is_first) decay(decays, tile.queries, softmax);
     for (int64_t row = 0; row < tile.queries; ++row) {
       const float total =
-          exponentiate<Lanes>(scores_ + row * kStride, tile.keys, softmax.maxima[row]);
+          exponentiate<Lanes>(scores_ + row * kStride, tile.keys, softmax.maxima[row],
+                              dropout.of(tile.query + row), tile.key);
       softmax.totals[row] = is_first ? total : softmax.totals[row] + total;
     }
     float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key),
@@ -122,44 +126,6 @@ class Attention {
         }
       }
     }
-  }
-
-  // A hidden key gets the least weight there is, which no sum notices.
-  BITLEAN_INLINE static void hide(float* scores, int64_t first, int64_t end) {
-    if (first >= end) return;
-    for (int64_t i = first / kLanes * kLanes; i < end; i += kLanes) {
-      const Ints places = lane_numbers() + splat(uint32_t(i));
-      const Floats x = load(scores + i);
-      const Floats below_end =
-          select(signed_less(places, splat(uint32_t(end))), splat(-__builtin_inff()), x);
-      store(scores + i, select(signed_less(places, splat(uint32_t(first))), x, below_end));
-    }
-  }
-
-  BITLEAN_INLINE static float maximum_of(const float* scores, int64_t count) {
-    Bundle x;
-    assign(x, [&](int i) { return load(scores + i * kLanes); });
-    for (const float* some = scores + kBundle; some < scores + count; some += kBundle) {
-      assign(x, [&](int i) { return max(x[i], load(some + i * kLanes)); });
-    }
-    BITLEAN_UNROLL for (int i = 1; i < kBundleVectors; ++i) x[0] = max(x[0], x[i]);
-    return first_lane(max_of_lanes(x[0]));
-  }
-
-  // Returns the sum.
-  template <class Lanes>
-  BITLEAN_INLINE static float exponentiate(float* scores, int64_t count, float maximum) {
-    Floats sums = splat(0.0f);
-    for (int64_t first = 0; first < count; first += kBundle) {
-      Bundle x;
-      assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(maximum); });
-      apply_power_of_two<(Lanes::kPerLane > 1)>(x);
-      BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
-        store(scores + (first + i * kLanes) / Lanes::kPerLane, Lanes::along(x + i));
-      }
-      BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += 2) sums = sums + (x[i] + x[i + 1]);
-    }
-    return first_lane(sum_of_lanes(sums));
   }
 
   const BitleanAttention& spec_;

@@ -10,7 +10,7 @@ namespace bitlean::BITLEAN_ISA {
 class KeyValues {
  public:
   KeyValues(int64_t head_size, int64_t capacity, Arena& arena)
-      : width_(round_up(head_size, kLanes)) {
+      : size_(head_size), width_(round_up(head_size, kLanes)) {
     keys_ = arena.take<float>(round_up(capacity, kPanel) * width_);
     values_ = arena.take<float>(capacity * width_);
   }
@@ -25,6 +25,18 @@ class KeyValues {
   template <class Lanes>
   FloatRows values(int64_t token) const {
     return {values_ + token / Lanes::kPerLane * width_, width_};
+  }
+
+  // The products of some queries with `count` keys from `key` on, which starts a vector.
+  template <class Lanes>
+  void score(FloatRows queries, int64_t rows, int64_t key, int64_t count, float* scores,
+             int64_t stride) const {
+    Prefetcher none;
+    for (int64_t done = 0, width; done < count; done += width) {
+      width = least(kPanel - (key + done) % kPanel, round_up(count, kLanes) - done);
+      float_gemm<Lanes>(queries, rows, keys<Lanes>(key + done), size_ / Lanes::kPerLane, width,
+                        {scores + done, true, int32_t(stride)}, none);
+    }
   }
 
   // Rows are read in whole vectors, so some floats must follow the last. Keys are multiplied by
@@ -57,7 +69,7 @@ class KeyValues {
   }
 
  private:
-  int64_t width_;
+  int64_t size_, width_;
   float *keys_, *values_;
 };
 

@@ -46,6 +46,25 @@ struct Normalizer {
     }
   }
 
+  // From the gradient of the output to that of `input`, in place, adding to those of the gain and
+  // the bias. It uses up `input`.
+  void backward(const BitleanNorm& norm, float* __restrict input, int64_t count,
+                float* __restrict grad, float* __restrict of_gain,
+                float* __restrict of_bias) const {
+    auto itself = [](auto x) { return x; };
+    const float mean = is_rms ? 0 : mean_of(input, count, 0, itself);
+    const float scale =
+        1 / __builtin_sqrtf(mean_of(input, count, mean, [](auto x) { return x * x; }) + epsilon);
+    for (int64_t i = 0; i < count; ++i) {
+      input[i] = (input[i] - mean) * scale;
+      of_gain[i] += grad[i] * input[i], of_bias[i] += grad[i];
+      grad[i] *= norm.gain[i];
+    }
+    const float along = dot(grad, input, count) / count,
+                offset = is_rms ? 0 : mean_of(grad, count, 0, itself);
+    for (int64_t i = 0; i < count; ++i) grad[i] = (grad[i] - offset - input[i] * along) * scale;
+  }
+
  private:
   BITLEAN_INLINE static void scale_row(BitleanNorm norm, const float* from, int64_t count,
                                        float mean, float scale, float* to) {

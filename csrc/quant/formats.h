@@ -32,6 +32,16 @@ inline bool is_float_rows(const BitleanWeight& weight) {
   return weight.kind >= BITLEAN_FLOAT_ROWS && weight.kind <= BITLEAN_FLOAT_ROWS + BITLEAN_FLOAT16;
 }
 
+inline BitleanWeight as_weight(const void* data, int64_t dtype, int64_t rows, int64_t columns) {
+  BitleanWeight weight{};
+  weight.kind = BITLEAN_FLOAT_ROWS + dtype;
+  weight.rows = weight.stored_rows = rows;
+  weight.columns = columns;
+  weight.rotation = 1;
+  weight.codes = data;
+  return weight;
+}
+
 // The weight must be in a stored format.
 template <class Body>
 BITLEAN_INLINE void with_decoder(const BitleanWeight& weight, const Body& body) {

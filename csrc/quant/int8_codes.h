@@ -14,6 +14,13 @@ struct Grid {
   float inverse_absmax, levels, scale;
 };
 
+// Of all 127 levels. It has none for values that are lost or zero.
+BITLEAN_INLINE Grid full_grid(float absmax) {
+  if (!(absmax <= 0x1p126f)) return {0, 0, __builtin_nanf("")};
+  if (absmax < 0x1p-118f) return {0, 0, 0};
+  return {1 / absmax, 127, absmax / 127};
+}
+
 template <int kDistance>
 BITLEAN_INLINE void add_partners(Floats* group) {
   Floats sums[kGroupVectors];
@@ -34,8 +41,7 @@ BITLEAN_INLINE float absmax_of(const float* values, int64_t count) {
 template <bool kLimitPairs>
 BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax,
                                 float norm_limit) {
-  if (!(absmax <= 0x1p126f)) return {0, 0, __builtin_nanf("")};
-  if (absmax < 0x1p-118f) return {0, 0, 0};
+  if (const Grid grid = full_grid(absmax); !grid.levels) return grid;
 
   const float inverse_absmax = 1 / absmax;
   Floats squared_norms = splat(0.0f), pair_sums = splat(1.0f);

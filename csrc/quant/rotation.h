@@ -62,4 +62,43 @@ inline void rotate(float* values, int64_t count, int64_t size) {
   if (size == 32) rotate_blocks<32>(values, count);
 }
 
+constexpr int64_t rotation_for(int64_t depth) {
+  const int64_t padded = round_up(depth, kGroup);
+  return least(padded & -padded, kBlock);
+}
+
+// For each padded column, its sign if the weight has signs, or zero if it is an outlier.
+inline void fill_factors(const BitleanWeight& weight, float* factors) {
+  for (int64_t i = 0; i < padded_columns(weight); i += kLanes) {
+    store(factors + i, weight.has_signs ? load(kSigns.values + i % kBlock) : splat(1.0f));
+  }
+  for (int64_t i = 0; i < weight.outlier_count; ++i) factors[weight.outlier_columns[i]] = 0;
+}
+
+template <int kSize>
+float rotate_row(const float* from, const float* factors, int64_t count, float* to) {
+  constexpr int kVectors = kSize / kLanes;
+  Ints absmaxes = splat(0u);
+  for (int64_t first = 0; first < count; first += kSize) {
+    Floats x[kVectors];
+    BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
+      x[i] = load(from + first + i * kLanes) * load(factors + first + i * kLanes);
+    }
+    butterflies<kVectors>(x);
+    BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
+      store(to + first + i * kLanes, x[i]);
+      absmaxes = max(absmaxes, magnitude_bits(x[i]));
+    }
+  }
+  return first_lane(from_bits(splat(reduce_max(absmaxes))));
+}
+
+// Multiplies by the factors and rotates, leaving the normalizer to the scale. Returns the absmax.
+inline float rotate_row(const float* from, const float* factors, int64_t count, int64_t size,
+                        float* to) {
+  return size == 128  ? rotate_row<128>(from, factors, count, to)
+         : size == 64 ? rotate_row<64>(from, factors, count, to)
+                      : rotate_row<32>(from, factors, count, to);
+}
+
 }  // namespace bitlean::BITLEAN_ISA

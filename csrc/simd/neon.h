@@ -35,6 +35,7 @@ BITLEAN_INLINE Floats min(Floats a, Floats b) { return {vbslq_f32(vcltq_f32(a.v,
 
 BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {vaddq_u32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {vsubq_u32(a.v, b.v)}; }
+BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {vmulq_u32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {vandq_u32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {vorrq_u32(a.v, b.v)}; }
 BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {veorq_u32(a.v, b.v)}; }

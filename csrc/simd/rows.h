@@ -1,6 +1,8 @@
 // Matrices are read, rotated, quantized and written in blocks: up to 128 floats of one row.
 #pragma once
 
+#include <stdlib.h>
+
 #include "optimizer/rounding.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -109,6 +111,15 @@ inline void write_floats(const float* from, int64_t count, void* data, int64_t d
   });
 }
 
+inline float dot(const float* a, const float* b, int64_t count) {
+  Floats sums = splat(0.0f);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums = multiply_add(load(a + i), load(b + i), sums);
+  float sum = first_lane(sum_of_lanes(sums));
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
 // Hands out pieces of one buffer, each on its own cache lines. Without a buffer it only counts.
 class Arena {
  public:
@@ -128,5 +139,26 @@ class Arena {
   intptr_t start_;
   int64_t used_ = 0;
 };
+
+// Calls lay_out(arena) twice, to measure and to allocate, and then run(), which tells its success.
+template <class LayOut, class Run>
+int32_t with_workspace(const LayOut& lay_out, const Run& run) {
+  Arena measure;
+  lay_out(measure);
+  void* buffer = malloc(measure.bytes_needed());
+  if (!buffer) return BITLEAN_OUT_OF_MEMORY;
+  Arena arena(buffer);
+  lay_out(arena);
+  const bool succeeded = run();
+  free(buffer);
+  return succeeded ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
+}
+
+// The same for work(arena), which must only lay out if the arena only counts.
+template <class Work>
+int32_t with_arena(const Work& work) {
+  bool succeeded = false;
+  return with_workspace([&](Arena& arena) { succeeded = work(arena); }, [&] { return succeeded; });
+}
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -34,6 +34,7 @@ BITLEAN_INLINE Floats min(Floats a, Floats b) { return a.v < b.v ? a : b; }
 
 BITLEAN_INLINE Ints operator+(Ints a, Ints b) { return {a.v + b.v}; }
 BITLEAN_INLINE Ints operator-(Ints a, Ints b) { return {a.v - b.v}; }
+BITLEAN_INLINE Ints operator*(Ints a, Ints b) { return {a.v * b.v}; }
 BITLEAN_INLINE Ints operator&(Ints a, Ints b) { return {a.v & b.v}; }
 BITLEAN_INLINE Ints operator|(Ints a, Ints b) { return {a.v | b.v}; }
 BITLEAN_INLINE Ints operator^(Ints a, Ints b) { return {a.v ^ b.v}; }

@@ -2,7 +2,6 @@
 // threads.
 #pragma once
 
-#include "ops/attention.h"
 #include "transformer/row_stages.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -10,19 +9,6 @@ namespace bitlean::BITLEAN_ISA {
 // Fewer rows than the first do not repay reading the weights, and the activations of more than the
 // second leave the second-level cache.
 constexpr int64_t kLeastRows = 96, kUsualRows = 144;
-
-// Some sequences of a batch, and their rows.
-struct Sequences {
-  const int64_t* starts;  // count + 1 of them, from the start of the batch
-  int64_t count;
-
-  int64_t start(int64_t index) const { return starts[index] - starts[0]; }
-  int64_t length(int64_t index) const { return starts[index + 1] - starts[index]; }
-  int64_t rows() const { return start(count); }
-};
-
-// The rows of each sequence that a block gives. Only the last block can give one.
-enum class Wanted { kAll, kFirst, kLast };
 
 class Block {
  public:
@@ -43,12 +29,11 @@ class Block {
     context_ = arena.take<float>(capacity * query_width(block.attention));
     Arena of_stages, of_attention;
     RowStages(of_chunk_, model, block, chunk_rows_, of_stages);
-    Attention(block.attention, longest, of_attention);
-    stage_bytes_ = of_stages.bytes_needed(), attention_bytes_ = of_attention.bytes_needed();
+    BatchAttention(runtime, block.attention, longest, of_attention);
+    stage_bytes_ = of_stages.bytes_needed();
     // The two are never in use together.
-    room_ = arena.take<char>(greatest((is_apart_ ? runtime.threads : 1) * stage_bytes_,
-                                      runtime.threads * attention_bytes_));
-    packed_heads_ = arena.take<PackedHead>(runtime.threads);
+    room_ = arena.take<char>(
+        greatest((is_apart_ ? runtime.threads : 1) * stage_bytes_, of_attention.bytes_needed()));
   }
 
   // Takes `hidden` through the block, in place, and returns a BitleanStatus. Unless all rows are
@@ -60,7 +45,12 @@ class Block {
       return stages.before_attention(hidden + row * width, rows, positions + row, ropes,
                                      qkv_ + row * block_.qkv.weight.rows);
     });
-    if (!status_) attend(sequences, wanted);
+    Arena arena(room_);
+    const BatchAttention attention(runtime_, block_.attention, longest_, arena);
+    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
+    if (!status_ &&
+        !attention.run(sequences, wanted, block_.qkv.weight.run_norm, {}, qkv_, context_))
+      status_ = BITLEAN_THREADS_FAILED;
     for (int64_t i = 0; wanted != Wanted::kAll && i < sequences.count; ++i) {
       const int64_t row =
           wanted == Wanted::kFirst ? sequences.start(i) : sequences.start(i + 1) - 1;
@@ -75,11 +65,6 @@ class Block {
   }
 
  private:
-  // Which keys and values a thread's Attention holds.
-  struct alignas(64) PackedHead {
-    int64_t number;
-  };
-
   // Of many rows, each thread takes chunks of its own. Else all threads share each GEMM.
   template <class Body>
   void for_each_chunk(int64_t rows, const Body& body) {
@@ -98,44 +83,6 @@ class Block {
     if (!for_each_index(outer, ceil_div(rows, size), take)) status_ = BITLEAN_THREADS_FAILED;
   }
 
-  void attend(const Sequences& sequences, Wanted wanted) {
-    constexpr int64_t kQueriesPerTask = 22 * kQueriesAtOnce;
-    const BitleanAttention& spec = block_.attention;
-    const int64_t size = spec.head_size, stride = block_.qkv.weight.rows,
-                  group = spec.heads / spec.kv_heads;
-    const int64_t parts = wanted == Wanted::kAll ? ceil_div(longest_, kQueriesPerTask) : 1;
-    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
-    const int64_t dtype =
-        block_.qkv.weight.run_norm && size % kGroup == 0 ? BITLEAN_BFLOAT16 : BITLEAN_FLOAT32;
-    for (int64_t i = 0; i < runtime_.threads; ++i) packed_heads_[i].number = -1;
-
-    auto task = [&](int64_t index, int64_t worker) {
-      const int64_t sequence = index / parts / spec.heads, head = index / parts % spec.heads;
-      const int64_t start = sequences.start(sequence), length = sequences.length(sequence);
-      const int64_t first = wanted == Wanted::kLast ? length - 1 : index % parts * kQueriesPerTask;
-      const int64_t end = least(first + (wanted == Wanted::kAll ? kQueriesPerTask : 1), length);
-      if (first >= end) return;
-      Arena arena(room_ + worker * attention_bytes_);
-      const Attention attention(spec, longest_, arena);
-      const float *rows = qkv_ + start * stride,
-                  *keys = rows + query_width(spec) + head / group * size;
-      float* output = context_ +
-                      (wanted == Wanted::kAll ? start + first : sequence) * query_width(spec) +
-                      head * size;
-      with_lanes(dtype, [&](auto lanes) {
-        using Lanes = decltype(lanes);
-        if (int64_t& number = packed_heads_[worker].number; number != index / parts / group) {
-          attention.set_keys<Lanes>(head, {keys, stride}, {keys + key_width(spec), stride}, length);
-          number = index / parts / group;
-        }
-        attention.run<Lanes>(head, {rows + head * size, stride}, first, end, length, output,
-                             query_width(spec));
-      });
-    };
-    if (!for_each_index(runtime_, sequences.count * spec.heads * parts, task))
-      status_ = BITLEAN_THREADS_FAILED;
-  }
-
   const BitleanRuntime& runtime_;
   const BitleanModel& model_;
   const BitleanBlock& block_;
@@ -145,8 +92,7 @@ class Block {
   const int64_t chunk_rows_;
   float *qkv_, *context_;
   char* room_;
-  int64_t stage_bytes_, attention_bytes_;
-  PackedHead* packed_heads_;
+  int64_t stage_bytes_;
   int32_t status_ = BITLEAN_OK;
 };
 

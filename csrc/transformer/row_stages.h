@@ -3,13 +3,9 @@
 #pragma once
 
 #include "gemm/linear.h"
-#include "ops/norm.h"
-#include "ops/rope.h"
+#include "transformer/attend.h"
 
 namespace bitlean::BITLEAN_ISA {
-
-constexpr int64_t query_width(const BitleanAttention& spec) { return spec.heads * spec.head_size; }
-constexpr int64_t key_width(const BitleanAttention& spec) { return spec.kv_heads * spec.head_size; }
 
 // Takes up to `capacity` rows at a time, on all of `runtime`'s threads.
 class RowStages {
@@ -45,14 +41,8 @@ class RowStages {
     const BitleanAttention& spec = block_.attention;
     if (spec.rope < 0 && !spec.query_norm.gain) return status_;
     require(for_each_row(runtime_, rows, [&](int64_t row, int64_t) {
-      float *queries = qkv + row * block_.qkv.weight.rows, *keys = queries + query_width(spec);
-      if (spec.query_norm.gain) {
-        normalizer_.apply(spec.query_norm, queries, spec.heads, spec.head_size, queries);
-        normalizer_.apply(spec.key_norm, keys, spec.kv_heads, spec.head_size, keys);
-      }
-      if (spec.rope < 0) return;
-      apply_rope(queries, spec.heads + spec.kv_heads, spec.head_size,
-                 ropes[spec.rope] + positions[row] * spec.head_size);
+      prepare_heads(spec, normalizer_, spec.rope < 0 ? nullptr : ropes[spec.rope], positions[row],
+                    qkv + row * qkv_width(spec));
     }));
     return status_;
   }

@@ -107,5 +107,6 @@ int main(int count, char** arguments) {
   check_optimizers();
   check_products();
   check_transformer();
+  check_training();
   printf("%d cases agree on %zu instruction sets\n", comparisons, instruction_sets.size());
 }

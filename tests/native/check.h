@@ -48,3 +48,4 @@ struct Weight {
 void check_optimizers();
 void check_products();
 void check_transformer();
+void check_training();

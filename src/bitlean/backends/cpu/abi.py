@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitlean.backends.matrix import PARTS
 
-VERSION = 5
+VERSION = 6
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)
 KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
@@ -19,41 +19,41 @@ MAX_SLOTS, MAX_COEFFICIENTS = 3, 8
 SumOverRanks = ctypes.CFUNCTYPE(c_int32, POINTER(c_float), c_int64)
 
 
-def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 class Runtime(ctypes.Structure):
-    _fields_ = (("parallel_for", c_void_p), *_all(c_int32, "threads isa"))
+    _fields_ = (("parallel_for", c_void_p), *fields(c_int32, "threads isa"))
 
 
 class Update(ctypes.Structure):
     _fields_ = (
-        *_all(c_int32, "rule stochastic_rounding"),
+        *fields(c_int32, "rule stochastic_rounding"),
         ("noise_phase", c_uint32),
-        *_all(c_float, "grad_scale l2 direction_decay retention rate"),
+        *fields(c_float, "grad_scale l2 direction_decay retention rate"),
         ("coefficients", c_float * MAX_COEFFICIENTS),
     )
 
 
 class Job(ctypes.Structure):
     _fields_ = (
-        *_all(c_void_p, "update grad gate param geometry"),
-        *_all(c_int64, "dtype storage seed rows row_length"),
+        *fields(c_void_p, "update grad gate param geometry"),
+        *fields(c_int64, "dtype storage seed rows row_length"),
         ("slots", c_void_p * (2 * MAX_SLOTS)),
     )
 
 
 class Weight(ctypes.Structure):
     _fields_ = (
-        *_all(c_int64, "kind first_row rows stored_rows columns"),
-        *_all(c_int64, "rotation has_signs run_norm block_shift outlier_count"),
+        *fields(c_int64, "kind first_row rows stored_rows columns"),
+        *fields(c_int64, "rotation has_signs run_norm block_shift outlier_count"),
         *((name, c_void_p) for name in PARTS),
     )
 
 
 class Rows(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_all(c_int64, "dtype count"))
+    _fields_ = (("data", c_void_p), *fields(c_int64, "dtype count"))
 
 
 class Linear(ctypes.Structure):
@@ -61,22 +61,25 @@ class Linear(ctypes.Structure):
 
 
 class Norm(ctypes.Structure):
-    _fields_ = (*_all(c_void_p, "gain bias"),)
+    _fields_ = (*fields(c_void_p, "gain bias"),)
 
 
 class Norms(ctypes.Structure):
-    _fields_ = (*_all(Norm, "input output sum"),)
+    _fields_ = (*fields(Norm, "input output sum"),)
 
 
 class Relative(ctypes.Structure):
-    _fields_ = (*_all(c_int64, "reach bucket_count"), *_all(c_void_p, "bias buckets keys queries"))
+    _fields_ = (
+        *fields(c_int64, "reach bucket_count"),
+        *fields(c_void_p, "bias buckets keys queries"),
+    )
 
 
 class Attention(ctypes.Structure):
     _fields_ = (
-        *_all(c_int64, "heads kv_heads head_size before after rope"),
+        *fields(c_int64, "heads kv_heads head_size before after rope"),
         ("divisor", c_double),
-        *_all(Norm, "query_norm key_norm"),
+        *fields(Norm, "query_norm key_norm"),
         ("relative", Relative),
     )
 
@@ -84,31 +87,31 @@ class Attention(ctypes.Structure):
 class Block(ctypes.Structure):
     _fields_ = (
         ("attention", Attention),
-        *_all(Linear, "qkv out gate up down"),
+        *fields(Linear, "qkv out gate up down"),
         ("activation", c_int64),
-        *_all(Norms, "attention_norms mlp_norms"),
+        *fields(Norms, "attention_norms mlp_norms"),
     )
 
 
 class Model(ctypes.Structure):
     _fields_ = (
-        *_all(c_int64, "hidden is_rms"),
-        *_all(c_double, "epsilon embedding_scale"),
-        *_all(Rows, "words positions types"),
-        *_all(Norm, "embedding_norm final_norm"),
+        *fields(c_int64, "hidden is_rms"),
+        *fields(c_double, "epsilon embedding_scale"),
+        *fields(Rows, "words positions types"),
+        *fields(Norm, "embedding_norm final_norm"),
         ("blocks", POINTER(Block)),
-        *_all(c_int64, "block_count rank"),
+        *fields(c_int64, "block_count rank"),
         ("sum_over_ranks", SumOverRanks),
     )
 
 
 class Batch(ctypes.Structure):
     _fields_ = (
-        *_all(c_void_p, "words positions types starts"),
+        *fields(c_void_p, "words positions types starts"),
         ("count", c_int64),
         ("ropes", POINTER(c_void_p)),
         ("poolings", POINTER(c_int32)),
-        *_all(c_int64, "pooling_count unpooled"),
+        *fields(c_int64, "pooling_count unpooled"),
         ("output", c_void_p),
     )
 

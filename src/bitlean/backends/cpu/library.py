@@ -12,7 +12,7 @@ import torch
 
 import bitlean.backends.cpu
 from bitlean.backends import threads
-from bitlean.backends.cpu import abi
+from bitlean.backends.cpu import abi, training_abi
 
 # Numbered as in api.h. "avx512" has VNNI and "neon" i8mm, which those before them have not.
 _X86 = ("avx2", "avxvnni", "avx512bw", "avx512", "avx512bf16")
@@ -35,7 +35,7 @@ class Library:
         self.functions = ctypes.CDLL(str(path))
         if self.functions.bitlean_abi_version() != abi.VERSION:
             raise OSError(f"{path} belongs to another version of bitlean")
-        for name, types in abi.ARGUMENTS.items():
+        for name, types in (abi.ARGUMENTS | training_abi.ARGUMENTS).items():
             getattr(self.functions, name).argtypes = types
         self.instruction_sets = [
             name

@@ -1,0 +1,58 @@
+// The steps of a softmax in base 2, over a row that is padded to whole bundles.
+#pragma once
+
+#include "gemm/lanes.h"
+#include "ops/activations.h"
+#include "ops/dropout.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// A hidden key gets the least weight there is, which no sum notices.
+BITLEAN_INLINE void hide(float* scores, int64_t first, int64_t end) {
+  if (first >= end) return;
+  for (int64_t i = first / kLanes * kLanes; i < end; i += kLanes) {
+    const Ints places = lane_numbers() + splat(uint32_t(i));
+    const Floats x = load(scores + i);
+    const Floats below_end =
+        select(signed_less(places, splat(uint32_t(end))), splat(-__builtin_inff()), x);
+    store(scores + i, select(signed_less(places, splat(uint32_t(first))), x, below_end));
+  }
+}
+
+BITLEAN_INLINE float maximum_of(const float* scores, int64_t count) {
+  Bundle x;
+  assign(x, [&](int i) { return load(scores + i * kLanes); });
+  for (const float* some = scores + kBundle; some < scores + count; some += kBundle) {
+    assign(x, [&](int i) { return max(x[i], load(some + i * kLanes)); });
+  }
+  BITLEAN_UNROLL for (int i = 1; i < kBundleVectors; ++i) x[0] = max(x[0], x[i]);
+  return first_lane(max_of_lanes(x[0]));
+}
+
+// Returns their sum before dropout. `column` is the first score's.
+template <class Lanes>
+BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum,
+                                  const Dropout& dropout, int64_t column) {
+  Floats sums = splat(0.0f);
+  for (int64_t first = 0; first < count; first += kBundle) {
+    Bundle x;
+    assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(maximum); });
+    apply_power_of_two<(Lanes::kPerLane > 1)>(x);
+    BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += 2) sums = sums + (x[i] + x[i + 1]);
+    if (dropout.is_on())
+      assign(x, [&](int i) { return dropout.apply(x[i], column + first + i * kLanes); });
+    BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
+      store(scores + (first + i * kLanes) / Lanes::kPerLane, Lanes::along(x + i));
+    }
+  }
+  return first_lane(sum_of_lanes(sums));
+}
+
+// Hides the keys, of `count`, that a query at place `own` among them does not see, and the padding.
+BITLEAN_INLINE void hide_unseen(float* scores, int64_t count, int64_t own,
+                                const BitleanAttention& spec) {
+  hide(scores, 0, least(own - spec.before, count));
+  hide(scores, greatest(least(own + spec.after + 1, count), 0), round_up(count, kBundle));
+}
+
+}  // namespace bitlean::BITLEAN_ISA
