@@ -21,7 +21,11 @@ _TILE = 2**18
 # A language model's few huge activations meet its few huge weights. The columns with the largest
 # weights therefore stay in float, for up to 1/64 of a byte per weight.
 _COLUMNS_PER_FLOAT_COLUMN = 256
-_MAX_FLOAT_COLUMNS = 8
+MAX_FLOAT_COLUMNS = 8
+
+
+def float_count_for(columns: int) -> int:
+    return min(columns // _COLUMNS_PER_FLOAT_COLUMN, MAX_FLOAT_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,12 @@ class WeightFormat(ABC):
             raise ValueError(f"a rotation of {self.rotation} does not fit {self.columns} columns")
         if self.signs and self.rotation == 1:
             raise ValueError("it has signs, and no rotation")
-        if not 0 <= self.float_count <= min(_MAX_FLOAT_COLUMNS, self.columns):
+        if not 0 <= self.float_count <= min(MAX_FLOAT_COLUMNS, self.columns):
             raise ValueError(f"it cannot have {self.float_count} float columns")
 
     @classmethod
     def for_shape(cls, scheme: str, rows: int, columns: int) -> Self:
-        float_count = min(columns // _COLUMNS_PER_FLOAT_COLUMN, _MAX_FLOAT_COLUMNS)
-        return cls(scheme, rows, columns, float_count=float_count)
+        return cls(scheme, rows, columns, float_count=float_count_for(columns))
 
     @property
     def padding(self) -> int:

@@ -1,5 +1,6 @@
 """Layers."""
 
+from bitlean.nn import weight_shard  # noqa: F401, for what it teaches QuantizedWeight
 from bitlean.nn.embedding import Embedding, StableEmbedding
 from bitlean.nn.linear import Linear4bit, Linear8bitLt, LinearFP8
 
