@@ -4,6 +4,7 @@ from importlib.metadata import version as _version
 
 from bitlean import functional, interop, lora, nn, optim
 from bitlean.convert import dequantize, load, quantize, save, summary
+from bitlean.integrations.fusing import fuse
 from bitlean.tensorlist import TensorList
 
 __version__ = _version("bitlean")
@@ -11,6 +12,7 @@ __all__ = [
     "TensorList",
     "dequantize",
     "functional",
+    "fuse",
     "interop",
     "load",
     "lora",

@@ -1,6 +1,6 @@
 """LoRA and QLoRA, on PEFT. PEFT is imported only when a function here needs it."""
 
-from bitlean.lora.int8_matmuls import use_int8_matmuls
+from bitlean.convert.int8_matmuls import use_int8_matmuls
 from bitlean.lora.merging import merge
 from bitlean.lora.targets import get_loraconfig
 

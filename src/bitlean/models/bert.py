@@ -19,6 +19,11 @@ BLOCK: Names = {
     "down": "encoder.layer.{}.output.dense",
     "mlp_sum": "encoder.layer.{}.output.LayerNorm",
 }
+DROPOUTS = {
+    "scores": "attention.self.dropout",
+    "attention": "attention.output.dropout",
+    "mlp": "output.dropout",
+}
 
 
 def bert(config: Config, vocabulary: int = 30522) -> ModelSpec:
@@ -29,7 +34,9 @@ def bert(config: Config, vocabulary: int = 30522) -> ModelSpec:
         config.activation("hidden_act", "gelu"),
         config.size("intermediate_size", 3072),
     )
-    block = BlockSpec(BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation)
+    block = BlockSpec(
+        BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation, dropouts=DROPOUTS
+    )
     return ModelSpec(
         prefixes=("bert", "roberta"),
         names={**NAMES, **TYPES},

@@ -43,7 +43,16 @@ def deberta(config: Config) -> ModelSpec:
         config.activation("hidden_act", "gelu"),
         config.size("intermediate_size", 6144),
     )
-    block = BlockSpec(BLOCK, heads, heads, size, inner, activation, divisor=math.sqrt(3 * size))
+    block = BlockSpec(
+        BLOCK,
+        heads,
+        heads,
+        size,
+        inner,
+        activation,
+        divisor=math.sqrt(3 * size),
+        dropouts=bert.DROPOUTS,
+    )
     return ModelSpec(
         prefixes=("deberta",),
         names=names,

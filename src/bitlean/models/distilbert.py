@@ -12,12 +12,15 @@ BLOCK: Names = {
     "down": "transformer.layer.{}.ffn.lin2",
     "mlp_sum": "transformer.layer.{}.output_layer_norm",
 }
+DROPOUTS = {"scores": "attention.dropout", "mlp": "ffn.dropout"}
 
 
 def distilbert(config: Config) -> ModelSpec:
     hidden, heads = config.size("dim", 768), config.size("n_heads", 12)
     activation, inner = config.activation("activation", "gelu"), config.size("hidden_dim", 3072)
-    block = BlockSpec(BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation)
+    block = BlockSpec(
+        BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation, dropouts=DROPOUTS
+    )
     classify = Dense("pre_classifier", hidden, "relu"), Dense("classifier", config.labels)
     words = (
         Dense("vocab_transform", hidden, activation),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlean.models.spec import HEAD_NORMS, BlockSpec, Dense, ModelSpec, Names, Norm
+from bitlean.models.spec import HEAD_NORMS, Dense, ModelSpec, Names, Norm
 
 
 class Module(NamedTuple):
@@ -59,7 +59,7 @@ def entries_of(spec: ModelSpec) -> list[Entry]:
 
 
 def modules_of(spec: ModelSpec) -> list[Module]:
-    blocks = [m for index, block in enumerate(spec.blocks) for m in _of_block(spec, index, block)]
+    blocks = [m for index in range(len(spec.blocks)) for m in block_modules(spec, index)]
     return [*_outside_blocks(spec), *blocks, *head_modules(spec)]
 
 
@@ -92,7 +92,8 @@ def _outside_blocks(spec: ModelSpec) -> Iterator[Module]:
             yield table._replace(split=1, pieces=((heads, heads),))
 
 
-def _of_block(spec: ModelSpec, index: int, block: BlockSpec) -> Iterator[Module]:
+def block_modules(spec: ModelSpec, index: int) -> Iterator[Module]:
+    block = spec.blocks[index]
     queries, keys, values = ((size, size // block.head_size) for size in block.qkv_sizes)
     inner = (block.inner, block.inner)
     linears = {

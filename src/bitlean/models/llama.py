@@ -34,6 +34,7 @@ def llama(config: Config) -> ModelSpec:
         is_gated=True,
         is_causal=config.get("is_causal", True),
         rope=read_rope(config, size, 10_000),
+        dropouts={"scores": "self_attn.attention_dropout"},
     )
     head = head_of(
         config,

@@ -19,6 +19,7 @@ FIRST_BLOCK: Names = {
     "down": "layers.{}.mlp.Wo",
 }
 BLOCK: Names = {"attention_input": "layers.{}.attn_norm", **FIRST_BLOCK}
+DROPOUTS = {"scores": "attn.attention_dropout", "attention": "attn.out_drop", "inner": "mlp.drop"}
 BIASES = {
     "norm_bias": ("embedding_norm", "final_norm", "attention_input", "mlp_input"),
     "attention_bias": ("qkv", "out"),
@@ -32,7 +33,9 @@ def modernbert(config: Config) -> ModelSpec:
     size, inner = config.head_size(hidden, heads), config.size("intermediate_size", 1152)
     activation = config.activation("hidden_activation", "gelu")
     rope = read_rope(config, size, 160_000, "full_attention", "global_rope_theta")
-    full = BlockSpec(BLOCK, heads, heads, size, inner, activation, is_gated=True, rope=rope)
+    full = BlockSpec(
+        BLOCK, heads, heads, size, inner, activation, is_gated=True, rope=rope, dropouts=DROPOUTS
+    )
     local = replace(
         full,
         window=config.size("local_attention", 128) // 2,

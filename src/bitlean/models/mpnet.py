@@ -15,6 +15,7 @@ BLOCK: Names = {
     "out": "encoder.layer.{}.attention.attn.o",
     "attention_sum": "encoder.layer.{}.attention.LayerNorm",
 }
+DROPOUTS = bert.DROPOUTS | {"scores": "attention.attn.dropout", "attention": "attention.dropout"}
 
 
 def mpnet(config: Config) -> ModelSpec:
@@ -31,7 +32,7 @@ def mpnet(config: Config) -> ModelSpec:
         spec,
         prefixes=("mpnet",),
         names={**bert.NAMES, "distances": "encoder.relative_attention_bias"},
-        blocks=tuple(replace(block, names=BLOCK) for block in spec.blocks),
+        blocks=tuple(replace(block, names=BLOCK, dropouts=DROPOUTS) for block in spec.blocks),
         types=0,
         relative=Relative(tuple(buckets.tolist()), 32),
     )

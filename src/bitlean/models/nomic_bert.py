@@ -13,6 +13,11 @@ BLOCK: Names = {
     "down": "layers.{}.mlp.down_proj",
     "mlp_sum": "layers.{}.post_mlp_layernorm",
 }
+DROPOUTS = {
+    "scores": "self_attn.attention_dropout",
+    "attention": "post_attention_dropout",
+    "mlp": "post_mlp_dropout",
+}
 # The published checkpoints are older than transformers' class.
 OLDER_NAMES: Names = {
     "embedding_norm": "emb_ln",
@@ -49,7 +54,9 @@ def nomic_bert(config: Config) -> ModelSpec:
     hidden, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     size, inner = config.head_size(hidden, heads), config.size("intermediate_size", 3072)
     activation, rope = config.activation("hidden_act", "silu"), read_rope(config, size, 1000)
-    block = BlockSpec(BLOCK, heads, heads, size, inner, activation, is_gated=True, rope=rope)
+    block = BlockSpec(
+        BLOCK, heads, heads, size, inner, activation, is_gated=True, rope=rope, dropouts=DROPOUTS
+    )
     return ModelSpec(
         prefixes=("nomic_bert", "bert"),
         names={name: bert.NAMES[name] for name in ("words", "embedding_norm")} | dict(bert.TYPES),

@@ -36,6 +36,9 @@ class BlockSpec:
     window: int | None = None  # the distance of the farthest key that a query sees
     rope: Rope | None = None
     divisor: float | None = None  # of the scores, if not the root of head_size
+    # Where a layer of transformers holds the dropout of the "scores", of the "inner" activations,
+    # and of the output of the "attention" and of the "mlp".
+    dropouts: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

@@ -1,0 +1,253 @@
+"""The block of models/spec.py as one autograd Function.
+
+Its tensors go by name: those of each LinearPlan and of Attention, and NORM.gain and NORM.bias for
+each norm. All but the linear layers' weights are contiguous float32.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from bitlean.backends.cpu import abi
+from bitlean.backends.cpu import training_abi as jobs
+from bitlean.backends.transformer import ACTIVATIONS
+from bitlean.fused.attention import Attention, Sequences
+from bitlean.fused.linear import Linear, LinearPlan
+from bitlean.fused.workspace import Workspace, address, kept_rows
+from bitlean.models.spec import SUBLAYERS, BlockSpec, ModelSpec
+from bitlean.nn.quantized_weight import QuantizedWeight
+
+_LINEARS = {"attention": ("qkv", "out"), "mlp": ("up", "down")}
+_NO_DROPOUT = jobs.Dropout()
+
+
+class BlockPlan(NamedTuple):
+    work: Workspace
+    model: ModelSpec
+    block: BlockSpec
+    sequences: Sequences
+    linears: dict[str, LinearPlan]
+    dropouts: dict[str, jobs.Dropout]  # by the places of BlockSpec.dropouts
+
+
+def run_block(plan: BlockPlan, hidden: Tensor, tensors: dict[str, Tensor]) -> Tensor:
+    """`hidden` is contiguous float32, with a row for each token."""
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (hidden, *tensors.values())):
+        output: Tensor = _Block.apply(plan, list(tensors), hidden, *tensors.values())
+        return output
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return _Pass(plan, dict(tensors), len(hidden), keeps=False).forward(hidden)
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, plan: BlockPlan, names: list[str], hidden: Tensor, *values: Tensor
+    ) -> Tensor:
+        tensors = dict(zip(names, values, strict=True))
+        with torch.autocast("cpu", enabled=False):
+            output = _Pass(plan, tensors, len(hidden), keeps=True).forward(hidden)
+        ctx.frozen = {n: tensors.pop(n) for n in names if isinstance(tensors[n], QuantizedWeight)}
+        ctx.plan, ctx.names, ctx.saved_names = plan, names, list(tensors)
+        ctx.save_for_backward(*tensors.values())
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)) | ctx.frozen
+        wanted = {n for n, needs in zip(ctx.names, ctx.needs_input_grad[3:], strict=True) if needs}
+        backward = _Pass(ctx.plan, tensors, len(grad), keeps=False)
+        with torch.autocast("cpu", enabled=False):
+            of_hidden = backward.backward(grad.contiguous(), wanted)
+        return (
+            None,
+            None,
+            of_hidden,
+            *(backward.grads[n] if n in wanted else None for n in ctx.names),
+        )
+
+
+class _Pass:
+    """Forward, it adds what it keeps to `tensors`. Backward, it finds that there."""
+
+    def __init__(self, plan: BlockPlan, tensors: dict[str, Tensor], rows: int, keeps: bool) -> None:
+        self._plan, self._work, self._tensors = plan, plan.work, tensors
+        self._rows, self._width, self._keeps = rows, plan.model.hidden, keeps
+        self._attention = Attention(
+            plan.work,
+            plan.block,
+            plan.model.epsilon,
+            plan.sequences,
+            self._dropout("scores"),
+            tensors,
+        )
+        self.grads: dict[str, Tensor] = {}
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        middle = self._sublayer("attention", hidden, self._buffer("middle"))
+        return self._sublayer("mlp", middle, torch.empty_like(hidden))
+
+    def backward(self, grad: Tensor, wanted: set[str]) -> Tensor:
+        for name, result in zip(
+            SUBLAYERS[::-1], (self._buffer("middle"), torch.empty_like(grad)), strict=True
+        ):
+            grad = self._sublayer_backward(name, grad, result, wanted)
+        return grad
+
+    def _sublayer(self, name: str, hidden: Tensor, result: Tensor) -> Tensor:
+        first, last = self._linears(name)
+        input = self._norm(f"{name}_input", hidden, self._buffer("input"), always_keeps=True)
+        wide = first.forward(input, self._buffer("wide", first.outputs))
+        if name == "attention":
+            inner = self._buffer("inner", last.inputs)
+            self._attention.forward(
+                wide, self._keep("qkv", first.outputs, is_sensitive=True), inner
+            )
+            self._norm("context", inner, inner, always_keeps=True)
+        else:
+            inner = self._buffer("inner", last.inputs) if self._plan.block.is_gated else wide
+            self._activation(
+                self._keep("up", last.inputs, first.outputs // last.inputs), wide, inner
+            )
+        branch = last.forward(inner, self._buffer("branch"))
+        branch = self._norm(f"{name}_output", branch, branch)
+
+        job = self._norm_job(f"{name}_sum", self._dropout(name))
+        job.input, job.residual = abi.rows_of(branch), hidden.data_ptr()
+        if job.norm.gain:
+            job.kept, job.output = (
+                kept_rows(self._keep(f"{name}_sum", self._width), self._rows),
+                result.data_ptr(),
+            )
+        else:
+            job.sum = result.data_ptr()
+        self._work.run("norm_forward", job)
+        return result
+
+    def _sublayer_backward(
+        self, name: str, grad: Tensor, result: Tensor, wanted: set[str]
+    ) -> Tensor:
+        first, last = self._linears(name)
+        dropout, of_sum, of_branch = self._dropout(name), grad, grad
+        if dropout.probability or self._has(f"{name}_sum") or not self._has(f"{name}_input"):
+            of_sum, of_branch = result, self._buffer("branch") if dropout.probability else result
+            self._norm_backward(f"{name}_sum", grad, of_sum, dropout=dropout, dropped=of_branch)
+        if self._has(f"{name}_output"):
+            of_branch = self._norm_backward(f"{name}_output", of_branch, self._buffer("branch"))
+
+        # The gradient of `inner` gives way to `inner` itself, worked out again.
+        inner = last.to_input(of_branch, self._buffer("inner", last.inputs))
+        of_wide = self._buffer("wide", first.outputs)
+        if name == "attention":
+            self.grads |= self._attention.backward(inner, self._tensors["kept.qkv"], of_wide)
+            if last.needs_input(wanted):
+                self._restore("context", inner)
+        else:
+            self._activation(
+                self._tensors["kept.up"],
+                of_wide,
+                inner if last.needs_input(wanted) else None,
+                inner,
+            )
+        self.grads |= last.to_parameters(of_branch, inner, wanted)
+
+        input = self._buffer("input")
+        if self._has(f"{name}_input"):
+            self._norm_backward(
+                f"{name}_input", first.to_input(of_wide, input), result, other=of_sum
+            )
+        else:
+            first.to_input(of_wide, result, adds=True)
+        if first.needs_input(wanted):
+            self._restore(f"{name}_input", input)
+        self.grads |= first.to_parameters(of_wide, input, wanted)
+        return result
+
+    def _linears(self, sublayer: str) -> list[Linear]:
+        return [
+            Linear(self._work, self._plan.linears[n], self._tensors) for n in _LINEARS[sublayer]
+        ]
+
+    def _buffer(self, name: str, width: int | None = None) -> Tensor:
+        return self._work.buffers.floats(name, self._rows, width or self._width)
+
+    def _dropout(self, place: str) -> jobs.Dropout:
+        return self._plan.dropouts.get(place, _NO_DROPOUT)
+
+    def _keep(
+        self, name: str, width: int, halves: int = 1, is_sensitive: bool = False
+    ) -> Tensor | None:
+        if not self._keeps:
+            return None
+        self._tensors[f"kept.{name}"] = kept = self._work.room_to_keep(
+            self._rows * halves, width, is_sensitive
+        )
+        return kept
+
+    def _activation(
+        self, kept: Tensor | None, wide: Tensor, inner: Tensor | None, grad: Tensor | None = None
+    ) -> None:
+        block = self._plan.block
+        job = jobs.ActivationPass(
+            *(
+                block.inner,
+                block.is_gated,
+                ACTIVATIONS.index(block.activation),
+                self._dropout("inner"),
+            ),
+            *(kept_rows(kept, self._rows), wide.data_ptr(), address(inner), address(grad)),
+        )
+        self._work.run("activation_pass", job)
+
+    def _has(self, norm: str) -> bool:
+        return f"{norm}.gain" in self._tensors
+
+    def _norm_job(
+        self, name: str, dropout: jobs.Dropout = _NO_DROPOUT, width: int | None = None
+    ) -> jobs.NormPass:
+        norm = abi.Norm(
+            *(address(self._tensors.get(f"{name}.{kind}")) for kind in ("gain", "bias"))
+        )
+        model = self._plan.model
+        return jobs.NormPass(width or self._width, model.is_rms, model.epsilon, norm, dropout)
+
+    def _norm(self, name: str, rows: Tensor, result: Tensor, always_keeps: bool = False) -> Tensor:
+        """Without such a norm, it returns `rows`."""
+        if self._has(name) or (always_keeps and self._keeps):
+            job = self._norm_job(name, width=rows.shape[1])
+            job.input, job.kept = (
+                abi.rows_of(rows),
+                kept_rows(self._keep(name, job.width), self._rows),
+            )
+            job.output = result.data_ptr() if self._has(name) else None
+            self._work.run("norm_forward", job)
+        return result if self._has(name) else rows
+
+    def _restore(self, name: str, result: Tensor) -> None:
+        """What `_norm` returned."""
+        job = self._norm_job(name, width=result.shape[1])
+        job.input = kept_rows(self._tensors[f"kept.{name}"], self._rows)
+        setattr(job, "output" if self._has(name) else "sum", result.data_ptr())
+        self._work.run("norm_forward", job)
+
+    def _norm_backward(
+        self,
+        name: str,
+        grad: Tensor,
+        result: Tensor,
+        other: Tensor | None = None,
+        dropout: jobs.Dropout = _NO_DROPOUT,
+        dropped: Tensor | None = None,
+    ) -> Tensor:
+        forward = self._norm_job(name, dropout)
+        forward.kept = kept_rows(self._tensors.get(f"kept.{name}"), self._rows)
+        gain, bias = grad.new_empty(self._width), grad.new_empty(self._width)
+        self.grads |= {f"{name}.gain": gain, f"{name}.bias": bias}
+        results = result, dropped if dropout.probability else None, gain, bias
+        self._work.run(
+            "norm_backward", jobs.NormGradient(forward, *map(address, (grad, other, *results)))
+        )
+        return result

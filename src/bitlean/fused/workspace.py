@@ -1,0 +1,93 @@
+"""The kernels that a fused model runs on, and the memory that its passes share."""
+
+import ctypes
+import math
+import threading
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bitlean.backends.cpu import abi
+from bitlean.backends.cpu import training_abi as jobs
+from bitlean.backends.cpu.library import Kernels
+
+_LINE = 64  # bytes; attention reads up to one past its last row
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _allocate(count: int) -> NDArray[np.uint8]:
+    """NumPy asks for huge pages, which spares a large tensor most of its page faults."""
+    memory = np.empty(count + 2 * _LINE, np.uint8)
+    return memory[(first := -memory.ctypes.data % _LINE) : first + count]
+
+
+def new_bytes(count: int) -> Tensor:
+    return torch.from_numpy(_allocate(count))
+
+
+def kept_rows(kept: Tensor | None, count: int) -> abi.Rows:
+    if kept is None:
+        return abi.Rows(None, 0, count)
+    return abi.Rows(kept.data_ptr(), abi.DTYPES.get(kept.dtype, jobs.KEPT_INT8), count)
+
+
+class Buffers(threading.local):
+    """Reused from block to block and from step to step, so that they stay in the cache."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Tensor] = {}
+        self._spare: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+
+    def __reduce__(self) -> tuple[type["Buffers"], tuple[()]]:
+        return Buffers, ()
+
+    def bytes(self, name: str, count: int) -> Tensor:
+        if name not in self._by_name or len(self._by_name[name]) < count:
+            self._by_name.pop(name, None)
+            with torch.inference_mode(False):
+                self._by_name[name] = new_bytes(count)
+        return self._by_name[name][:count]
+
+    def floats(self, name: str, rows: int, width: int) -> Tensor:
+        return self.bytes(name, 4 * rows * width).view(torch.float32).view(rows, width)
+
+    def gradient(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A tensor of its own. Once it is freed its memory serves the next, since having the system
+        clear new pages for all gradients would take a tenth of a step."""
+        spare = self._spare[count := dtype.itemsize * math.prod(shape)]
+        memory = spare.pop() if spare else _allocate(count)
+        weakref.finalize(lent := memory[:], spare.append, memory)
+        return torch.from_numpy(lent).view(dtype).view(shape)
+
+
+class Workspace:
+    def __init__(self, kernels: Kernels, buffers: Buffers, is_int8: bool) -> None:
+        self.kernels, self.buffers, self.is_int8 = kernels, buffers, is_int8
+
+    def run(self, kernel: str, job: ctypes.Structure) -> None:
+        function = getattr(self.kernels.functions, f"bitlean_{kernel}")
+        abi.check_status(function(self.kernels.team_runtime(), job))
+
+    def room_to_keep(self, rows: int, width: int, is_sensitive: bool = False) -> Tensor:
+        """A softmax magnifies the rounding of its queries and keys, so they are sensitive."""
+        if self.is_int8 and not is_sensitive:
+            size = -(-width // jobs.KEPT_BLOCK) * jobs.KEPT_BLOCK_BYTES
+            return torch.empty((rows, size), dtype=torch.int8, device="cpu")
+        dtype = torch.bfloat16 if self.is_int8 else torch.float32
+        return torch.empty((rows, width), dtype=dtype, device="cpu")
+
+    def copy(self, rows: Tensor, to: Tensor, dropout: jobs.Dropout, adds: bool = False) -> Tensor:
+        """`to` gets the rows after dropout, or has them added."""
+        job = jobs.NormPass(
+            rows.shape[1], dropout=dropout, input=abi.rows_of(rows), sum=to.data_ptr()
+        )
+        job.residual = to.data_ptr() if adds else None
+        self.run("norm_forward", job)
+        return to
