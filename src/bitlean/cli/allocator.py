@@ -1,9 +1,25 @@
-"""Keeping freed memory in a process that only trains."""
+"""How a process that only trains collects garbage, and keeps freed memory."""
 
 import ctypes
+import gc
 import platform
+import sys
+from importlib import import_module
+from types import ModuleType
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+
+
+def import_for_good(name: str) -> ModuleType:
+    """Imports make a million objects and no garbage, and each full collection walks them all."""
+    if name not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return import_module(name)
 
 
 def keep_freed_memory() -> None:

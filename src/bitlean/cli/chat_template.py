@@ -4,7 +4,8 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from bitlean.cli.messages import UserError, note, quoted
+from bitlean.cli.messages import UserError, note
+from bitlean.data.messages import quoted
 
 Chat = list[dict[str, str]]
 

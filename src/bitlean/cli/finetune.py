@@ -12,6 +12,7 @@ from typing import Any
 
 from bitlean.backends.cpu.library import select_kernels
 from bitlean.cli import processes
+from bitlean.cli.allocator import import_for_good
 from bitlean.cli.devices import add_device_argument, best_device
 from bitlean.cli.messages import UserError, note, require_hf_extra
 from bitlean.cli.output_folder import OutputFolder
@@ -136,8 +137,7 @@ def _run(arguments: Namespace) -> None:
         return
 
     with processes.joined(arguments.device), _holding(folder, settings, arguments.resume):
-        from bitlean.cli.training import fine_tune  # imports transformers, which takes seconds
-
+        fine_tune = import_for_good("bitlean.cli.training").fine_tune  # transformers takes seconds
         results = fine_tune(arguments, data, folder, written := folder.scratch / "model")
         if processes.rank():
             return

@@ -1,7 +1,6 @@
 """What commands tell the user, apart from their results."""
 
 import sys
-from collections.abc import Iterable
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -20,15 +19,6 @@ def note(message: str) -> None:
 def report(message: str) -> None:
     """Unlike a note, it may concern only this one of several processes."""
     print(message, file=sys.stderr, flush=True)
-
-
-def quoted(value: str, limit: int = 40) -> str:
-    return repr(value if len(value) <= limit else value[:limit] + "...")
-
-
-def listed(values: Iterable[str], limit: int = 8) -> str:
-    shown = [quoted(value) for value in values]
-    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if shown[limit:] else "")
 
 
 def require_hf_extra(command: str, *more: str) -> None:

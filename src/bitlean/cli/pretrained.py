@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from bitlean.cli.messages import UserError, listed, note
+from bitlean.cli.messages import UserError, note
 from bitlean.cli.model_sizes import check_sizes
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
+from bitlean.data.messages import listed
 from bitlean.integrations.transformers import BitleanConfig
 from bitlean.nn.quantized_weight import QuantizedWeight
 

@@ -7,12 +7,13 @@ from typing import Any
 import transformers
 
 import bitlean
-from bitlean.cli.messages import UserError, listed, note
+from bitlean.cli.messages import UserError, note
 from bitlean.cli.model_sizes import check_sizes
 from bitlean.convert.atomic import writing
 from bitlean.convert.files import CheckpointError, read_json, weight_files
 from bitlean.convert.hub import side_files
 from bitlean.convert.new_folder import copy_files, new_model_folder
+from bitlean.data.messages import listed
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -30,6 +31,7 @@ from bitlean.cli.saved_model import save_merged, save_trained, score_saved
 from bitlean.convert.atomic import writing
 from bitlean.data.corpus import Corpus
 from bitlean.data.examples import Dataset
+from bitlean.integrations.fusing.patching import FuseWarning
 from bitlean.integrations.transformers import make_optimizer
 
 _WARMUP_SHARE = 0.1
@@ -50,7 +52,9 @@ def fine_tune(
         task = load_language_model(source, arguments, data)
     else:
         task = load_classifier(source, arguments, data)
-    results = _train_and_save(task, arguments, folder, target)
+    with warnings.catch_warnings(action="always", category=FuseWarning):
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        results = _train_and_save(task, arguments, folder, target)
     task.pretrained.model = None
     gc.collect()  # Trainer is in cycles, and holds the model and the optimizer's state
     if arguments.lora and not arguments.adapter_only and not processes.rank():
@@ -92,7 +96,7 @@ def _train_and_save(
             raise Diverged
         results = {"training_seconds": time.perf_counter() - started, **_state_sizes(trainer)}
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        _set_int8(model, False)
+        bitlean.fuse(model, enabled=False)
         if not processes.rank():
             save_trained(model, task, arguments, target)
     except Diverged:
@@ -117,17 +121,12 @@ def _model_to_train(task: Task, arguments: Namespace) -> Any:
         from bitlean.cli.adapter import with_adapter  # imports PEFT, which takes a second
 
         model = with_adapter(task, arguments.lora)
-    if arguments.precision == "int8" and not _set_int8(model, True):
-        note("No layer of this model gains from int8, so it trains in float32")
+    if arguments.precision == "int8":
+        # Without a number, as under torchrun, the device is the process's own.
+        device = arguments.device if processes.count() == 1 else arguments.device.type
+        bitlean.fuse(model.to(device))
     use_quick_dropout(model)
     return model
-
-
-def _set_int8(model: Any, enabled: bool) -> bool:
-    """Return whether any layer then multiplies in int8."""
-    with suppress(ValueError):  # it has only layers of other classes, as GPT-2 without a head has
-        bitlean.lora.use_int8_matmuls(model, enabled)
-    return any(layer.scheme for layer in bitlean.summary(model).layers)
 
 
 def _state_sizes(trainer: Trainer) -> dict[str, int]:
