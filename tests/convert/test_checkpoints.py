@@ -80,7 +80,7 @@ def edit_layout(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_layout(version=2), "format version 2.*upgrade bitlean"),
+        (edit_layout(version=3), "format version 3.*upgrade bitlean"),
         (edit_layout(rows=2**40), "1 to 16,777,216"),
         (edit_layout(rows=255), "'codes' should be"),
         (edit_layout(rows="256"), "gives rows as"),

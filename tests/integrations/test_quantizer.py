@@ -93,7 +93,7 @@ def test_damage_is_reported_with_the_file(language_model, tmp_path):
     load(language_model, "nf4").save_pretrained(tmp_path)
     weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
     data = weights.read_bytes()
-    weights.write_bytes(data.replace(b'{"version": 1', b'{"version": 2'))
+    weights.write_bytes(data.replace(b'{"version": 1', b'{"version": 3'))
     with pytest.raises(ValueError, match=r"model\.safetensors.*upgrade bitlean"):
         load(tmp_path)
     weights.write_bytes(data[:-100])
