@@ -12,10 +12,12 @@ from benchmarks import pages
 SUITES = (
     "optimizer_speed",
     "optimizer_accuracy",
+    "further_optimizers",
     "training_speed",
     "training_memory",
     "finetune",
     "qlora",
+    "qlora_memory",
     "from_scratch",
     "layer_speed",
     "generation",
@@ -28,7 +30,7 @@ SUITES = (
     "exchange",
     "tensorlist",
 )
-NEED_DATA = ("finetune", "qlora", "from_scratch", "perplexity", "encoder")
+NEED_DATA = ("training_speed", "finetune", "qlora", "from_scratch", "perplexity", "encoder")
 
 
 def parse_arguments():

@@ -9,7 +9,7 @@ from benchmarks.encoder_speed import compare, usual_workloads
 
 def run(report, arguments):
     peers = {name: make for name, make in PEERS.items() if not name.startswith("CTranslate2")}
-    workloads = partial(usual_workloads, arguments.data, 100, 10)
+    workloads = partial(usual_workloads, arguments.data, 60, 6)
     compare(report, arguments, "sentence-transformers/all-mpnet-base-v2", workloads, peers)
 
     def long_text(tokenizer):

@@ -10,8 +10,9 @@ from pathlib import Path
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FLAGS = {
-    "int8, AdamW8bit": ["--precision", "int8"],
+    "fused int8, AdamW8bit": [],
     "fp32, torch's AdamW": ["--precision", "fp32", "--optimizer", "torch"],
+    "bf16 autocast, torch's AdamW": ["--precision", "bf16", "--optimizer", "torch"],
 }
 
 
@@ -41,7 +42,7 @@ def run(report, arguments):
         for name, results in runs.items()
     ]
     header = ["", "Accuracy by seed", "Mean", "Seconds of the command", "State"]
-    ours, exact = report.table("MiniLM on SST-2", header, rows).values()
+    ours, exact, _ = report.table("MiniLM on SST-2", header, rows).values()
     report.headline(
         "MiniLM's accuracy on SST-2, trained in int8", ours["Mean"], {"fp32": exact["Mean"]}
     )

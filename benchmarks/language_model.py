@@ -1,7 +1,6 @@
 """SmolLM2-135M, as each contender loads it."""
 
 import torch
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from bitlean.integrations.transformers import BitleanConfig
@@ -16,6 +15,8 @@ def load(config=None, dtype=torch.float32):
 
 
 def with_torchao():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_  # which takes memory
+
     model = load(dtype=torch.bfloat16)
     quantize_(model.model, Int8WeightOnlyConfig())
     return model

@@ -1,5 +1,6 @@
-"""SmolLM2-135M in NF4 with an adapter of rank 16: the perplexity after training."""
+"""SmolLM2-135M in NF4 with an adapter of rank 16: what it has learned after some steps."""
 
+import math
 from functools import partial
 
 import peft
@@ -11,7 +12,7 @@ from benchmarks.language_model import MODEL, NF4, load
 from benchmarks.perplexity import perplexity
 from bitlean.integrations.transformers import BitleanConfig
 
-STEPS, RATE, WINDOWS = 60, 5e-4, 64
+STEPS, RATE, WINDOWS = 40, 5e-4, 24
 
 
 def with_adapter(model):
@@ -22,9 +23,9 @@ def with_adapter(model):
     return model, [param for param in model.parameters() if param.requires_grad]
 
 
-def ours(int8_matmuls, dtype=torch.float32):
-    model, params = with_adapter(load(BitleanConfig("nf4"), dtype))
-    return bitlean.lora.use_int8_matmuls(model, int8_matmuls), bitlean.optim.AdamW8bit(params, RATE)
+def ours():
+    model, params = with_adapter(load(BitleanConfig("nf4")))
+    return bitlean.fuse(model), bitlean.optim.AdamW8bit(params, RATE)
 
 
 def theirs(compute_dtype, dtype=torch.float32):
@@ -35,13 +36,11 @@ def theirs(compute_dtype, dtype=torch.float32):
 
 
 CONTENDERS = {
-    "bitlean": partial(ours, True),
-    "bitlean, without use_int8_matmuls": partial(ours, False),
+    "bitlean": ours,
     "bitsandbytes, fp32": partial(theirs, torch.float32),
     "bitsandbytes, bf16 products": partial(theirs, torch.bfloat16),
 }
 if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-    CONTENDERS["bitlean, without it, all in bf16"] = partial(ours, False, torch.bfloat16)
     CONTENDERS["bitsandbytes, all in bf16"] = partial(theirs, torch.bfloat16, torch.bfloat16)
 
 
@@ -51,27 +50,38 @@ def step(model, optimizer, ids):
     optimizer.step()
 
 
+def windows(folder, split, length):
+    text = (folder / f"wikitext2_{split}.txt").read_text(encoding="utf-8")
+    ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
+    rows = ids[: len(ids) // length * length].view(-1, length)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
 def run(report, arguments):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    train = windows(arguments.data, "valid", 128)[: 2 * STEPS]
+    test = windows(arguments.data, "test", 128)[:WINDOWS]
 
-    def windows(split):
-        text = (arguments.data / f"wikitext2_{split}.txt").read_text(encoding="utf-8")
-        ids = tokenizer(text, return_tensors="pt").input_ids[0]
-        rows = ids[: len(ids) // 128 * 128].view(-1, 128)
-        return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    def unfused():
+        model, optimizer = ours()
+        return bitlean.fuse(model, enabled=False), optimizer
 
-    train, test = windows("valid")[: 4 * STEPS], windows("test")[:WINDOWS]
+    makers = {
+        "bitlean": ours,
+        "the same in float32, not fused": unfused,
+        "bitsandbytes, fp32": CONTENDERS["bitsandbytes, fp32"],
+    }
 
     def rows():
-        for name in ("bitlean", "bitsandbytes, fp32"):
-            model, optimizer = CONTENDERS[name]()
+        for name, make in makers.items():
+            model, optimizer = make()
             schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)
-            for ids in train.split(4):
+            for ids in train.split(2):
                 step(model, optimizer, ids)
                 schedule.step()
             with torch.no_grad():
-                yield [name, f"{perplexity(model, test):.3f}"]
+                found = perplexity(bitlean.fuse(model, enabled=False).eval(), test)
+            yield [name, f"{math.log(found):.4f}", f"{found:.3f}"]
 
-    report.table("SmolLM2-135M after QLoRA", ["", "Perplexity"], rows())
+    report.table("SmolLM2-135M after QLoRA", ["", "Loss", "Perplexity"], rows())

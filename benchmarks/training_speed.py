@@ -1,20 +1,22 @@
-"""A training step of bert-base, of SmolLM2 with QLoRA, and of the further optimizers."""
+"""Whole training steps with `bitlean.fuse`: of MiniLM and bert-base, and of SmolLM2 with QLoRA."""
 
 import copy
 from functools import partial
 
 import bitsandbytes
 import torch
-import torchao.optim
 from torch import nn
-from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
-from torchao.quantization import quantize_
-from transformers import AutoModelForSequenceClassification, logging
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 import bitlean
-from benchmarks import qlora
-from benchmarks.optimizer_speed import bert_shapes, build, bytes_per_weight, step_times
+from benchmarks import data, qlora
 from benchmarks.timing import beside_bitlean, speedup, time_in_turns
+
+# And the rounds that each is timed for.
+CLASSIFIERS = {
+    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", 9),
+    "bert-base": ("google-bert/bert-base-uncased", 5),
+}
 
 
 class FlatLinear8bitLt(bitsandbytes.nn.Linear8bitLt):
@@ -34,94 +36,104 @@ def with_bitsandbytes(model):
     return model
 
 
-def with_torchao(model):
-    def with_contiguous_gradient(module, inputs, output):  # which it needs
-        output.register_hook(torch.Tensor.contiguous)
-
-    for module in model.bert.modules():
-        if type(module) is nn.Linear:
-            module.register_forward_hook(with_contiguous_gradient)
-    quantize_(model.bert, Int8MixedPrecisionTrainingConfig(module_swap=True))
-    return model
-
-
-def forward_and_backward(model, ids, labels, autocast=False):
-    model.zero_grad()
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        loss = model(ids, labels=labels).loss
-    loss.backward()
-
-
-def bert_times():
-    exact = AutoModelForSequenceClassification.from_pretrained("bert-base-uncased").train()
-    batch = torch.randint(1000, 20000, (8, 64)), torch.randint(2, (8,))
-    rounded = bitlean.quantize(copy.deepcopy(exact), "int8", trainable=True)
-    calls = {
-        "bitlean": partial(forward_and_backward, rounded, *batch),
-        "torch fp32": partial(forward_and_backward, exact, *batch),
-        "torch bf16 autocast": partial(forward_and_backward, exact, *batch, autocast=True),
-        "bitsandbytes int8": partial(
-            forward_and_backward, with_bitsandbytes(copy.deepcopy(exact)), *batch
-        ),
-        "torchao int8": partial(forward_and_backward, with_torchao(copy.deepcopy(exact)), *batch),
+def classifier_steps(name):
+    """Each takes a batch through forward, backward and the optimizer."""
+    exact = AutoModelForSequenceClassification.from_pretrained(name).train()
+    adamw = partial(torch.optim.AdamW, fused=True)
+    contenders = {
+        "bitlean": (bitlean.fuse(copy.deepcopy(exact)), adamw, False),
+        "torch fp32": (exact, adamw, False),
+        "torch bf16 autocast": (copy.deepcopy(exact), adamw, True),
+        "bitsandbytes int8": (with_bitsandbytes(copy.deepcopy(exact)), adamw, False),
     }
-    for call in calls.values():  # a short warm-up, since some take a minute a step
-        call.func(call.args[0], batch[0][:2, :16], batch[1][:2], **call.keywords)
-    return time_in_turns(calls, rounds=15, slow=6.0, warm_ups=0)
 
+    def step(model, optimizer, autocast, batch):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
 
-def qlora_times():
-    ids = torch.randint(1000, 20000, (4, 128))
-    calls = {name: partial(qlora.step, *make(), ids) for name, make in qlora.CONTENDERS.items()}
-    for call in calls.values():
-        call.func(*call.args[:2], ids[:1, :48])
-    return time_in_turns(calls, rounds=9, slow=10.0, warm_ups=0)
-
-
-def report_steps(report, title, headline, times):
-    """The headline has the two fastest peers."""
-    cells = {name: beside_bitlean(times, name) for name in times}
-    report.table(title, ["", "Time"], cells.items())
-    peers = sorted((name for name in times if "bitlean" not in name), key=partial(speedup, times))
-    report.headline(headline, cells["bitlean"], {name: cells[name] for name in peers[:2]})
-
-
-def optimizer_rows():
-    matrices = [(512, 512)] * 4  # few, since torch's Muon crawls without bfloat16 instructions
-    contests = {
-        "AdamW4bit, 41M": (
-            bert_shapes(),
-            (
-                bitlean.optim.AdamW4bit,
-                partial(torch.optim.AdamW, fused=True),
-                torchao.optim.AdamW4bit,
-            ),
-        ),
-        "Muon8bit, 4 of 512 by 512": (matrices, (bitlean.optim.Muon8bit, torch.optim.Muon)),
+    return {
+        contender: partial(step, model, make(model.parameters(), lr=1e-5), autocast)
+        for contender, (model, make, autocast) in contenders.items()
     }
-    for title, (shapes, makers) in contests.items():
-        names = ("bitlean", "torch", "torchao")
-        optimizers = build(dict(zip(names, makers, strict=False)), shapes, torch.float32)
-        times = step_times(optimizers, rounds=40)
-        yield [
-            title,
-            *(beside_bitlean(times, n) for n in names),
-            bytes_per_weight(optimizers["bitlean"]),
-        ]
+
+
+def batches_for(name, folder):
+    """The middle 32 by length of 400 sentences: as little padding as Trainer's groups have."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    sentences = sorted(
+        data.sst2(folder, "train")[0][:400], key=lambda text: len(tokenizer(text).input_ids)
+    )
+    texts = {
+        "32 sentences": sentences[184:216],
+        "8 by 256 tokens": data.passages(folder, tokenizer, 8, 256),
+    }
+    return {
+        title: {
+            **tokenizer(some, padding=True, return_tensors="pt"),
+            "labels": torch.arange(len(some)) % 2,
+        }
+        for title, some in texts.items()
+    }
+
+
+def race(steps, batch, small_batch, rounds):
+    """Peers that take over 1.3 times as long as the fastest one are timed once."""
+    for step in steps.values():
+        step(small_batch)  # which makes the optimizer's state
+    calls = {name: partial(step, batch) for name, step in steps.items()}
+    first = time_in_turns(calls, rounds=1, warm_ups=0)
+    best = min(times[0] for name, times in first.items() if name != "bitlean")
+    close = {
+        name: call
+        for name, call in calls.items()
+        if first[name][0] < 1.3 * best or name == "bitlean"
+    }
+    return first | time_in_turns(close, rounds, slow=float("inf"), warm_ups=0)
+
+
+def fastest_peer(times):
+    return min((name for name in times if name != "bitlean"), key=partial(speedup, times))
+
+
+def report_classifiers(report, folder):
+    rows = []
+    for title, (name, rounds) in CLASSIFIERS.items():
+        steps = classifier_steps(name)
+        for workload, batch in batches_for(name, folder).items():
+            times = race(
+                steps,
+                batch,
+                {
+                    key: value[:2, :16] if value.ndim > 1 else value[:2]
+                    for key, value in batch.items()
+                },
+                rounds,
+            )
+            rows.append([f"{title}, {workload}", *(beside_bitlean(times, n) for n in steps)])
+            if workload == "32 sentences":
+                peer = fastest_peer(times)
+                report.headline(
+                    f"A training step of {rows[-1][0]}",
+                    rows[-1][1],
+                    {peer: beside_bitlean(times, peer)},
+                )
+    report.table("A training step", ["", *steps], rows)
+
+
+def report_qlora(report, folder):
+    ids = qlora.windows(folder, "valid", 256)[:2]
+    steps = {name: partial(qlora.step, *make()) for name, make in qlora.CONTENDERS.items()}
+    times = race(steps, ids, ids[:1, :48], rounds=7)
+    cells, peer = {name: beside_bitlean(times, name) for name in times}, fastest_peer(times)
+    report.table("SmolLM2-135M, a QLoRA step", ["", "Time"], cells.items())
+    report.headline("A QLoRA step of SmolLM2-135M", cells["bitlean"], {peer: cells[peer]})
 
 
 def run(report, arguments):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    torch._dynamo.config.recompile_limit = 64
-    report_steps(
-        report,
-        "bert-base, forward and backward",
-        "bert-base in int8, forward and backward",
-        bert_times(),
-    )
-    report_steps(
-        report, "SmolLM2-135M, a QLoRA step", "A QLoRA step, with `use_int8_matmuls`", qlora_times()
-    )
-    header = ["Optimizer", "bitlean", "torch, 32 bits", "torchao", "bitlean's bytes per weight"]
-    report.table("The further optimizers", header, optimizer_rows())
+    report_classifiers(report, arguments.data)
+    report_qlora(report, arguments.data)
