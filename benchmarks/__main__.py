@@ -5,6 +5,7 @@ import importlib
 import logging
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 from benchmarks import pages
@@ -63,6 +64,7 @@ def main():
     arguments = parse_arguments()
     # These are read when torch and the peers are imported.
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="0")
+    sys.modules["kernels"] = None  # bitsandbytes would fetch one from the hub all the same
     os.environ.update(CI="true", NNCF_CI="true")  # OpenVINO's and NNCF's switch for their telemetry
     if arguments.avx2:
         os.environ.update(BITLEAN_ISA="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")

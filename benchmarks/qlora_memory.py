@@ -7,7 +7,9 @@ from benchmarks import qlora
 
 # Linux's own mark, since ru_maxrss starts from the parent's size.
 MEASURED = """
-import sys, bitsandbytes, torch, transformers.models.llama.modeling_llama
+import sys
+sys.modules["kernels"] = None
+import bitsandbytes, torch, transformers.models.llama.modeling_llama
 from benchmarks import qlora
 def kilobytes(name):
     return int(open("/proc/self/status").read().split(name)[1].split()[0])
