@@ -41,13 +41,12 @@ class Forward:
     @staticmethod
     def remove_all(model: nn.Module) -> None:
         for module in model.modules():
-            forward: Any = vars(module).pop("_bitlean_forward", None)
-            if forward:
-                forward.is_on = False
+            if forward := vars(module).pop("_bitlean_forward", None):
+                forward.is_on, earlier = False, forward._earlier
                 if vars(module).get("forward") is forward:
                     del vars(module)["forward"]
-                    if forward._earlier:
-                        module.forward = forward._earlier
+                    if earlier:
+                        module.forward = earlier
 
     def host(self, *args: Any, **options: Any) -> Any:
         if self._earlier:
