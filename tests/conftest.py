@@ -23,6 +23,10 @@ def pytest_collection_finish():
     gc.freeze()  # each full collection would take half a second over the imported libraries
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings would report what is never collected as leaked
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -16,11 +16,11 @@ from torch import nn
 import bitlean
 from bitlean.cli.main import main
 from bitlean.convert.files import CheckpointError
-from bitlean.data.corpus import load_corpus
 from bitlean.data.messages import DataError
 from bitlean.encoder import Encoder
 from bitlean.formats.schemes import format_for, from_record, to_record
-from tests.data.files import read, rows_of, texts_of, workbook, write
+from bitlean.training.options import TRAINED_TASKS
+from tests.data.files import load, read, rows_of, texts_of, workbook, write
 from tests.helpers import SCHEMES, TOLERANCES, assert_same, parameter, relative_error, train
 from tests.tiny_models import save_encoder
 
@@ -34,6 +34,14 @@ TABLES = {
     "a.json": b'[{"text": "a", "label": "x"}, {"text": "b", "label": "y"}]',
     "b.csv": "text;label\na;x\nb;y\n".encode("utf-16"),
     "chat.jsonl": json.dumps({"messages": CHAT}).encode(),
+    "tags.conll": b"Ada\tB-person\nran\tO\n\nto\tO\nNew\tB-place\nYork\tI-place\n",
+    "tags.jsonl": b'{"tokens": ["a", "b"], "tags": ["B-x", "O"]}\n' * 2,
+    "spans.jsonl": b'{"text": "a b", "spans": [{"start": 0, "end": 1, "label": "x"}]}\n' * 2,
+    "sets.csv": b'text,labels\na,"x, y"\nb,y\nc,\n',
+    "marks.csv": b"text,x,y\na,1,0\nb,1,1\nc,0,0\n",
+    "scores.csv": b"text;price\na;1,5\nb;20\nc;-3\n",
+    "pairs.tsv": b"anchor\tpositive\tnegative\na\tb\tc\nd\te\tf\n",
+    "alpaca.json": b'[{"instruction": "a", "input": "", "output": "b"}]',
     "a.csv.gz": gzip.compress(b"text,label\na,x\nb,y\n", mtime=0),
     "a.parquet": pd.DataFrame({"text": ["a", "b"], "label": [0, 1]}).to_parquet(),
     "a.xlsx": workbook(Data=[["text", "label"], ["a", 0], ["b", 1]]),
@@ -116,7 +124,10 @@ def test_tables_and_chats(scratch, name, edits):
     readers = (
         lambda: rows_of(read(scratch, content, name, holdout=0.1)),
         lambda: texts_of(scratch, content, name, pairs=True),
-        lambda: load_corpus(write(scratch, content, name), None, None, 0.1, 0).train,
+        *(
+            lambda task=task: load(write(scratch, content, name), task, holdout=0.1).train
+            for task in (None, *TRAINED_TASKS)
+        ),
     )
     for reader in readers:
         try:

@@ -14,10 +14,9 @@ import transformers
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from bitlean import optim
-from bitlean.cli import messages
+from bitlean import errors, optim
 from bitlean.cli.main import main
-from bitlean.cli.output_folder import OutputFolder
+from bitlean.training.output_folder import OutputFolder
 from tests.helpers import assert_same
 from tests.tiny_models import save_tiny_model
 
@@ -70,7 +69,7 @@ def test_the_model_learns_and_loads_in_plain_transformers(finetune, data, out, c
     classify = transformers.pipeline("text-classification", out)
     found = classify(["a book was awful", "the film was great"])
     assert [item["label"] for item in found] == ["disliked", "liked"]
-    assert {path.suffix for path in out.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in out.iterdir()} == {".json", ".safetensors", ".md", ""}
 
 
 def test_pairs(finetune, data, capsys):
@@ -132,11 +131,12 @@ def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatc
     # torch's sums depend on the thread count, and importing Paddle sets this variable to 1.
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     program = """if True:
-        import os, sys, transformers
+        import os, sys
         from bitlean.cli.main import main
-        save = transformers.Trainer._save_rng_state
-        transformers.Trainer._save_rng_state = (
-            lambda self, folder: os._exit(9) if folder.endswith("-8") else save(self, folder)
+        from bitlean.training import checkpoints
+        save = checkpoints.save_state
+        checkpoints.save_state = (
+            lambda folder, *rest: os._exit(9) if folder.name.endswith("-8") else save(folder, *rest)
         )
         main(sys.argv[1:])
     """
@@ -152,7 +152,7 @@ def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatc
 @pytest.mark.parametrize("epochs", [2, 1.5])
 def test_a_run_stopped_in_its_evaluation_loses_no_step(finetune, out, monkeypatch, epochs):
     finetune("--epochs", epochs, out=out.with_name("straight"))
-    with mock.patch("bitlean.cli.saved_model._evaluate", side_effect=KeyboardInterrupt):
+    with mock.patch("bitlean.training.job.Job._score", side_effect=KeyboardInterrupt):
         assert finetune("--epochs", epochs) == 130
     monkeypatch.delattr(optim.base.FusedOptimizer, "_step_parameters")
     assert finetune("--epochs", epochs, "--resume") == 0
@@ -187,14 +187,14 @@ def test_a_damaged_checkpoint_is_named_and_kept(finetune, out, monkeypatch, caps
 def test_a_finished_model_is_replaced_only_on_request_and_on_success(finetune, out, capsys):
     finetune()
     (out / "model-backup.safetensors").write_text("mine")
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    before = {path.name: path.read_bytes() for path in out.rglob("*.*")}
     assert finetune() == 1
     assert "holds a finished model" in capsys.readouterr().err
     assert finetune("--resume") == 0
     assert finetune("--resume", "--seed", 5) == 1
     assert finetune("--overwrite", "--lr", 1e30) == 1
     assert "diverged" in capsys.readouterr().err
-    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+    assert {path.name: path.read_bytes() for path in out.rglob("*.*")} == before
 
     assert finetune("--overwrite", "--seed", 5) == 0
     assert (out / "model.safetensors").read_bytes() != before["model.safetensors"]
@@ -255,13 +255,13 @@ def test_a_bad_model_is_named_and_leaves_nothing(finetune, model, out, capsys, d
 
 
 def test_a_missing_extra_says_what_to_install(finetune, monkeypatch, capsys):
-    monkeypatch.setattr(messages, "find_spec", lambda name: None)
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
     assert finetune() == 1
     assert 'pip install ".[hf]"' in capsys.readouterr().err
 
 
 def test_transformers_4_is_refused(finetune, monkeypatch, capsys):
-    monkeypatch.setattr(messages, "version", lambda name: "4.57.6")
+    monkeypatch.setattr(errors, "version", lambda name: "4.57.6")
     assert finetune() == 1
     assert "needs a newer transformers than 4.57.6: install" in capsys.readouterr().err
 

@@ -8,11 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from bitlean.cli.chat_template import ChatTemplate
 from bitlean.cli.main import main
-from bitlean.data.corpus import load_corpus
 from bitlean.data.messages import DataError
+from bitlean.training.chat_template import ChatTemplate
 from tests.cli.test_commands import ROWS, signal_at, weights
+from tests.data.files import load
 from tests.helpers import assert_same
 from tests.tiny_models import save_tiny_model, tiny_config
 
@@ -124,7 +124,7 @@ def test_other_forms_of_a_chat(tmp_path, name, records):
     (path := tmp_path / name).write_text(
         json.dumps(records, indent=1 if name == "a.json" else None)
     )
-    assert load_corpus(path, None, None, 0, 0).train == [chat("q", "a")]
+    assert load(path, "causal-lm").train == [chat("q", "a")]
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
@@ -172,14 +172,13 @@ def test_only_the_assistants_words_and_their_end_are_learned(files):
 def test_a_bad_line_is_named(tmp_path, line, message):
     (path := tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n\n' + line)
     with pytest.raises(DataError, match=f"line 3: .*{message}"):
-        load_corpus(path, None, None, 0.1, 0)
+        load(path, "causal-lm")
 
 
 @pytest.mark.parametrize(
     ("flags", "data", "message"),
     [
         (["--quant", "nf4"], "rows.csv", "add --lora"),
-        (["--task", "causal-lm"], "rows.csv", "is a table"),
         (["--task", "causal-lm", "--label-column", "x"], "text.txt", "leave out --label-column"),
         (["--task", "causal-lm"], "text.txt", "is an encoder"),
     ],

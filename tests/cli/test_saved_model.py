@@ -15,13 +15,13 @@ import transformers
 from safetensors.torch import load_file
 
 import bitlean
-from bitlean.cli import training
 from bitlean.cli.main import main
-from bitlean.cli.output_folder import OutputFolder
-from tests.cli.test_chat_template import byte_tokenizer, chat
+from bitlean.training.output_folder import OutputFolder
+from bitlean.training.tasks.task import Task
 from tests.cli.test_commands import signal_at, weights
 from tests.helpers import assert_same
 from tests.tiny_models import WORDS, save_tiny_model, sentences, tiny_config
+from tests.training.test_chat_template import byte_tokenizer, chat
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 WRITER = transformers.AutoModelForCausalLM
@@ -53,9 +53,9 @@ def finetune(tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """Gets a copy of the model as training left it."""
-    models, save = [], training.save_trained
+    models, save = [], Task.save
     monkeypatch.setattr(
-        training, "save_trained", lambda m, *a: (models.append(copy.deepcopy(m)), save(m, *a))
+        Task, "save", lambda t, to: (models.append(copy.deepcopy(t.model)), save(t, to))
     )
     return models
 
@@ -205,7 +205,7 @@ def test_only_a_whole_checkpoint_resumes(finetune, tmp_path, monkeypatch, capsys
         (checkpoint / "checksums.json").unlink()
         record = checkpoint.with_name("bitlean_finetune.json")
         record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
-        paths = [checkpoint / name for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth")]
+        paths = [checkpoint / name for name in ("optimizer.pt", "rng_state.pth")]
     for path, harm in itertools.product(paths, [damage, lambda path: path.unlink()]):
         shutil.copy(path, tmp_path / "whole")
         harm(path)

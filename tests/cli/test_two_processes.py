@@ -7,12 +7,10 @@ import sys
 
 import pytest
 import torch
-import transformers
-from accelerate.state import AcceleratorState
 
-from bitlean.cli import training
 from bitlean.cli.main import main
-from bitlean.cli.output_folder import OutputFolder
+from bitlean.training import checkpoints
+from bitlean.training.output_folder import OutputFolder
 from tests.cli.test_commands import ROWS, weights
 from tests.helpers import assert_same
 from tests.processes import free_port
@@ -28,10 +26,11 @@ def run_rank(rank, port, words, doomed_step):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", OMP_NUM_THREADS="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     torch.set_num_threads(1)  # the parent's threads are not here
-    AcceleratorState._reset_state(reset_partial_state=True)
-    save = transformers.Trainer._save_rng_state
-    training._Trainer._save_rng_state = lambda self, folder: (
-        os._exit(9) if (rank, self.state.global_step) == ("1", doomed_step) else save(self, folder)
+    save = checkpoints.save_random_state
+    checkpoints.save_random_state = lambda folder, device: (
+        os._exit(9)
+        if (rank, folder.name) == ("1", f"checkpoint-{doomed_step}")
+        else save(folder, device)
     )
     os._exit(main(words))
 

@@ -2,13 +2,15 @@
 
 import csv
 import io
+from pathlib import Path
 
 import openpyxl
 
 from bitlean.data.columns import ColumnNames
-from bitlean.data.examples import load_dataset
+from bitlean.data.given import Reading
 from bitlean.data.source import opened
 from bitlean.data.texts import read_texts
+from bitlean.training.tasks import load_dataset
 
 ROWS = [
     ("Café au lait, très bon", "good"),
@@ -39,10 +41,24 @@ def write(folder, content, name="data.csv"):
     return path
 
 
-def read(folder, content, name="data.csv", evaluation=None, encoding=None, holdout=0, **named):
-    eval_path = write(folder, evaluation, "eval.csv") if evaluation else None
-    path = write(folder, content, name)
-    return load_dataset(path, eval_path, ColumnNames(**named), encoding, holdout, seed=0)
+def load(data, task="classification", evaluation=None, holdout=0, **reading):
+    return load_dataset(task, data, evaluation, Reading(**reading), holdout, seed=0)[1]
+
+
+def read(
+    folder,
+    content,
+    name="data.csv",
+    evaluation=None,
+    encoding=None,
+    holdout=0,
+    task="classification",
+    skip=False,
+    **named,
+):
+    eval_path = write(folder, evaluation, f"eval{Path(name).suffix}") if evaluation else None
+    reading = {"columns": ColumnNames(**named), "encoding": encoding, "skip_bad_rows": skip}
+    return load(write(folder, content, name), task, eval_path, holdout, **reading)
 
 
 def rows_of(dataset):

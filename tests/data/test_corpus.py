@@ -4,9 +4,8 @@ import json
 import pandas as pd
 import pytest
 
-from bitlean.data.corpus import load_corpus
 from bitlean.data.messages import DataError
-from tests.data.files import write
+from tests.data.files import load, write
 
 SYSTEM = {"role": "system", "content": "be brief"}
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
@@ -15,7 +14,7 @@ SHARED = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
 
 def corpus(folder, records, holdout=0, legacy=False):
     path = write(folder, "\n".join(map(json.dumps, records)), "a.jsonl")
-    return load_corpus(path, None, None, holdout, 0, legacy)
+    return load(path, "causal-lm", holdout=holdout, legacy=legacy)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +54,9 @@ def test_reasoning_becomes_a_part_of_the_answer(tmp_path):
 def test_parquet_and_gzip(tmp_path):
     records = [{"messages": CHAT, "text": None}, {"messages": None, "text": "a"}]
     path = write(tmp_path, pd.DataFrame(records).to_parquet(), "a.parquet")
-    assert load_corpus(path, None, None, 0, 0).train == [CHAT, "a"]
+    assert load(path, "causal-lm").train == [CHAT, "a"]
     path = write(tmp_path, gzip.compress(b'{"not": "a record"}\r\n\r\nso\n'), "a.txt.gz")
-    assert load_corpus(path, None, None, 0, 0).train == ['{"not": "a record"}\n\nso\n']
+    assert load(path, "causal-lm").train == ['{"not": "a record"}\n\nso\n']
 
 
 def test_a_bad_item_of_an_array_on_one_line_is_named(tmp_path):

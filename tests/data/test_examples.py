@@ -11,10 +11,8 @@ import pandas as pd
 import pytest
 
 from bitlean.data import source
-from bitlean.data.columns import ColumnNames
-from bitlean.data.examples import load_dataset
 from bitlean.data.messages import DataError
-from tests.data.files import ROWS, delimited, read, rows_of, texts_of, workbook
+from tests.data.files import ROWS, delimited, load, read, rows_of, texts_of, workbook
 
 CSV = delimited()
 RAW_TSV = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)
@@ -100,7 +98,8 @@ REFUSED = {
     "line 6: there are 3 fields": CSV + "one, two,good\n",
     "line 6: there are 3 fields, but": RAW_TSV + "one\ttwo\tgood\n",
     "line 6: a field opens with a double quote": CSV + '"open,good\nnext,bad\n',
-    r"line 6: 'label' is empty \(1 more rows have gaps: lines 7\)": CSV + "no label\n,good\n",
+    r"line 6: 'label' is empty.* 1 more rows are bad too \(7\). --skip-bad-rows": CSV
+    + "no label\n,good\n",
     "line 6: the label '#N/A' stands for a missing value": CSV + "x,#N/A\n",
     "line 6: this looks like a row of totals": CSV + "Total,4\n",
     "line 4: the label 'about 1' is no number": "text,label\na,0\nb,0\nc,about 1\n",
@@ -129,7 +128,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (path := tmp_path / "huge.csv").open("wb") as file:
         file.truncate(source.MAX_BYTES + 1)
     with pytest.raises(DataError, match="over the limit of 1024 MiB"):
-        load_dataset(path, None, ColumnNames(), None, 0, 0)
+        load(path)
 
 
 @pytest.mark.parametrize("text", ["zu süß… „Spaß“ für Jörg", "“CAFÉ”", "well…………", "«café…»"])
@@ -225,7 +224,7 @@ def test_the_eval_file_is_read_by_the_columns_of_training(tmp_path):
 def test_labels_of_another_task_are_classes_with_a_warning(tmp_path, caplog, labels, task):
     dataset = read(tmp_path, delimited([("a", label) for label in labels] * 3))
     assert len(dataset.labels) == len(labels)
-    assert f"call for {task}" in caplog.text if task else not caplog.text
+    assert f"call for --task {task}" in caplog.text if task else not caplog.text
 
 
 def test_unnamed_columns_are_left_out_with_a_warning(tmp_path, caplog):
@@ -249,18 +248,3 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch, form, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(DataError, match=r'pip install "\.\[data\]"'):
         read(tmp_path, SAME[form])
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}'),
-        ("a.jsonl", '{"conversations": [{"from": "human", "value": "a"}], "category": "x"}'),
-        ("a.jsonl", '{"prompt": "a", "completion": "b"}'),
-        ("a.jsonl", '{"text": "a"}'),
-        ("a.txt", "Once upon a time, there was\na film, a book, and a play.\n"),
-    ],
-)
-def test_what_a_language_model_learns_from_names_the_flag(tmp_path, name, content):
-    with pytest.raises(DataError, match="add --task causal-lm"):
-        read(tmp_path, content, name)

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import transformers
 
-from bitlean.cli import finetune
 from bitlean.cli.main import main
-from bitlean.cli.output_folder import OutputFolder
+from bitlean.training.options import Options
+from bitlean.training.output_folder import OutputFolder
 from tests.cli.test_commands import signal_at, weights
 from tests.data.files import write
 from tests.helpers import assert_same
@@ -55,8 +55,8 @@ def prepare(folder, task):
 @pytest.mark.parametrize("task", RUNS)
 def test_it_keeps_its_rows_and_its_split(tmp_path, monkeypatch, task):
     command = [*prepare(tmp_path, task), "--batch-size", "8", "--epochs", "1", "-o"]
-    out, straight, load = tmp_path / "out", tmp_path / "straight", finetune._load_data
-    with mock.patch.object(finetune, "_load_data", lambda flags, legacy: load(flags, True)):
+    out, straight, load = tmp_path / "out", tmp_path / "straight", Options.reading
+    with mock.patch.object(Options, "reading", lambda options, legacy: load(options, True)):
         assert main([*command, str(straight)]) == 0
         signal_at(monkeypatch, 1)
         assert main([*command, str(out)]) == 130

@@ -3,23 +3,21 @@
 import ctypes
 import gc
 import platform
-import sys
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
 
 
-def import_for_good(name: str) -> ModuleType:
-    """Imports make a million objects and no garbage, and each full collection walks them all."""
-    if name not in sys.modules and gc.isenabled():
-        gc.disable()
-        try:
-            import_module(name)
-            gc.freeze()
-        finally:
-            gc.enable()
-    return import_module(name)
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Imports and rows make millions of objects and no garbage, and a full collection walks all."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000, 20, 1000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def keep_freed_memory() -> None:
@@ -28,9 +26,3 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 2**28)
         libc.mallopt(_TRIM_THRESHOLD, 2**30)
-
-
-def release_freed_memory() -> None:
-    """What training freed is in pieces that another model's weights would not fit."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from bitlean.cli.devices import add_device_argument
-from bitlean.cli.messages import UserError, note, require_hf_extra
+from bitlean.cli.messages import note
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 from bitlean.convert.new_folder import check_replaceable, new_model_folder
 from bitlean.convert.report import readable_bytes
+from bitlean.errors import UserError, require_hf_extra
 from bitlean.formats.schemes import SCHEMES
 
 # What each layout takes.
@@ -61,7 +62,7 @@ def _run(arguments: Namespace) -> None:
     check_replaceable(arguments.output, arguments.overwrite)
     source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES, whole=True)
     if arguments.layout == "transformers":
-        require_hf_extra("convert")
+        require_hf_extra("convert", "transformers", "accelerate")
         from bitlean.cli.quantized_copy import write_quantized_copy  # slow to import
 
         made = write_quantized_copy(source, arguments)

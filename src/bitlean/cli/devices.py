@@ -20,7 +20,3 @@ def _device(name: str) -> torch.device:
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
     return device
-
-
-def best_device() -> torch.device:
-    return checked_device(torch.accelerator.current_accelerator(check_available=True) or "cpu")

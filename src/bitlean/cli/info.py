@@ -10,9 +10,10 @@ import torch
 
 from bitlean.backends import gpu
 from bitlean.backends.cpu.library import select_kernels
-from bitlean.cli.devices import add_device_argument, best_device
+from bitlean.cli.devices import add_device_argument
 from bitlean.formats.schemes import SCHEMES, format_for
 from bitlean.optim import AdamW8bit
+from bitlean.training.options import best_device
 
 
 def add_command(add_parser: Callable[..., ArgumentParser]) -> None:

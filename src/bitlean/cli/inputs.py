@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from bitlean.cli.devices import add_device_argument
-from bitlean.cli.messages import UserError
-from bitlean.cli.reading import reporting
+from bitlean.cli.messages import noting
 from bitlean.data.columns import ColumnNames
 from bitlean.data.source import Source, opened
 from bitlean.data.texts import Input, read_lines, read_texts
+from bitlean.errors import UserError
 from bitlean.formats.schemes import SCHEMES
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def open_inputs(arguments: Namespace) -> Iterator[Source]:
     names_columns = arguments.text_column or arguments.text_pair_column or arguments.keep_column
     if arguments.lines and names_columns:
         raise UserError("--lines reads no columns: leave out one of the two")
-    with reporting(), opened(arguments.file, arguments.encoding) as source:
+    with noting("data"), opened(arguments.file, arguments.encoding) as source:
         yield source
 
 

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 
 import bitlean
 from bitlean.backends.cpu.library import select_kernels
-from bitlean.cli import convert, embed, finetune, info, predict
-from bitlean.cli.messages import UserError, note, report
+from bitlean.cli import convert, embed, evaluate, finetune, info, predict
+from bitlean.cli.messages import note, report
 from bitlean.convert.files import CheckpointError
+from bitlean.errors import MissingExtra, UserError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"bitlean {bitlean.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     finetune.add_command(commands.add_parser)
+    evaluate.add_command(commands.add_parser)
     predict.add_command(commands.add_parser)
     embed.add_command(commands.add_parser)
     convert.add_command(commands.add_parser)
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as head, has had enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
-    except (UserError, CheckpointError, OSError) as error:
+    except (UserError, MissingExtra, CheckpointError, OSError) as error:
         report(f"bitlean: error: {error}")
         return 1
     except KeyboardInterrupt as interruption:

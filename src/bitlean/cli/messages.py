@@ -1,14 +1,11 @@
 """What commands tell the user, apart from their results."""
 
+import logging
 import sys
-from importlib.metadata import version
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from bitlean.cli import processes
-
-
-class UserError(Exception):
-    """A problem that the user can mend. It is printed without a traceback."""
+from bitlean.training import processes
 
 
 def note(message: str) -> None:
@@ -21,12 +18,22 @@ def report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def require_hf_extra(command: str, *more: str) -> None:
-    missing = [name for name in ("transformers", "accelerate", *more) if find_spec(name) is None]
-    if "transformers" not in missing and (found := version("transformers")).startswith("4."):
-        missing.append(f"a newer transformers than {found}")
-    if missing:
-        raise UserError(
-            f"{command} needs {' and '.join(missing)}: install bitlean with its hf extra "
-            '(in its checkout, pip install ".[hf]")'
-        )
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextmanager
+def noting(name: str) -> Iterator[None]:
+    """What that part of the library logs becomes the command's notes."""
+    log = logging.getLogger(f"bitlean.{name}")
+    level, propagates = log.level, log.propagate
+    log.addHandler(notes := _Notes())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(notes)
+        log.setLevel(level)
+        log.propagate = propagates

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from bitlean.cli.messages import UserError
 from bitlean.convert.atomic import replacing
+from bitlean.errors import UserError
 
 # Other extensions, such as .bin or .out, promise nothing.
 _FORMATS = (

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bitlean.cli.inputs import add_input_arguments, encoder_for, open_inputs, read_inputs
-from bitlean.cli.messages import UserError, note
+from bitlean.cli.messages import note
 from bitlean.cli.output_file import check_extension, check_output, check_standard_output, new_file
 from bitlean.cli.records import CsvWriter, write_json_lines
 from bitlean.convert.files import read_json
@@ -17,6 +17,7 @@ from bitlean.convert.hub import HubOptions, model_folder
 from bitlean.convert.new_folder import FINETUNE_RECORD
 from bitlean.data.columns import COLUMNS_KEY
 from bitlean.data.texts import Input
+from bitlean.errors import UserError
 
 if TYPE_CHECKING:
     from bitlean.encoder import Encoder

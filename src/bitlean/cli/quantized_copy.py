@@ -7,15 +7,17 @@ from typing import Any
 import transformers
 
 import bitlean
-from bitlean.cli.messages import UserError, note
-from bitlean.cli.model_sizes import check_sizes
+from bitlean.cli.messages import note
 from bitlean.convert.atomic import writing
 from bitlean.convert.files import CheckpointError, read_json, weight_files
 from bitlean.convert.hub import side_files
 from bitlean.convert.new_folder import copy_files, new_model_folder
 from bitlean.data.messages import listed
+from bitlean.errors import UserError
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
+from bitlean.integrations.transformers.model_sizes import check_sizes
+from bitlean.training.pretrained import NO_REMOTE_CODE
 
 
 def write_quantized_copy(source: Path, arguments: Namespace) -> str:
@@ -37,7 +39,7 @@ def write_quantized_copy(source: Path, arguments: Namespace) -> str:
 def _load_quantized(source: Path, arguments: Namespace) -> Any:
     config = read_json(source / "config.json")
     existing = config.get("quantization_config") or {}
-    options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    options: dict[str, Any] = NO_REMOTE_CODE | {"output_loading_info": True}
     if arguments.device.type != "cpu":
         options["device_map"] = arguments.device
     # transformers raises many kinds of error for a model that it cannot read.

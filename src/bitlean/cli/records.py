@@ -67,9 +67,9 @@ class CsvWriter:
 def _flat(record: Record) -> Iterator[Record]:
     scores, entities = record.pop("scores", {}), record.pop("entities", None)
     if entities is None:
-        yield record | {
-            f"score_{label}": score for label, score in scores.items() if len(scores) > 1
-        }
+        given = {"labels": "|".join(record.pop("labels"))} if "labels" in record else {}
+        each = {f"score_{label}": score for label, score in scores.items() if len(scores) > 1}
+        yield record | each | given
     elif not entities:
         yield record | _NO_ENTITY
     for entity in entities or ():

@@ -7,7 +7,9 @@ from pathlib import Path
 from bitlean.convert.atomic import contents, replacing_files
 
 FINETUNE_RECORD = "bitlean_finetune.json"
-ADAPTER_FOLDER = "adapter"
+ADAPTER_FOLDER, PLOTS_FOLDER = "adapter", "report"
+CARD_NAMES = ("README.md", "bitlean_model_card.md")
+CARD_MARK = "<!-- bitlean finetune replaces this file with the model, while this line is in it. -->"
 
 # Left over from another model, these would be loaded along with the new one.
 _MODEL_FILES = (
@@ -21,6 +23,8 @@ _MODEL_FILES = (
     f"{ADAPTER_FOLDER}/tokenizer*.json",
     f"{ADAPTER_FOLDER}/chat_template.jinja",
     FINETUNE_RECORD,
+    f"{PLOTS_FOLDER}/loss.svg",
+    f"{PLOTS_FOLDER}/confusion.svg",
     "config.json",
     "tokenizer.json",
     "added_tokens.json",
@@ -53,7 +57,13 @@ def new_model_folder(folder: Path) -> AbstractContextManager[Path]:
 def _model_files(folder: Path) -> list[Path]:
     configs = (folder / "config.json", folder / ADAPTER_FOLDER / "adapter_config.json")
     held_model = any(config.exists() for config in configs)
-    return [path for p in _MODEL_FILES + _TOKENIZER_FILES * held_model for path in folder.glob(p)]
+    patterns = _MODEL_FILES + _TOKENIZER_FILES * held_model
+    cards = [folder / name for name in CARD_NAMES if is_own_card(folder / name)]
+    return [*cards, *(path for pattern in patterns for path in folder.glob(pattern))]
+
+
+def is_own_card(path: Path) -> bool:
+    return path.is_file() and CARD_MARK.encode() in path.read_bytes()
 
 
 def copy_files(names: list[Path], source: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Finding the text and label columns of a table."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ _TEXTS = [
     *("tweet", "body", "document", "utterance", "description", "input", "question", "query"),
     "title",
 ]
-_PAIRS = [
+PAIRS = [
     *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question")),
     *((f"{stem}a", f"{stem}b") for stem in ("text", "sentence")),
     ("text", "textpair"),
@@ -26,13 +27,14 @@ _PAIRS = [
         for second in ("sentence", "passage", "document")
     ),
 ]
-_TEXTS_OR_PAIRS = [*_TEXTS, *(first for first, _ in _PAIRS)]
+_TEXTS_OR_PAIRS = [*_TEXTS, *(first for first, _ in PAIRS)]
 _ASKING_PAIRS = [("question", "context"), ("question", "text"), ("query", "text")]
-_LABELS = [
+LABELS = [
     *("label", "labels", "goldlabel", "class", "target", "category", "sentiment", "intent"),
     *("topic", "emotion", "isduplicate", "y"),
 ]
-_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0", "indexlevel0")
+SCORES = ("score", "similarity", "relevance", "rating", "stars", "value", "price")
+ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0", "indexlevel0")
 _MAX_NAME = 1000  # characters
 
 
@@ -49,6 +51,7 @@ class ColumnNames(NamedTuple):
     label: str | None = None
     trained: tuple[str, ...] = ()  # those of the model's training texts
     needs_label: bool = False
+    expected: tuple[str, ...] = ()  # further names that a task's header is likely to have
 
     def is_given(self, name: str) -> bool:
         given = (self.text, self.text_pair, self.label, *self.trained)
@@ -60,8 +63,9 @@ class ColumnNames(NamedTuple):
     def evidence(self, names: list[str]) -> int:
         """How much these cells sound like a header."""
         text = self._weight(names, self.text, [*self.trained, "text"], _TEXTS_OR_PAIRS)
-        label = self._weight(names, self.label, ["label"], _LABELS * self.needs_label)
-        return text + label + self._weight(names, None, [], list(_ROW_NUMBERS[1:]))
+        label = self._weight(names, self.label, ["label"], LABELS * self.needs_label)
+        label += self._weight(names, None, list(self.expected), [])
+        return text + label + self._weight(names, None, [], list(ROW_NUMBERS[1:]))
 
     @staticmethod
     def _weight(names: list[str], given: str | None, sure: list[str], likely: list[str]) -> int:
@@ -77,16 +81,20 @@ class Columns(NamedTuple):
     label: int
 
 
-def find_columns(table: Table, named: ColumnNames) -> Columns:
-    texts, label = _find(table, _as_trained(table, named), _PAIRS, needs_label=True)
+def find_columns(table: Table, named: ColumnNames, labels: Sequence[str] = ()) -> Columns:
+    """`labels` are likelier names for the label than those of classes, but for "label" itself."""
+    likely = [*LABELS[:2], *map(column_key, labels), *LABELS[2:]]
+    texts, label = _find(table, _as_trained(table, named), PAIRS, likely, True)
     assert label is not None
     return Columns(texts, label)
 
 
-def find_text_columns(table: Table, named: ColumnNames, pairs: bool) -> tuple[int, ...]:
-    """For a table that need not have labels."""
-    known = [*_PAIRS, *_ASKING_PAIRS] if pairs and len(named.trained) != 1 else []
-    return _find(table, _as_trained(table, named), known, needs_label=False)[0]
+def find_text_columns(
+    table: Table, named: ColumnNames, pairs: bool, taken: Sequence[int] = ()
+) -> tuple[int, ...]:
+    """For a table that need not have labels, or has them in the columns `taken`."""
+    known = [*PAIRS, *_ASKING_PAIRS] if pairs and len(named.trained) != 1 else []
+    return _find(table, _as_trained(table, named), known, LABELS, False, taken)[0]
 
 
 def _as_trained(table: Table, named: ColumnNames) -> ColumnNames:
@@ -97,7 +105,7 @@ def _as_trained(table: Table, named: ColumnNames) -> ColumnNames:
     if keys.issuperset(map(column_key, trained[:1] if named.text_pair else trained)):
         text_pair = named.text_pair or (trained[1] if trained[1:] else None)
         return named._replace(text=trained[0], text_pair=text_pair)
-    if len(keys.difference(_ROW_NUMBERS, _LABELS)) > len(trained):
+    if len(keys.difference(ROW_NUMBERS, LABELS)) > len(trained):
         log.warning(
             f"training reads {' and '.join(map(repr, trained))}, and {table.path} has other "
             "columns: --text-column chooses among them"
@@ -122,7 +130,12 @@ def _column_error(table: Table, problem: str, remedy: str) -> DataError:
 
 
 def _find(
-    table: Table, named: ColumnNames, pairs: list[tuple[str, str]], needs_label: bool
+    table: Table,
+    named: ColumnNames,
+    pairs: list[tuple[str, str]],
+    labels: list[str],
+    needs_label: bool,
+    others: Sequence[int] = (),
 ) -> tuple[tuple[int, ...], int | None]:
     keys = [column_key(name) for name in table.columns]
 
@@ -135,10 +148,10 @@ def _find(
     given = [index for index in (text, text_pair, label) if index is not None]
     if len(set(given)) < len(given):
         raise fail("one column is named for two purposes", "Name different ones")
-    free = [key for index, key in enumerate(keys) if index not in given]
+    free = [key for index, key in enumerate(keys) if index not in (*given, *others)]
 
     if label is None:
-        label = next((position(key) for key in _LABELS if key in free), None)
+        label = next((position(key) for key in labels if key in free), None)
     if text is None and text_pair is None:
         pair = next((pair for pair in pairs if set(pair) <= set(free)), None)
         text, text_pair = map(position, pair) if pair else (None, None)
@@ -146,9 +159,9 @@ def _find(
         text = next((position(key) for key in _TEXTS if key in free), None)
 
     # With one of the two known, a single other column can only be the other.
-    taken = (text, text_pair, label)
+    taken = (text, text_pair, label, *others)
     rest = [
-        index for index, key in enumerate(keys) if index not in taken and key not in _ROW_NUMBERS
+        index for index, key in enumerate(keys) if index not in taken and key not in ROW_NUMBERS
     ]
     lacks_label = needs_label and label is None
     if len(rest) == 1 and len(keys) > 1 and (text is None) != lacks_label:

@@ -1,101 +1,79 @@
 """From plain text, or records of chats or texts, to the documents of a language model."""
 
 import json
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from bitlean.data.columns import ColumnNames
+from bitlean.data.dataset import Rows, Split
+from bitlean.data.given import Given
 from bitlean.data.messages import DataError, listed, log, quoted
-from bitlean.data.source import Source, opened
-from bitlean.data.splits import hold_out, text_key, warn_of_overlap
-from bitlean.data.table import SURROGATE
-from bitlean.data.tables import JSON_SUFFIXES, first_line, read_table
+from bitlean.data.source import Source
+from bitlean.data.splits import hold_out, text_key
+from bitlean.data.table import SURROGATE, Row
+from bitlean.data.tables import JSON_SUFFIXES, first_line
 
 Chat = list[dict[str, str]]
 Document = str | Chat
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "developer": "system"}
-_KEYS = ("messages", "conversations", "prompt", "text")
+_EXCHANGES = [
+    *(("prompt", answer) for answer in ("completion", "response")),
+    *(("instruction", answer) for answer in ("output", "response")),
+    *(("question", "answer"), ("input", "output")),
+]
+CHAT_KEYS = [("messages",), ("conversations",), *_EXCHANGES]
+_CONTEXTS = ("input", "context")  # of an instruction
+_KEYS = ("messages", "conversations", "prompt", "instruction", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MESSAGE_KEYS = ("role", "from", "content", "value", "weight")
-_MAX_HELD_OUT_DOCUMENTS, _MAX_HELD_OUT_CHARACTERS = 500, 200_000
+_MAX_HELD_OUT, _MAX_HELD_OUT_CHARACTERS = 500, 200_000
 _SHAPES = (
     '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}, '
-    '{"prompt": ..., "completion": ...} or {"text": ...}'
+    '{"prompt": ..., "completion": ...}, {"instruction": ..., "input": ..., "output": ...} or '
+    '{"text": ...}, or give a table such columns'
 )
 
 
-@dataclass(frozen=True)
-class Corpus:
-    train: list[Document]
-    evaluation: list[Document]
-    evaluation_name: str
-
-
-def load_corpus(
-    path: Path,
-    eval_path: Path | None,
-    encoding: str | None,
-    holdout: float,
-    seed: int,
-    legacy: bool = False,
-) -> Corpus:
-    """Read and check both files. Without the second, hold out a share of the first.
-
-    `legacy` gives the documents and the split of a run whose record has format version 1.
-    """
-    documents = _documents_of(path, encoding, legacy)
-    if eval_path is not None:
-        evaluation = _documents_of(eval_path, encoding, legacy)
-        warn_of_overlap(map(_key, documents), list(map(_key, evaluation)), eval_path)
-        return Corpus(documents, evaluation, f"tokens of {eval_path}")
-    train, held_out = _hold_out(documents, holdout, seed, legacy)
-    if held_out:
-        log.info("Some of the text is held out for the perplexity; --holdout 0 trains on all")
-        return Corpus(train, held_out, "held-out tokens")
-    sample = [
-        document[:_MAX_HELD_OUT_CHARACTERS] if isinstance(document, str) else document
-        for document in train[:_MAX_HELD_OUT_DOCUMENTS]
-    ]
-    return Corpus(train, sample, "training tokens (none were held out)")
-
-
-def _documents_of(path: Path, encoding: str | None, legacy: bool) -> list[Document]:
-    with opened(path, encoding, whole=True) as source:
-        if source.kind == "text" and not first_line(source):
-            raise DataError(f"{path} has no text: give it plain text or JSON Lines")
-        if source.kind == "xlsx" or source.suffix in (".csv", ".tsv"):
-            raise DataError(
-                f"{path} is a table, and --task causal-lm reads plain text, JSON Lines or Parquet: "
-                "save the texts in a .txt or .jsonl file"
-            )
-        if source.kind == "text" and not _has_records(source):
+def read_documents(given: Given, trained: Rows | None) -> Rows:
+    if any(given.reading.columns[:3]):
+        raise DataError(
+            "--task causal-lm finds its columns by their names, such as prompt and completion: "
+            "leave out --label-column, --text-column and --text-pair-column"
+        )
+    if (source := given.rewound()) and source.kind == "text":
+        if not first_line(source):
+            raise DataError(f"{given.name} has no text: give it plain text or JSON Lines")
+        if source.suffix not in (".csv", ".tsv") and not _has_records(source):
             text = "".join(source.take())
-            log.info(f"{path}: {len(text):,} characters of plain text")
-            return [text]
-        table = read_table(source, ColumnNames())
-    documents, unread = [], dict[str, int]()
+            log.info(f"{given.name}: {len(text):,} characters of plain text")
+            return Rows([text])
+    table = given.table(ColumnNames(expected=tuple(keys[0] for keys in CHAT_KEYS)))
     keys = [name if name.lower() in table.columns else name.lower() for name in table.columns]
-    for number, (line, cells) in enumerate(table.rows, 1):
+    unread: dict[str, int] = {}
+
+    def document_of(numbered: tuple[int, Row]) -> Document:
+        number, (line, cells) = numbered
         fields = {key: cell for key, cell in zip(keys, cells, strict=True) if cell is not None}
         try:
-            documents.append(_document(fields, legacy))
+            document = _document(fields, given.reading.legacy, keys)
         except ValueError as error:
             in_one_line = number > 1 and line == table.rows[0].line
             raise table.error(line, f"in item {number}, " * in_one_line + str(error)) from None
         for key in fields:
             if fields[key] not in ("", [], {}):
                 unread.setdefault(key, line)
+        return document
+
+    documents = given.parsed(enumerate(table.rows, 1), document_of)
     if unread:
         log.warning(
-            f"{path}, line {min(unread.values())}: not learned are {listed(unread)}. Write what "
+            f"{table.place(min(unread.values()))}: not learned are {listed(unread)}. Write what "
             "the model should see of them into the text or the messages"
         )
     chats = sum(not isinstance(document, str) for document in documents)
-    log.info(f"{path}: {chats:,} chats and {len(documents) - chats:,} texts")
-    return documents
+    log.info(f"{given.name}: {chats:,} chats and {len(documents) - chats:,} texts")
+    return Rows(documents)
 
 
 def _has_records(source: Source) -> bool:
@@ -106,14 +84,31 @@ def _has_records(source: Source) -> bool:
         return False
 
 
-def _document(fields: dict[str, Any], legacy: bool) -> Document:
+def _turns(fields: dict[str, Any], legacy: bool, columns: list[str]) -> list[Any] | None:
+    """From a column for what is asked and one for the answer."""
+    for asking, answering in _EXCHANGES[:1] if legacy else _EXCHANGES:
+        has_gap = answering in columns and "text" not in fields  # refused below, by its cause
+        if asking in fields and (answering in fields or has_gap):
+            asked, answer = fields.pop(asking), fields.pop(answering, "")
+            if asking == "instruction":
+                parts = {asking: asked} | {k: fields.pop(k) for k in _CONTEXTS if k in fields}
+                texts = (_text(value, repr(name)) for name, value in parts.items())
+                asked = "\n\n".join(text for text in texts if text.strip())
+            return [
+                message
+                for role, turn in {"user": asked, "assistant": answer}.items()
+                for message in (
+                    turn if isinstance(turn, list) else [{"role": role, "content": turn}]
+                )
+            ]
+    return None
+
+
+def _document(fields: dict[str, Any], legacy: bool, columns: list[str]) -> Document:
     """Takes out of `fields` what it reads, and adds what the messages have besides."""
     messages = fields.pop("messages", None) or fields.pop("conversations", None)
-    if messages is None and "prompt" in fields and "completion" in fields:
-        turns = {"user": fields.pop("prompt"), "assistant": fields.pop("completion")}
-        messages = []
-        for role, turn in turns.items():
-            messages += turn if isinstance(turn, list) else [{"role": role, "content": turn}]
+    if messages is None:
+        messages = _turns(fields, legacy, columns)
     if messages is None and "text" in fields:
         if not (text := _text(fields.pop("text"), "'text'")).strip():
             raise ValueError("'text' is empty. Fill it in or delete the line")
@@ -163,18 +158,27 @@ def _text(value: Any, name: str) -> str:
     return value
 
 
-def _key(document: Document) -> bytes:
+def document_key(document: Document) -> bytes:
     return text_key(document if isinstance(document, str) else json.dumps(document))
 
 
-def _hold_out(
-    documents: list[Document], share: float, seed: int, legacy: bool
-) -> tuple[list[Document], list[Document]]:
+def split_documents(documents: list[Document], share: float, seed: int, legacy: bool) -> Split:
     """Hold out whole documents, or the last lines or words of a single text."""
     if len(documents) == 1 and isinstance(text := documents[0], str):
         start = len(text) - min(int(share * len(text)), _MAX_HELD_OUT_CHARACTERS)
         ends = (text.find(mark, start, (start + len(text)) // 2) + 1 for mark in "\n ")
         cut = next(filter(None, ends), start)
-        return ([text[:cut]], [text[cut:]]) if text[cut:].strip() else (documents, [])
-    keys = None if legacy else list(map(_key, documents))
-    return hold_out(documents, keys, [""] * len(documents), share, seed, _MAX_HELD_OUT_DOCUMENTS)
+        split: Split = ([text[:cut]], [text[cut:]]) if text[cut:].strip() else (documents, [])
+    else:
+        keys = None if legacy else list(map(document_key, documents))
+        split = hold_out(documents, keys, [""] * len(documents), share, seed, _MAX_HELD_OUT)
+    if split[1]:
+        log.info("Some of the text is held out for the perplexity; --holdout 0 trains on all")
+    return split
+
+
+def sample_of(documents: list[Document]) -> list[Document]:
+    return [
+        document[:_MAX_HELD_OUT_CHARACTERS] if isinstance(document, str) else document
+        for document in documents[:_MAX_HELD_OUT]
+    ]

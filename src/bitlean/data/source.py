@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from bs4.dammit import UnicodeDammit
 
-from bitlean.data.messages import DataError, log, quoted
+from bitlean.data.messages import DataError, RowError, log, quoted
 
 STANDARD_INPUT = Path("-")
 MAX_BYTES = 2**30  # of what is read whole
@@ -74,10 +74,16 @@ class Source:
             raise DataError(f"{path} is {self.kind}: save it as CSV, JSON Lines, xlsx or text")
         self.lines: list[str] = []  # read and not yet taken, each with its "\n"
         self.taken = 0
+        self.skipped: list[RowError] | None = None  # a list, if bad rows are to be left out
         self._arriving = self._split(self._decoded(encoding))
 
     def error(self, line: int, message: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {message}")
+
+    def refuse_row(self, line: int, message: str) -> None:
+        if self.skipped is None:
+            raise self.error(line, message) from None
+        self.skipped.append(RowError(str(self.error(line, message)), line))
 
     def check_size(self, size: int) -> None:
         if size > MAX_BYTES:

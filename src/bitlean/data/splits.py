@@ -4,7 +4,6 @@ import hashlib
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from bitlean.data.messages import log
@@ -47,7 +46,7 @@ def hold_out(
     return train, [items[index] for index in sorted(held)]
 
 
-def warn_of_overlap(train: Iterable[bytes], evaluation: list[bytes], path: Path) -> None:
+def warn_of_overlap(train: Iterable[bytes], evaluation: list[bytes], path: str) -> None:
     if count := sum(map(set(train).__contains__, evaluation)):
         log.warning(
             f"{path}: {count:,} of its {len(evaluation):,} texts are also trained on, so the score "

@@ -15,7 +15,7 @@ from bitlean.data.columns import ColumnNames
 from bitlean.data.header import HEADER_WITHIN, PREVIEW, find_header, lacks_header
 from bitlean.data.messages import DataError, listed, log, quoted
 from bitlean.data.source import Source
-from bitlean.data.table import Row, Table
+from bitlean.data.table import Row, Table, table_of_records
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -87,11 +87,12 @@ def _under_header(
         for number, cells in block:
             cells = [cell.strip() for cell in cells]
             if any(cells[width:]) and len(cells) > len(header) and source.kind == "text":
-                raise source.error(
+                source.refuse_row(
                     number,
                     f"there are {len(cells)} fields, but the header (line {line}) has "
                     f"{len(header)}. Put double quotes round any text that holds the delimiter",
                 )
+                continue
             if any(cells[width:]) and not is_told:
                 is_told, value = True, next(filter(None, cells[width:]))
                 log.warning(
@@ -110,35 +111,39 @@ def _under_header(
 
 def _json(source: Source) -> Iterator[Table]:
     """Of JSON Lines, of objects one after another, or of one array."""
-    if not re.fullmatch(r'\{\s*".*\}[\s,]*|//.*', first_line(source)):
+    if not (has_lines := bool(re.fullmatch(r'\{\s*".*\}[\s,]*|//.*', first_line(source)))):
         source.read_all()
     while source.peek(1):
-        records, columns = [], dict[str, str]()
-        for line, record in _objects(source, source.taken + 1, "".join(source.take()).rstrip()):
-            keys = [name.strip().casefold() for name in record]
-            keys = keys if len(set(keys)) == len(keys) else list(record)
-            for key, name in zip(keys, record, strict=True):
-                columns.setdefault(key, name.strip())
-            records.append((line, dict(zip(keys, record.values(), strict=True))))
-        rows = [Row(line, list(map(record.get, columns))) for line, record in records]
-        yield Table(source.path, rows[0].line if rows else 1, list(columns.values()), rows)
+        first, text = source.taken + 1, "".join(source.take()).rstrip()
+        yield table_of_records(source.path, _objects(source, first, text, has_lines))
 
 
-def _objects(source: Source, line: int, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _objects(
+    source: Source, line: int, text: str, has_lines: bool
+) -> Iterator[tuple[int, dict[str, Any]]]:
     position, counted, decoder = 0, 0, json.JSONDecoder()
     if re.match(r"\s*\[\s*[{\]]", text) and text.endswith("]"):
         position, text = text.index("[") + 1, text[:-1]
     while (gap := _BETWEEN_RECORDS.match(text, position)) and gap.end() < len(text):
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        # An error counts the lines before it, which would be slow for each of many in one text.
+        end = text.find("\n", gap.end()) + 1 if has_lines and source.skipped is not None else 0
+        start, piece = (gap.end(), text[gap.end() : end]) if end else (0, text)
         try:
-            record, position = decoder.raw_decode(text, gap.end())
+            record, position = decoder.raw_decode(piece, gap.end() - start)
+            position += start
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "too long or too deeply nested")
             problem = f"this is not JSON ({cause}), or not one whole JSON object. Write one a line"
-            raise source.error(line, problem) from None
-        if not isinstance(record, dict):
-            raise source.error(line, 'each line must be an object, such as {"text": ...}')
-        yield line, record
+            if not has_lines:
+                raise source.error(line, problem) from None
+            source.refuse_row(line, problem)
+            position = end or len(text)
+        else:
+            if isinstance(record, dict):
+                yield line, record
+            else:
+                source.refuse_row(line, 'each line must be an object, such as {"text": ...}')
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from bitlean.backends.transformer import Floats
 from bitlean.encoder.metadata import Metadata
-from bitlean.encoder.scores import Function, softmax
+from bitlean.encoder.scores import Function, sigmoid, softmax
 from bitlean.encoder.sentence_transformers import SCORES, VECTOR, run_steps
 from bitlean.encoder.texts import Reader
 from bitlean.runtime.batching import Sequence
@@ -27,6 +27,7 @@ class Prediction(TypedDict):
     label: str
     score: float
     scores: dict[str, float]
+    labels: NotRequired[list[str]]  # of a multi-label model: those that score over a half
 
 
 class Ranked(TypedDict):
@@ -67,10 +68,14 @@ def _answer_margins(
 
 
 def predictions(logits: Floats, labels: list[str], score: Function) -> list[Prediction]:
-    return [
+    found = [
         Prediction(label=labels[best], score=row[best], scores=dict(zip(labels, row, strict=True)))
         for row, best in zip(score(logits).tolist(), logits.argmax(axis=1).tolist(), strict=True)
     ]
+    if score is sigmoid and len(labels) > 1:
+        for one in found:
+            one["labels"] = [label for label, value in one["scores"].items() if value > 0.5]
+    return found
 
 
 def relevant_label(labels: list[str], given: str | None) -> int:

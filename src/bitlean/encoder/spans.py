@@ -6,9 +6,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from bitlean.backends.transformer import Floats
+from bitlean.data.tags import entities_of
 from bitlean.encoder.scores import softmax
-
-_BEGINNINGS, _ENDINGS = "BSU", "ELSU"
 
 
 class Entity(TypedDict):
@@ -55,32 +54,27 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     return start, start + len(piece.strip())
 
 
+def tagged_words(text: str, encoding: Any) -> list[tuple[int, int, int]]:
+    """Those that are not only space."""
+    trimmed = ((token, *_trimmed(text, *offsets)) for token, *offsets in _words(encoding))
+    return [(token, start, end) for token, start, end in trimmed if start < end]
+
+
 def find_entities(text: str, encoding: Any, logits: Floats, labels: list[str]) -> list[Entity]:
-    """A word has the tag of its first token. Tags may be IO, BIO, BIOES or BILOU."""
+    """A word has the tag of its first token."""
     probabilities = softmax(logits)
     best = probabilities.argmax(axis=1).tolist()
-    found: list[tuple[str, list[tuple[int, int, float]]]] = []
-    is_open = False
-    for token, *offsets in _words(encoding):
-        start, end = _trimmed(text, *offsets)
-        if start == end:
-            continue
-        tag = labels[best[token]]
-        place, label = (tag[0], tag[2:]) if tag[:1] in "BIELSU" and tag[1:2] == "-" else ("I", tag)
-        if tag != "O":
-            if not is_open or place in _BEGINNINGS or found[-1][0] != label:
-                found.append((label, []))
-            found[-1][1].append((start, end, float(probabilities[token, best[token]])))
-        is_open = tag != "O" and place not in _ENDINGS
+    words = tagged_words(text, encoding)
+    scores = [float(probabilities[token, best[token]]) for token, *_ in words]
     return [
         Entity(
             label=label,
-            text=text[words[0][0] : words[-1][1]],
-            start=words[0][0],
-            end=words[-1][1],
-            score=sum(word[2] for word in words) / len(words),
+            text=text[words[first][1] : words[last][2]],
+            start=words[first][1],
+            end=words[last][2],
+            score=sum(scores[first : last + 1]) / (last + 1 - first),
         )
-        for label, words in found
+        for label, first, last in entities_of(labels[best[token]] for token, *_ in words)
     ]
 
 

@@ -13,14 +13,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from bitlean.cli.checkpoints import check_whole, write_checksums
-from bitlean.cli.messages import UserError
 from bitlean.convert.atomic import commit, contents, replacing
+from bitlean.convert.files import read_json
 from bitlean.convert.new_folder import FINETUNE_RECORD, new_model_folder
+from bitlean.errors import UserError
+from bitlean.training.checkpoints import check_whole, write_checksums
 
 _FORMAT_VERSION = 2
 # What a run had if its record does not say.
-_UNRECORDED = {"task": "classification", "precision": "fp32", "lora": None, "quant": None}
+_UNRECORDED = {
+    "task": "classification",
+    "precision": "fp32",
+    **dict.fromkeys(("lora", "quant", "class_weights")),
+}
 
 
 class OutputFolder:
@@ -38,7 +43,7 @@ class OutputFolder:
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file: give -o a folder")
+            raise UserError(f"{self.path} is a file: the output must be a folder")
         held = contents(self.path) - {self._work}
         if overwrite or (resume and (self.latest_checkpoint() or self.is_finished())):
             return
@@ -54,6 +59,10 @@ class OutputFolder:
     def earlier_settings(self) -> dict[str, Any]:
         """Of the run that is there, unfinished or else finished."""
         return self._earlier_record()[1]
+
+    def results(self) -> dict[str, Any]:
+        """Of the finished run."""
+        return dict(read_json(self.path / FINETUNE_RECORD).get("results") or {})
 
     def earlier_version(self) -> int:
         """The format version of that run."""

@@ -1,103 +1,95 @@
-"""Loading a Hugging Face model and its tokenizer for a fine-tune."""
+"""Loading a Hugging Face model and its tokenizer."""
 
-from argparse import Namespace
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
 
-from bitlean.cli.messages import UserError, note
-from bitlean.cli.model_sizes import check_sizes
-from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
+from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder, transformer_folder
 from bitlean.data.messages import listed
-from bitlean.integrations.transformers import BitleanConfig
+from bitlean.errors import UserError
 from bitlean.nn.quantized_weight import QuantizedWeight
 
+# Newer releases of transformers fetch kernels from the hub unless they are told not to.
+NO_REMOTE_CODE = {"use_kernels": False, "trust_remote_code": False, "use_safetensors": True}
 _DEFAULT_MAX_LENGTH = 512
-
-Row = dict[str, Any]
 
 
 @dataclass
 class Pretrained:
-    model: Any  # None once it is saved, to free its memory
+    model: Any
     tokenizer: Any
     fresh: list[str]  # the weights that start at random
     added_rows: int  # of the embedding table, for a tokenizer that was larger
-    auto_class: Any
-    load_base: Callable[[str | None], Any]  # the model as it was before training, in this scheme
+    folder: Path
 
 
-@dataclass(frozen=True)
-class Task:
-    """A model with its tokenized rows."""
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Their advice is for those who call them themselves."""
+    from transformers import logging as theirs
 
-    pretrained: Pretrained
-    peft_type: str
-    train: list[Row]
-    evaluation: list[Row]
-    collate: Callable[[list[Row]], Any]
-    score: Callable[[Any, Any], tuple[float, int]]  # of a model and a batch: a sum and its count
-    results: Callable[[float, int], dict[str, float]]  # of the mean score and its count
+    loggers = [logging.getLogger(name) for name in ("transformers", "sentence_transformers")]
+    levels, has_bars = [logger.level for logger in loggers], theirs.is_progress_bar_enabled()
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    theirs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        if has_bars:
+            theirs.enable_progress_bar()
 
 
 def load_pretrained(
-    name: str, arguments: Namespace, auto_class: Any, head: str, configure: Callable[[Any], None]
+    name: str, head: str, configure: Callable[[Any], None] | None = None, quant: str | None = None
 ) -> Pretrained:
-    if Path(name).is_file() or (name.startswith((".", "/", "~")) and not Path(name).is_dir()):
+    """`head` is the end of an auto class's name, such as "ForCausalLM"."""
+    if Path(name).is_file() or (
+        name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir()
+    ):
         raise UserError(
             f"{name} is no folder. MODEL comes first: a model's folder, or its hub name"
         )
     folder = model_folder(name, SIDE_FILES + WEIGHT_FILES)
-
-    def load(quant: str | None) -> Pretrained:
-        model, tokenizer, fresh = _load(name, folder, auto_class, head, configure, quant)
-        if not arguments.lora and getattr(model.config, "quantization_config", None):
-            raise _quantized_already(name)
-        model.name_or_path = model.config.name_or_path = name  # an adapter records it
-        _check_body_is_pretrained(name, model, fresh)
-        _prepare_tokenizer(name, tokenizer, model)
-        added = _grow_embeddings(name, tokenizer, model)
-        return Pretrained(model, tokenizer, fresh, added, auto_class, lambda q: load(q).model)
-
-    pretrained = load(arguments.quant)
-    if pretrained.added_rows:
-        note(
-            f"The tokenizer has {pretrained.added_rows:,} more tokens than the embedding table, "
-            "which grows to fit" + ", and is trained with the adapter" * bool(arguments.lora)
-        )
-    return pretrained
+    model, tokenizer, fresh = _load(name, transformer_folder(folder), head, configure, quant)
+    model.name_or_path = model.config.name_or_path = name  # an adapter records it
+    _check_body_is_pretrained(name, model, fresh)
+    _prepare_tokenizer(name, tokenizer, model)
+    return Pretrained(model, tokenizer, fresh, _grow_embeddings(name, tokenizer, model), folder)
 
 
 def _load(
-    name: str,
-    folder: Path,
-    auto_class: Any,
-    head: str,
-    configure: Callable[[Any], None],
-    quant: str | None,
+    name: str, folder: Path, head: str, configure: Callable[[Any], None] | None, quant: str | None
 ) -> tuple[Any, Any, list[str]]:
+    import transformers
+
+    from bitlean.integrations.transformers import BitleanConfig
+    from bitlean.integrations.transformers.model_sizes import check_sizes
+
     # The libraries raise many kinds of error for a model that they cannot read.
     try:
         check_sizes(folder)
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        configure(config)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if configure:
+            configure(config)
         if quant and getattr(config, "quantization_config", None):
-            raise _quantized_already(name)
-        quantized = {"quantization_config": BitleanConfig(quant)} if quant else {}
-        model, loading = auto_class.from_pretrained(
+            raise quantized_already(name)
+        model, loading = getattr(transformers, f"AutoModel{head}").from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **quantized,
+            **NO_REMOTE_CODE,
+            **{"quantization_config": BitleanConfig(quant)} if quant else {},
         )
     except UserError:
         raise
@@ -105,19 +97,19 @@ def _load(
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"cannot load the model {name!r}: {cause}\nMODEL must be a hub name or a folder, with "
-            f"safetensors weights, a tokenizer and an architecture that has a {head} head"
+            f"safetensors weights, a tokenizer and an architecture that AutoModel{head} has"
         ) from error
     fresh = [*loading["missing_keys"], *(mismatch[0] for mismatch in loading["mismatched_keys"])]
     return model, tokenizer, fresh
 
 
-def _quantized_already(name: str) -> UserError:
+def quantized_already(name: str) -> UserError:
     return UserError(f"{name!r} is quantized already: give --lora RANK, and no --quant")
 
 
 def _check_body_is_pretrained(name: str, model: Any, fresh: list[str]) -> None:
-    prefix = f"{model.base_model_prefix}."
-    if body := sorted(key for key in fresh if key.startswith(prefix) and ".pooler." not in key):
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if body := sorted(key for key in fresh if key.startswith(prefix) and "pooler." not in key):
         raise UserError(
             f"the weights of {name!r} do not fit its config.json: {listed(body, limit=2)} would "
             "start at random. Fetch or export the model again"

@@ -5,7 +5,7 @@ import transformers
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from bitlean.cli.chat_template import ChatTemplate
+from bitlean.training.chat_template import ChatTemplate
 
 SPECIAL = [
     *("<|im_start|>", "<|im_end|>", "<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>", "<|end|>"),
@@ -60,11 +60,11 @@ def learned(tokenizer, messages):
         ),
     ],
 )
-def test_each_answer_is_learned_with_all_that_closes_it(name, closing, capsys):
+def test_each_answer_is_learned_with_all_that_closes_it(name, closing, caplog):
     text, stop = learned(byte_tokenizer(name), chat("Ping", "Pong", "Tick", "Tock"))
     assert text == "Pong{0}Tock{0}".format("".join(closing))
     assert stop == closing[-1]
-    assert not capsys.readouterr().err
+    assert not caplog.text
 
 
 def test_a_last_turn_that_closes_otherwise():
@@ -73,11 +73,11 @@ def test_a_last_turn_that_closes_otherwise():
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3", "qwen2_5"])
-def test_reasoning_is_learned_where_a_template_would_strip_it(name, capsys):
+def test_reasoning_is_learned_where_a_template_would_strip_it(name, caplog):
     text, _ = learned(byte_tokenizer(name), chat("2+2", THOUGHT, "3+1", THOUGHT))
     assert text.startswith(THOUGHT)
     assert text.count("add them") == text.count("</think>") == text.count("Four") == 2
-    assert not capsys.readouterr().err
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -88,8 +88,8 @@ def test_reasoning_is_learned_where_a_template_would_strip_it(name, capsys):
         ("</think>{{ m.content.split('</think>')[-1] }}", "assistant"),
     ],
 )
-def test_what_a_template_drops_is_reported(content, role, capsys):
+def test_what_a_template_drops_is_reported(content, role, caplog):
     tokenizer = byte_tokenizer("{% for m in messages %}" + content + "<|im_end|>{% endfor %}")
     learned(tokenizer, [{"role": "system", "content": "add"}, *chat("2+2", THOUGHT)])
-    (message,) = capsys.readouterr().err.splitlines()
+    (message,) = caplog.messages
     assert f"drops or changes text in 1 {role} messages" in message

@@ -5,24 +5,28 @@ from pathlib import Path
 from typing import Any
 
 import peft
+from safetensors.torch import load_file
 from transformers import GenerationConfig
 
-from bitlean.cli.pretrained import Task
 from bitlean.convert.atomic import writing
 from bitlean.convert.new_folder import ADAPTER_FOLDER
 from bitlean.convert.selection import heads_of
 from bitlean.convert.sites import sites_of
+from bitlean.training.pretrained import Pretrained
+
+_WITH_LABELS = ("SEQ_CLS", "TOKEN_CLS")
+_WEIGHTS = "adapter_model.safetensors"
 
 
-def with_adapter(task: Task, rank: int) -> Any:
+def with_adapter(pretrained: Pretrained, peft_type: str, rank: int) -> Any:
     """Every linear layer of the body gets one. What starts at random is trained whole."""
-    model = task.pretrained.model
-    whole = {key.rpartition(".")[0] for key in task.pretrained.fresh}
+    model = pretrained.model
+    whole = {key.rpartition(".")[0] for key in pretrained.fresh}
     heads = heads_of(model)
-    if task.peft_type == "SEQ_CLS":
+    if peft_type in _WITH_LABELS:
         whole |= {site.key.rpartition(".")[0] for site in sites_of(model) if site.module in heads}
     options: dict[str, Any] = {}
-    if task.pretrained.added_rows:
+    if pretrained.added_rows:
         table, output = model.get_input_embeddings(), model.get_output_embeddings()
         whole |= {name for name, module in model.named_modules() if module in (table, output)}
         options["ensure_weight_tying"] = output is not None and output.weight is table.weight
@@ -31,7 +35,7 @@ def with_adapter(task: Task, rank: int) -> Any:
     layers = [s for s in sites_of(model) if s.is_linear and s.name == "weight"]
     targets = [s for s in layers if s.module not in heads and s.label not in whole]
     config = peft.LoraConfig(
-        task_type=task.peft_type,
+        task_type=peft_type,
         r=rank,
         lora_alpha=2 * rank,
         target_modules=[site.label for site in targets],
@@ -42,23 +46,32 @@ def with_adapter(task: Task, rank: int) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def save_adapter(model: Any, task: Task, target: Path) -> None:
-    """PEFT keeps no config of the base, so what the fine-tune changed in it goes beside."""
-    with writing((folder := target / ADAPTER_FOLDER) / "adapter_model.safetensors"):
-        model.save_pretrained(folder, save_embedding_layers=False)
+def save_weights(model: Any, folder: Path) -> None:
+    with writing(folder / _WEIGHTS):
+        model.save_pretrained(folder, save_embedding_layers=False)  # or PEFT would ask the hub
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
-    if task.pretrained.added_rows:  # by this, AutoPeftModel knows to grow the table
+
+
+def load_weights(model: Any, folder: Path) -> None:
+    loading: Any = peft.set_peft_model_state_dict(model, load_file(folder / _WEIGHTS))
+    if loading.unexpected_keys:
+        raise ValueError(f"the model has no {loading.unexpected_keys[0]}")
+
+
+def save_adapter(model: Any, pretrained: Pretrained, peft_type: str, target: Path) -> None:
+    """PEFT keeps no config of the base, so what the fine-tune changed in it goes beside."""
+    save_weights(model, folder := target / ADAPTER_FOLDER)
+    if pretrained.added_rows:  # by this, AutoPeftModel knows to grow the table
         with writing(folder / "tokenizer.json"):
-            task.pretrained.tokenizer.save_pretrained(folder)
-    if task.peft_type == "SEQ_CLS":
-        labels = {
-            key: getattr(model.config, key) for key in ("id2label", "label2id", "pad_token_id")
-        }
+            pretrained.tokenizer.save_pretrained(folder)
+    if peft_type in _WITH_LABELS:
+        keys = ("id2label", "label2id", "pad_token_id", "problem_type")
+        labels = {key: getattr(model.config, key) for key in keys}
         with writing(path := folder / "labels.json"):
             path.write_text(json.dumps(labels, indent=2) + "\n")
-    else:
+    elif peft_type == "CAUSAL_LM":
         with writing(target / "generation_config.json"):
-            task.pretrained.model.generation_config.save_pretrained(target)
+            pretrained.model.generation_config.save_pretrained(target)
 
 
 def load_adapter(base: Any, target: Path) -> Any:

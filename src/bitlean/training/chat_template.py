@@ -4,12 +4,13 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from bitlean.cli.messages import UserError, note
 from bitlean.data.messages import quoted
+from bitlean.errors import UserError
+from bitlean.training.batches import IGNORED
+from bitlean.training.progress import log
 
 Chat = list[dict[str, str]]
 
-IGNORED = -100  # as a label
 _MARK = "\0"
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -24,7 +25,9 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, example: Chat) -> None:
         if not tokenizer.chat_template:
-            note("The model has no chat template, so it gets a plain one, which is saved with it")
+            log.warning(
+                "The model has no chat template, so it gets a plain one, which is saved with it"
+            )
             tokenizer.chat_template = _PLAIN_TEMPLATE
         self._tokenizer = tokenizer
         self._dropped = Counter[str]()
@@ -60,7 +63,7 @@ class ChatTemplate:
 
     def report_losses(self) -> None:
         for role, count in self._dropped.items():
-            note(
+            log.warning(
                 f"The model's chat template drops or changes text in {count:,} {role} messages, "
                 f"such as {quoted(self._examples[role])}: the model will not see it as written. "
                 "Move that text, or give the model another template"

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from bitlean.cli.dropout import use_quick_dropout
+from bitlean.training.dropout import use_quick_dropout
 
 
 def quick(share):

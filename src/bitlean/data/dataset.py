@@ -1,0 +1,64 @@
+"""The rows that a task trains on, and those that it is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bitlean.data.columns import ColumnNames
+from bitlean.data.given import Given
+from bitlean.data.messages import log
+from bitlean.data.splits import hold_out, text_key
+
+MAX_HELD_OUT = 2000
+
+
+class Example(NamedTuple):
+    texts: tuple[str, ...]
+    label: Any  # of the task's own kind
+    line: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Those of one file. A reader that is given those of training reads another file to fit."""
+
+    items: list[Any]
+    labels: list[str] = field(default_factory=list)
+    text_columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[Any]
+    evaluation: list[Any]
+    evaluation_name: str
+    labels: list[str]
+    text_columns: tuple[str, ...]
+    skipped_rows: int
+
+
+Split = tuple[list[Any], list[Any]]
+
+
+def names_for(given: Given, trained: Rows | None, *expected: str) -> ColumnNames:
+    columns = trained.text_columns if trained else ()
+    return given.reading.columns._replace(needs_label=True, trained=columns, expected=expected)
+
+
+def key_of(example: Example) -> bytes:
+    return text_key(*example.texts)
+
+
+def split_examples(
+    examples: list[Example],
+    share: float,
+    seed: int,
+    keys: Sequence[bytes] | None,
+    classes: list[str] | None = None,
+    limit: int = MAX_HELD_OUT,
+) -> Split:
+    share = min(share, limit / len(examples))
+    train, held_out = hold_out(examples, keys, classes or [""] * len(examples), share, seed)
+    if held_out:
+        log.info(f"{len(held_out):,} rows are held out to measure on; --holdout 0 trains on all")
+    return train, held_out

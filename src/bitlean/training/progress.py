@@ -1,0 +1,17 @@
+"""What a job shows while it runs."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+from bitlean.training import processes
+
+log = logging.getLogger("bitlean.training")
+
+
+def bar(name: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
+    gap = 0.1 if sys.stderr and sys.stderr.isatty() else 15  # a log file keeps every redraw
+    return tqdm(items, name, mininterval=gap, disable=bool(processes.rank()), **options)

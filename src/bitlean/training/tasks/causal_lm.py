@@ -1,0 +1,162 @@
+"""The next token of a text, or of an assistant's answer."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitlean.data.corpus import Document, document_key, read_documents, sample_of, split_documents
+from bitlean.data.dataset import Dataset
+from bitlean.errors import UserError
+from bitlean.training import processes
+from bitlean.training.batches import IGNORED, Tokens, as_tokens, padded
+from bitlean.training.chat_template import ChatTemplate
+from bitlean.training.options import Options
+from bitlean.training.predictors import Host, Stored
+from bitlean.training.pretrained import checked_max_length
+from bitlean.training.progress import log
+from bitlean.training.tasks.task import Results, Task
+
+_CHARACTERS_AT_ONCE = 2**20
+
+
+class CausalLM(Task):
+    read, key = staticmethod(read_documents), staticmethod(document_key)
+    head, peft_type = "ForCausalLM", "CAUSAL_LM"
+    decisive, batch_size, unit = ("perplexity",), 4, "tokens"
+    compares_with_base = True
+    split, sample = staticmethod(split_documents), staticmethod(sample_of)  # type: ignore[assignment]
+
+    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
+        super().__init__(options, data, checkpoint)
+        if fresh := self.pretrained.fresh:
+            raise UserError(
+                f"{options.model!r} has no weights for {fresh[0]}: use a language model"
+            )
+        self._limit = checked_max_length(options.max_length, self.pretrained, 2)
+        documents = [*data.train, *data.evaluation]
+        template = _template_for(self.tokenizer, documents)
+        self.rows = _encode(self.tokenizer, template, data.train, self._limit, "training")
+        _encode(self.tokenizer, template, data.evaluation, self._limit, "evaluation")
+        ends = [self.tokenizer.eos_token_id] * any(isinstance(text, str) for text in documents)
+        if template:
+            template.report_losses()
+            ends.append(template.stop_token)
+        _stop_at(self.model.generation_config, ends)
+
+    def configure(self, config: Any) -> None:
+        from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+        # With such a model, each token would see the next one, which it is to predict.
+        if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+            raise UserError(
+                f"{self.options.model!r} is an encoder: --task causal-lm needs a model like GPT-2"
+            )
+
+    def forward(self, batch: list[int]) -> Tensor:
+        rows = [self.rows[index] for index in batch]
+        inputs = padded(rows, self.tokenizer.pad_token_id, self.options.device)
+        loss: Tensor = self.model(**inputs, use_cache=False).loss
+        return loss
+
+    def predictor_of(self, model: Any) -> Any:
+        self.tokenizer.model_max_length = self._limit  # the saved one keeps its own
+        return super().predictor_of(model)
+
+    @classmethod
+    def stored_predictor(cls, stored: Stored) -> Any:
+        return cls.host_of(stored)
+
+    @classmethod
+    def measure(cls, predictor: Host, items: list[Document]) -> Results:
+        @torch.no_grad()
+        def losses(rows: list[Tokens]) -> list[float]:
+            found = [0.0] * len(rows)
+            for places, batch in predictor.batches(rows):
+                count = int((batch["labels"][:, 1:] != IGNORED).sum())
+                found[places[0]] = float(predictor.model(**batch, use_cache=False).loss) * count
+            return found
+
+        rows = _measured_rows(predictor.tokenizer, items)
+        count = len(_targets(rows))
+        mean = sum(processes.shared_out(losses, rows)) / count
+        return {"perplexity": math.exp(min(mean, 700)), "evaluated_tokens": count}
+
+    @classmethod
+    def guess(cls, predictor: Host, items: list[Document]) -> tuple[str, Results]:
+        from scipy.stats import entropy
+
+        counts = np.bincount(_targets(_measured_rows(predictor.tokenizer, items)))
+        return "each token's frequency", {"perplexity": math.exp(entropy(counts))}
+
+
+def _targets(rows: list[Tokens]) -> Any:
+    labels = np.concatenate([row["labels"][1:] for row in rows])
+    return labels[labels != IGNORED]
+
+
+def _measured_rows(tokenizer: Any, documents: list[Document]) -> list[Tokens]:
+    return _encode(
+        tokenizer, _template_for(tokenizer, documents), documents, tokenizer.model_max_length
+    )
+
+
+def _template_for(tokenizer: Any, documents: list[Document]) -> ChatTemplate | None:
+    chat = next((item for item in documents if not isinstance(item, str)), None)
+    return ChatTemplate(tokenizer, chat) if chat else None
+
+
+def _stop_at(generation_config: Any, tokens: list[int | None]) -> None:
+    """Generation must end where training taught a text or an answer to."""
+    known = generation_config.eos_token_id
+    known = known if isinstance(known, list) else [known] * (known is not None)
+    if new := [token for token in dict.fromkeys(tokens) if token not in (None, *known)]:
+        generation_config.eos_token_id = [*known, *new]
+        generation_config._from_model_config = False  # or loading could derive it anew
+
+
+def _encode(
+    tokenizer: Any,
+    template: ChatTemplate | None,
+    documents: list[Document],
+    limit: int,
+    purpose: str | None = None,
+) -> list[Tokens]:
+    """Texts run on from one to the next, and are cut into rows. Each chat is a row."""
+    texts = (text for text in documents if isinstance(text, str))
+    stream = np.fromiter((token for text in texts for token in _tokens(tokenizer, text)), np.int32)
+    pieces = (stream[start : start + limit] for start in range(0, len(stream) - 1, limit))
+    rows, cut, lost = [{"input_ids": piece, "labels": piece} for piece in pieces], 0, 0
+    for chat in documents:
+        if template and not isinstance(chat, str):
+            ids, labels = template.tokens(chat)
+            is_learned = any(label != IGNORED for label in labels[1:limit])
+            rows += [as_tokens(input_ids=ids[:limit], labels=labels[:limit])] * is_learned
+            cut, lost = cut + (len(ids) > limit), lost + (not is_learned)
+    if cut and purpose:
+        log.warning(
+            f"{cut:,} chats are cut at {limit} tokens; {lost:,} lose every answer, and are left out"
+        )
+    if not rows:
+        raise UserError(
+            f"no token is left to predict for {purpose or 'evaluation'}: add text, or raise "
+            "--max-length"
+        )
+    return rows
+
+
+def _tokens(tokenizer: Any, text: str) -> Iterator[int]:
+    # Only the tokens before the text: some tokenizers add their own end, and most do not.
+    marked, bos = tokenizer("a").input_ids, tokenizer.bos_token_id
+    yield from [bos] * (marked[0] == bos)
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + _CHARACTERS_AT_ONCE, start + 2 * _CHARACTERS_AT_ONCE) + 1
+        end = end or start + 2 * _CHARACTERS_AT_ONCE
+        yield from tokenizer(text[start:end], add_special_tokens=False, verbose=False).input_ids
+        start = end
+    yield from [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)

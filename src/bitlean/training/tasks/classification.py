@@ -1,0 +1,69 @@
+"""One class for each text, or for each pair."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitlean.data.classes import read_classes
+from bitlean.data.dataset import Dataset, Example, Split, key_of, split_examples
+from bitlean.data.messages import quoted
+from bitlean.training import metrics
+from bitlean.training.options import Options
+from bitlean.training.tasks.labelled import Labelled, scores_for
+from bitlean.training.tasks.task import Results
+
+
+class Classification(Labelled):
+    read = staticmethod(read_classes)
+    problem_type, has_classes = "single_label_classification", True
+    decisive = ("accuracy", "macro_f1")
+
+    @classmethod
+    def split(cls, items: list[Example], share: float, seed: int, legacy: bool) -> Split:
+        keys = None if legacy else list(map(key_of, items))
+        return split_examples(items, share, seed, keys, [example.label for example in items])
+
+    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
+        super().__init__(options, data, checkpoint)
+        self.tokenize([example.texts for example in data.train])
+        ids = self.model.config.label2id
+        self._targets = torch.tensor([ids[example.label] for example in data.train])
+        self._weights = self.balancing(self._targets.bincount(minlength=len(ids)))
+
+    def forward(self, batch: list[int]) -> Tensor:
+        targets = self._targets[batch].to(self.options.device)
+        # The usual mean divides by the batch's weights, which undoes them in a batch of one class.
+        loss = torch.nn.functional.cross_entropy(
+            self.logits(batch), targets, self._weights, reduction="sum"
+        )
+        return loss / len(batch)
+
+    @classmethod
+    def measure(cls, predictor: Any, items: list[Example]) -> Results:
+        return _scores(items, scores_for(predictor, items).argmax(1), predictor.labels)
+
+    @classmethod
+    def guess(cls, predictor: Any, items: list[Example]) -> tuple[str, Results]:
+        ((label, _),) = Counter(example.label for example in items).most_common(1)
+        found = np.full(len(items), predictor.labels.index(label))
+        return f"always {quoted(label)}", _scores(items, found, predictor.labels)
+
+
+def _scores(examples: list[Example], found: Any, labels: list[str]) -> Results:
+    from sklearn.metrics import accuracy_score
+
+    ids = {label: index for index, label in enumerate(labels)}
+    truth = np.array([ids[example.label] for example in examples])
+    met = np.union1d(truth, found).tolist()
+    return {
+        "accuracy": float(accuracy_score(truth, found)),
+        "macro_f1": metrics.averaged(truth, found, met, "macro")[2],
+        "balanced_accuracy": metrics.averaged(truth, found, np.unique(truth), "macro")[1],
+        "evaluated_rows": len(examples),
+        **metrics.by_class(truth, found, met, labels),
+        **metrics.confusion(truth, found, met, labels),
+    }

@@ -1,0 +1,82 @@
+"""A number for each text. It is learned standardized, and saved in the user's own units."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bitlean.data.dataset import Dataset, Example
+from bitlean.data.scores import read_scores
+from bitlean.training import metrics
+from bitlean.training.options import Options
+from bitlean.training.progress import log
+from bitlean.training.tasks.labelled import Labelled, scores_for
+from bitlean.training.tasks.task import Results
+
+
+class Regression(Labelled):
+    read = staticmethod(read_scores)
+    problem_type, decisive = "regression", ("rmse",)
+
+    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
+        super().__init__(options, data, checkpoint)
+        self.tokenize([example.texts for example in data.train])
+        values = torch.tensor([example.label for example in data.train], dtype=torch.float64)
+        has_bias = self._output_layer().bias is not None
+        self._mean = float(values.mean()) if has_bias else 0.0
+        self._scale = float((values - self._mean).square().mean().sqrt()) or 1.0
+        self._targets = ((values - self._mean) / self._scale).float()
+        if self._scale > 5 * values.std(correction=0):
+            log.warning(
+                "This model's head has no bias, so it learns values that are close together and "
+                f"far from 0 badly: subtract {float(values.mean()):.6g} from them"
+            )
+        if self._was_a_regressor and not (checkpoint or self.pretrained.fresh):
+            self._rescale(1 / self._scale, -self._mean / self._scale)
+
+    def configure(self, config: Any) -> None:
+        self._was_a_regressor = config.problem_type == "regression"
+        super().configure(config)
+
+    def forward(self, batch: list[int]) -> Tensor:
+        targets = self._targets[batch].to(self.options.device)
+        return nn.functional.mse_loss(self.logits(batch)[:, 0], targets)
+
+    def save(self, folder: Path) -> None:
+        self._rescale(self._scale, self._mean)
+        super().save(folder)
+
+    def _output_layer(self) -> Any:
+        """With an adapter, this is PEFT's trained copy."""
+        layers = [m for name, m in self.model.named_modules() if "lora_" not in name]
+        return [m for m in layers if isinstance(m, nn.Linear) and m.out_features == 1][-1]
+
+    @torch.no_grad()
+    def _rescale(self, factor: float, shift: float) -> None:
+        (layer := self._output_layer()).weight.mul_(factor)
+        if layer.bias is not None:
+            layer.bias.copy_(layer.bias.double() * factor + shift)
+
+    @classmethod
+    def measure(cls, predictor: Any, items: list[Example]) -> Results:
+        return _scores(items, scores_for(predictor, items)[:, 0])
+
+    @classmethod
+    def guess(cls, predictor: Any, items: list[Example]) -> tuple[str, Results]:
+        mean = float(np.mean([example.label for example in items]))
+        return f"always the mean, {mean:.6g}", _scores(items, np.full(len(items), mean))
+
+
+def _scores(examples: list[Example], found: Any) -> Results:
+    from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
+
+    truth = np.array([example.label for example in examples])
+    return {
+        "rmse": float(root_mean_squared_error(truth, found)),
+        "mae": float(mean_absolute_error(truth, found)),
+        "r2": float(r2_score(truth, found)) if np.ptp(truth) else None,
+        **metrics.correlations(truth, found),
+        "evaluated_rows": len(examples),
+    }
