@@ -17,6 +17,8 @@ SUITES = (
     "training_speed",
     "training_memory",
     "finetune",
+    "finetune_tasks",
+    "reading",
     "qlora",
     "qlora_memory",
     "from_scratch",
@@ -31,7 +33,15 @@ SUITES = (
     "exchange",
     "tensorlist",
 )
-NEED_DATA = ("training_speed", "finetune", "qlora", "from_scratch", "perplexity", "encoder")
+NEED_DATA = (
+    "training_speed",
+    "finetune",
+    "reading",
+    "qlora",
+    "from_scratch",
+    "perplexity",
+    "encoder",
+)
 
 
 def parse_arguments():

@@ -10,9 +10,15 @@ def sst2(folder, split):
     return [row["sentence"].strip() for row in rows], [int(row["label"]) for row in rows]
 
 
-def paragraphs(folder):
-    lines = (folder / "wikitext2_test.txt").read_text(encoding="utf-8").splitlines()
+def paragraphs(folder, split="test"):
+    lines = (folder / f"wikitext2_{split}.txt").read_text(encoding="utf-8").splitlines()
     return [line.strip() for line in lines if len(line) > 200]
+
+
+def first_sentences(folder, split):
+    """Each paragraph's first sentence, with the rest of it."""
+    parts = (paragraph.partition(" . ") for paragraph in paragraphs(folder, split))
+    return [{"anchor": f"{first} .", "positive": rest} for first, _, rest in parts if rest]
 
 
 def passages(folder, tokenizer, count, tokens):
@@ -28,16 +34,11 @@ def passages(folder, tokenizer, count, tokens):
     return found
 
 
+def tagged_sentences(folder):
+    text = (folder / "wnut17_dev.conll").read_text(encoding="utf-8").replace("\t\n", "\n")
+    blocks = (zip(*map(str.split, b.splitlines()), strict=True) for b in text.strip().split("\n\n"))
+    return [{"tokens": list(tokens), "tags": list(tags)} for tokens, tags in blocks]
+
+
 def wnut17(folder):
-    """Each sentence's words, joined by spaces."""
-    blocks = (
-        (folder / "wnut17_dev.conll")
-        .read_text(encoding="utf-8")
-        .replace("\t\n", "\n")
-        .split("\n\n")
-    )
-    return [
-        " ".join(line.split()[0] for line in b.splitlines() if line.strip())
-        for b in blocks
-        if b.strip()
-    ]
+    return [" ".join(sentence["tokens"]) for sentence in tagged_sentences(folder)]

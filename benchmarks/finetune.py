@@ -1,4 +1,4 @@
-"""One epoch of SST-2 with `bitlean finetune`, as it runs by default and on plain torch."""
+"""One epoch of SST-2 as a whole command: `bitlean finetune`, and a script with Trainer."""
 
 import json
 import statistics
@@ -6,43 +6,59 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FLAGS = {
-    "fused int8, AdamW8bit": [],
-    "fp32, torch's AdamW": ["--precision", "fp32", "--optimizer", "torch"],
-    "bf16 autocast, torch's AdamW": ["--precision", "bf16", "--optimizer", "torch"],
-}
+import torch
+
+from benchmarks.recipes import MINILM
 
 
-def finetune(data, flags, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "bitlean", "finetune", MODEL, data / "sst2_train.tsv"]
-        command += ["--eval", data / "sst2_dev.tsv", "-o", folder, "--epochs", "1"]
-        started = time.perf_counter()
-        subprocess.run([*command, *flags, "--seed", str(seed)], check=True, stdout=sys.stderr)
-        record = json.loads(Path(folder, "bitlean_finetune.json").read_text())
-        return record["results"] | {"seconds": time.perf_counter() - started}
+def python(*words):
+    command = [sys.executable, "-m", *map(str, words)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def ours(data, folder, seed):
+    files = [data / "sst2_train.tsv", "--eval", data / "sst2_dev.tsv", "-o", folder]
+    python("bitlean", "finetune", MINILM, *files, "--epochs", 1, "--seed", seed)
+    return json.loads(Path(folder, "bitlean_finetune.json").read_text())["results"]["accuracy"]
+
+
+def trainer(precision, data, folder, seed):
+    return float(python("benchmarks.recipes", data, folder, seed, precision).split()[-1])
 
 
 def run(report, arguments):
-    runs = {name: [] for name in FLAGS}
+    commands = {"bitlean finetune": ours, "Trainer, fp32": partial(trainer, "fp32")}
+    if torch.cpu.get_capabilities().get("avx512_bf16"):
+        commands["Trainer, bf16 autocast"] = partial(trainer, "bf16")
+    scores, seconds = ({name: [] for name in commands} for _ in range(2))
     for seed in range(arguments.seeds):
-        for name, results in runs.items():
-            results.append(finetune(arguments.data, FLAGS[name], seed))
+        for name, command in commands.items():
+            with tempfile.TemporaryDirectory() as folder:
+                started = time.perf_counter()
+                scores[name].append(command(arguments.data, folder, seed))
+                seconds[name].append(time.perf_counter() - started)
     rows = [
         [
             name,
-            ", ".join(f"{result['accuracy']:.4f}" for result in results),
-            f"{statistics.mean(result['accuracy'] for result in results):.4f}",
-            ", ".join(f"{result['seconds']:.0f}" for result in results),
-            f"{results[0]['optimizer_bytes'] / 1e6:.1f} MB",
+            ", ".join(f"{score:.4f}" for score in scores[name]),
+            f"{statistics.mean(scores[name]):.4f}",
+            ", ".join(f"{some:.0f}" for some in seconds[name]),
+            f"{sum(seconds[name]) / sum(seconds['bitlean finetune']):.2f}x",
         ]
-        for name, results in runs.items()
+        for name in commands
     ]
-    header = ["", "Accuracy by seed", "Mean", "Seconds of the command", "State"]
-    ours, exact, _ = report.table("MiniLM on SST-2", header, rows).values()
+    header = ["", "Accuracy by seed", "Mean", "Seconds", "Over bitlean"]
+    found = report.table("MiniLM on SST-2", header, rows)
+    cells = {
+        name: f"{statistics.mean(seconds[name]):.0f} s, accuracy {row['Mean']}"
+        for name, row in found.items()
+    }
+    peer = min(list(commands)[1:], key=lambda name: sum(seconds[name]))
     report.headline(
-        "MiniLM's accuracy on SST-2, trained in int8", ours["Mean"], {"fp32": exact["Mean"]}
+        "Fine-tuning MiniLM on SST-2, the whole command",
+        cells["bitlean finetune"],
+        {peer: f"{cells[peer]} ({found[peer]['Over bitlean']})"},
     )

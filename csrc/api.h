@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 6 };
+enum { BITLEAN_ABI_VERSION = 7 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -238,6 +238,26 @@ struct BitleanWeightGradient {
   float *weight, *bias;  // the bias is optional, and is never added to
 };
 
+// LoRA: some outputs gain scale * dropout(input) * down^T * up^T.
+struct BitleanAdapter {
+  int64_t rank, first_output, outputs;
+  int64_t low_stride;  // the rank, up to a multiple of 16
+  double scale;
+  BitleanDropout dropout;
+  const float *down, *up;
+  // With a row for each of the input's, and the scale. Forward writes one, and backward the other.
+  float *low, *of_low;
+  float *of_down, *of_up;
+};
+
+// Forward it adds to `output`. Backward that holds a gradient, and `input` is added to. For the
+// adapters' own gradients, `input` is the layer's again.
+struct BitleanAdapterPass {
+  const BitleanAdapter* adapters;
+  int64_t count, rows, inputs, outputs, is_backward;
+  float *input, *output;
+};
+
 // sum = residual + dropout(input), and output = norm(sum). All but the input are optional.
 struct BitleanNormPass {
   int64_t width, is_rms;
@@ -298,6 +318,8 @@ struct BitleanCrossEntropy {
   X(pack_panels, BitleanPacking)               \
   X(packed_gemm, BitleanGemm)                  \
   X(gradient_of_weight, BitleanWeightGradient) \
+  X(through_adapters, BitleanAdapterPass)      \
+  X(gradient_of_adapters, BitleanAdapterPass)  \
   X(norm_forward, BitleanNormPass)             \
   X(norm_backward, BitleanNormGradient)        \
   X(activation_pass, BitleanActivationPass)    \

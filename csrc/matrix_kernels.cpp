@@ -1,4 +1,5 @@
 // Compiled once per instruction set, under the same rules as optimizer/optimizer_kernels.cpp.
+#include "gemm/adapters.h"
 #include "gemm/training.h"
 #include "gemm/transposed.h"
 #include "ops/cross_entropy.h"

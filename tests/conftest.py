@@ -11,6 +11,7 @@ from tests.helpers import KERNELS, OPTIMIZER_SETS, use_kernels
 # Tests build their own tiny models, so any download is a bug.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["USE_HUB_KERNELS"] = "0"
 # Triton reads this when it is imported, which torch may do at any time.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

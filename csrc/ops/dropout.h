@@ -27,9 +27,9 @@ class Dropout {
   }
 
   // In whole vectors.
-  void apply(float* values, int64_t count) const {
+  void apply(float* values, int64_t count, int64_t column = 0) const {
     for (int64_t i = 0; is_on_ && i < count; i += kLanes)
-      store(values + i, apply(load(values + i), i));
+      store(values + i, apply(load(values + i), column + i));
   }
 
  private:

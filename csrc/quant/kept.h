@@ -12,13 +12,14 @@ inline int8_t* kept_block(const BitleanRows& kept, int64_t row, int64_t width) {
   return static_cast<int8_t*>(kept.data) + row * ceil_div(width, kBlock) * BITLEAN_KEPT_BLOCK_BYTES;
 }
 
-// `values` has zeros up to a whole block.
-inline void keep_row(const float* values, int64_t width, const BitleanRows& kept, int64_t row) {
+// `values` has zeros up to a whole block. Meanwhile it fetches as many from `next`.
+inline void keep_row(const float* values, int64_t width, const BitleanRows& kept, int64_t row,
+                     const float* next) {
   if (kept.dtype != BITLEAN_KEPT_INT8)
     return write_floats(values, width, kept.data, kept.dtype, row * width);
   int8_t* block = kept_block(kept, row, width);
   for (const float* end = values + width; values < end;
-       values += kBlock, block += BITLEAN_KEPT_BLOCK_BYTES) {
+       values += kBlock, next += kBlock, block += BITLEAN_KEPT_BLOCK_BYTES) {
     Ints absmaxes = bits_of(splat(0x1p-100f));
     BITLEAN_UNROLL for (int i = 0; i < kBlock; i += kLanes) absmaxes =
         max(absmaxes, magnitude_bits(load(values + i)));
@@ -35,6 +36,7 @@ inline void keep_row(const float* values, int64_t width, const BitleanRows& kept
             select(is_lost, splat(0.0f), load(values + first + i * kLanes) * inverses));
       }
       store_group(block + first, codes);
+      prefetch(next, first), prefetch(next, first + 16);
     }
   }
 }

@@ -83,6 +83,7 @@ float rotate_row(const float* from, const float* factors, int64_t count, float* 
     Floats x[kVectors];
     BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {
       x[i] = load(from + first + i * kLanes) * load(factors + first + i * kLanes);
+      if (i * kLanes % 16 == 0) prefetch(from + first + i * kLanes, 2 * count);
     }
     butterflies<kVectors>(x);
     BITLEAN_UNROLL for (int i = 0; i < kVectors; ++i) {

@@ -59,56 +59,42 @@ class Source {
     return room;
   }
 
-  // What a pass down some columns finds in each.
-  struct Statistics {
-    float *absmaxes, *sums;  // both optional
-  };
-
   // Transposes `count` columns, at most a block, into rows of `to`, which are padded to whole
-  // groups and follow each other. Values are multiplied by their row's factor, if there are any.
+  // groups and follow each other. Values are multiplied by their row's factor. `totals` is
+  // optional, and gets each column's sum.
   void read_transposed(int64_t column, int64_t count, const float* factors, float* to,
-                       Statistics statistics) const {
+                       float* totals) const {
     constexpr int kRows = greatest(kLanes, 16);
-    const int64_t depth = rows(), padded = round_up(depth, kGroup);
+    const int64_t depth = rows(), padded = round_up(depth, kGroup), stride = columns();
     const int64_t wanted = least(round_up(count, kGroup), columns() - column);
     alignas(64) static constexpr float kNone[kBlock] = {};
-    alignas(64) float rooms[kRows][kBlock], absmaxes[kBlock] = {}, sums[kBlock] = {};
+    alignas(64) float rooms[kRows][kBlock], sums[kBlock] = {};
     for (int64_t first = 0; first < padded; first += kRows) {
       const float* from[kRows];
       float scales[kRows];
       for (int r = 0; r < kRows; ++r) {
         const bool is_row = first + r < depth;
         from[r] = is_row ? read(first + r, column, wanted, rooms[r]) : kNone;
-        scales[r] = is_row && factors ? factors[first + r] : 1;
-        // Rows are too far apart for the processor to guess the next.
-        for (int64_t i = 0; from[r] != rooms[r] && is_row && i < count; i += 16) {
-          __builtin_prefetch(
-              (const void*)(uintptr_t(from[r] + i) + 2 * kRows * columns() * sizeof(float)), 0, 2);
-        }
+        scales[r] = is_row ? factors[first + r] : 1;
       }
       for (int64_t i = 0; i < count; i += kLanes) {
-        Ints absmax = bits_of(load(absmaxes + i));
         Floats sum = splat(0.0f);
         for (int top = 0; top < kRows; top += kLanes) {
           Floats square[kLanes];
           BITLEAN_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load(from[top + r] + i);
-          if (statistics.absmaxes) {
-            BITLEAN_UNROLL for (int r = 0; r < kLanes; ++r) absmax =
-                max(absmax, magnitude_bits(square[r]));
-          }
-          if (statistics.sums) {
-            BITLEAN_UNROLL for (int r = 0; r < kLanes; ++r) sum = sum + square[r];
+          BITLEAN_UNROLL for (int r = 0; r < kLanes; ++r) {
+            sum = sum + square[r];
+            if (i % 16 == 0) prefetch(from[top + r] + i, 2 * kRows * stride);
           }
           transpose(square);
           const Floats scale = load(scales + top);
           BITLEAN_UNROLL for (int r = 0; r < kLanes; ++r)
-              store(to + (i + r) * padded + first + top, factors ? square[r] * scale : square[r]);
+              store(to + (i + r) * padded + first + top, square[r] * scale);
         }
-        store(absmaxes + i, from_bits(absmax)), store(sums + i, load(sums + i) + sum);
+        store(sums + i, load(sums + i) + sum);
       }
     }
-    if (statistics.absmaxes) memcpy(statistics.absmaxes + column, absmaxes, count * sizeof(float));
-    if (statistics.sums) memcpy(statistics.sums + column, sums, count * sizeof(float));
+    if (totals) memcpy(totals + column, sums, count * sizeof(float));
   }
 
  private:

@@ -19,6 +19,13 @@ constexpr int64_t padded_columns(const BitleanWeight& weight) {
   return round_up(weight.columns, kGroup);
 }
 
+// Of an item that need not exist. A pass that reads a row and then computes leaves memory idle,
+// unless it asks for a later row as it goes.
+template <class Item>
+BITLEAN_INLINE void prefetch(const Item* items, int64_t index) {
+  __builtin_prefetch((const void*)(uintptr_t(items) + index * sizeof(Item)), 0, 2);
+}
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
@@ -80,7 +87,7 @@ BITLEAN_INLINE void with_type(int64_t dtype, const Body& body) {
 
 // Reads `count` elements from `first` on, and adds zeros up to the next multiple of kGroup.
 inline void read_floats(const void* data, int64_t dtype, int64_t first, int64_t count, float* to) {
-  with_type(dtype, [&](auto type) {
+  with_type(dtype, [=](auto type) BITLEAN_INLINE_LAMBDA {
     const auto* from = static_cast<const decltype(type)*>(data) + first;
     if (count == kBlock) {  // the compiler would make the loop below a call of memmove
       BITLEAN_UNROLL for (int i = 0; i < kBlock; i += kLanes) store(to + i, load(from + i));

@@ -20,7 +20,8 @@ inline int32_t prepare_rows(const BitleanRuntime& runtime, const BitleanAttentio
   return row_pass(runtime, job.kept.count, width, 1, [&](int64_t row, float* values, float*) {
     if (restores) restore_row(job.kept, row, width, values), write_row(values, width, job.qkv, row);
     if (!restores && job.kept.data)
-      read_row(job.qkv, row, width, values), keep_row(values, width, job.kept, row);
+      read_row(job.qkv, row, width, values),
+          keep_row(values, width, job.kept, row, job.qkv + (row + 1) * width);
     prepare_heads(job.attention, {true, float(job.epsilon)}, job.rope, job.positions[row],
                   job.qkv + row * width);
   });

@@ -51,7 +51,9 @@ inline int32_t norm_forward(const BitleanRuntime& runtime, const BitleanNormPass
     Dropout(job.dropout, row).apply(values, width);
     add_row(job.residual, row, width, values);
     write_row(values, width, job.sum, row);
-    if (job.kept.data) keep_row(values, width, job.kept, row);
+    if (job.kept.data)
+      keep_row(values, width, job.kept, row,
+               static_cast<const float*>(job.input.data) + (row + 1) * width);
     if (job.output) normalizer.apply(job.norm, values, 1, width, job.output + row * width);
   });
 }
@@ -90,7 +92,9 @@ inline int32_t activation_pass(const BitleanRuntime& runtime, const BitleanActiv
             continue;
           }
           read_row(job.input, row * halves + half, inner, to);
-          if (job.kept.data) keep_row(to, inner, job.kept, row * halves + half);
+          if (job.kept.data)
+            keep_row(to, inner, job.kept, row * halves + half,
+                     job.input + (row * halves + half + 1) * inner);
         }
         if (job.grad) {
           activate_with_slopes(values, round_up(inner, kGroup), job.activation, slopes);

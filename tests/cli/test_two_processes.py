@@ -1,20 +1,25 @@
 """The ranks are forked, since importing the libraries anew would take ten times as long."""
 
+import json
 import multiprocessing
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 
+import bitlean
 from bitlean.cli.main import main
 from bitlean.training import checkpoints
+from bitlean.training.metrics import metrics_in
 from bitlean.training.output_folder import OutputFolder
 from tests.cli.test_commands import ROWS, weights
 from tests.helpers import assert_same
 from tests.processes import free_port
 from tests.tiny_models import save_tiny_model
+from tests.training.test_jobs import DATA
 
 
 def command(folder, out, *flags):
@@ -63,6 +68,18 @@ def test_killed_in_mid_save_they_resume_to_the_same_bits(folder, capsys):
     assert_same(weights(folder / "out"), weights(folder / "straight"))
     assert main(command(folder, "out", "--resume")) == 1  # alone, it would see other batches
     assert "processes (2, now 1)" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("task", DATA)
+def test_each_task_reports_the_score_of_its_folder(folder, task):
+    (path := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, DATA[task])))
+    words = ["finetune", folder / "base", path, "--eval", path, "--task", task, "--epochs", 1]
+    assert run_pair(list(map(str, [*words, "--batch-size", 4, "-o", folder / "out"]))) == [0, 0]
+    with warnings.catch_warnings(action="ignore"):
+        found = metrics_in(bitlean.evaluate(folder / "out", path))
+    assert metrics_in(OutputFolder(folder / "out").results()) == pytest.approx(found, abs=0.02)
 
 
 @pytest.mark.exhaustive

@@ -73,6 +73,33 @@ Floats gemms(const BitleanRuntime& runtime) {
   return results;
 }
 
+Floats adapters(const BitleanRuntime& runtime) {
+  const int64_t rows = one_of({1, 50}), inputs = one_of({5, 64, 131}), outputs = one_of({3, 40}),
+                rank = one_of({1, 17}), stride = (rank + 15) / 16 * 16;
+  Floats input = normal(rows * inputs), output = normal(rows * (1 + outputs)), low(rows * stride),
+         of_low(low), down = normal(rank * inputs), up = normal(outputs * rank), of_down(down),
+         of_up(up), results;
+  const BitleanAdapter adapter{rank,
+                               1,
+                               outputs,
+                               stride,
+                               0.1,
+                               {one_of({0.0, 0.3}), 4},
+                               down.data(),
+                               up.data(),
+                               low.data(),
+                               of_low.data(),
+                               of_down.data(),
+                               of_up.data()};
+  BitleanAdapterPass job{&adapter, 1, rows, inputs, 1 + outputs, 0, input.data(), output.data()};
+  require_ok(bitlean_through_adapters(&runtime, &job));
+  job.is_backward = 1;
+  require_ok(bitlean_through_adapters(&runtime, &job));
+  require_ok(bitlean_gradient_of_adapters(&runtime, &job));
+  for (const Floats& some : {input, output, of_down, of_up}) append(results, some);
+  return results;
+}
+
 Floats row_passes(const BitleanRuntime& runtime, int64_t dtype) {
   const int64_t rows = one_of({1, 35}), width = one_of({7, 128, 131}), halves = one_of({1, 2});
   Floats input = normal(rows * width), other = normal(rows * width), gain = normal(width),
@@ -162,6 +189,7 @@ void check_training() {
   for (int turn = 0; turn < 8; ++turn) {
     // Instruction sets round to int8 differently.
     compare("the GEMMs of training", 0.04f, gemms);
+    compare("adapters", 1e-5f, adapters);
     compare("the row passes", turn % 2 ? 0.02f : 1e-5f, [&](const BitleanRuntime& runtime) {
       return row_passes(runtime, turn % 2 ? int(BITLEAN_KEPT_INT8) : int(BITLEAN_FLOAT32));
     });

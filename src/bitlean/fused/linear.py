@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitlean.backends.cpu import abi
 from bitlean.backends.cpu import training_abi as jobs
-from bitlean.fused.panels import Packed, Panels
+from bitlean.fused.panels import Packed, Panels, rows_in
 from bitlean.fused.workspace import Workspace, address
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.ops.linear import backward_now, linear_now
@@ -25,7 +25,7 @@ class Gemms:
         self, work: Workspace, weights: list[Tensor], panels: Panels, may_keep: bool
     ) -> None:
         self._work, self._weights, self._panels, self._may_keep = work, weights, panels, may_keep
-        self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, weights))])]
+        self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(rows_in, weights))])]
 
     @cached_property
     def _plain(self) -> Packed:
@@ -86,12 +86,6 @@ class Adapter(NamedTuple):
     name: str  # its tensors are that, and ".A" or ".B"
     part: int  # which of the weights it adds to
     scale: float
-
-
-class AdapterGroup(NamedTuple):
-    """Adapters that see the same input, and so share their GEMMs with it."""
-
-    adapters: list[Adapter]
     dropout: jobs.Dropout
 
 
@@ -100,7 +94,8 @@ class LinearPlan(NamedTuple):
 
     name: str
     parts: int
-    groups: list[AdapterGroup]
+    inputs: int
+    adapters: list[Adapter]
     panels: Panels
     may_keep: bool
 
@@ -114,38 +109,26 @@ class Linear:
         self._gemms = Gemms(
             work, [tensors[name] for name in self._names], plan.panels, plan.may_keep
         )
-        self.outputs, self.inputs = self._gemms.spans[-1].stop, tensors[self._names[0]].shape[1]
-        self._low_grads: list[Tensor] = []
+        self.outputs, self.inputs = self._gemms.spans[-1].stop, plan.inputs
+        self._adapters = (jobs.Adapter * len(plan.adapters))(*map(self._described, plan.adapters))
 
     def forward(self, input: Tensor, output: Tensor) -> Tensor:
         self._gemms.forward(input, self._tensors.get(f"{self._plan.name}.bias"), output)
-        for index, group in enumerate(self._plan.groups):
-            low = self._dropped(input, group) @ self._downs(group).T
-            self._tensors[f"{self._plan.name}.low.{index}"] = low
-            for adapter, some in zip(group.adapters, low.split(self._ranks(group), 1), strict=True):
-                output[:, self._gemms.spans[adapter.part]].addmm_(
-                    some, self._up(adapter).T, alpha=adapter.scale
-                )
+        if self._adapters:
+            self._tensors[f"{self._plan.name}.low"] = self._new_lows("low", len(input))
+            self._run_adapters("through_adapters", input, output, False)
         return output
 
     def to_input(self, grad: Tensor, output: Tensor, adds: bool = False) -> Tensor:
         """Comes before `to_parameters`."""
         self._gemms.to_input(grad, output, adds)
-        for group in self._plan.groups:
-            lows = [
-                (grad[:, self._gemms.spans[a.part]] @ self._up(a)).mul_(a.scale)
-                for a in group.adapters
-            ]
-            self._low_grads.append(low := torch.cat(lows, 1))
-            if group.dropout.probability:
-                term = torch.mm(low, self._downs(group), out=self._room_to_drop(output))
-                self._work.copy(term, output, group.dropout, adds=True)
-            else:
-                output.addmm_(low, self._downs(group))
+        if self._adapters:
+            self._of_lows = self._new_lows("of_low", len(grad))
+            self._run_adapters("through_adapters", output, grad, True)
         return output
 
     def needs_input(self, wanted: set[str]) -> bool:
-        return bool(self._plan.groups) or not wanted.isdisjoint(self._names)
+        return bool(self._adapters) or not wanted.isdisjoint(self._names)
 
     def to_parameters(self, grad: Tensor, input: Tensor, wanted: set[str]) -> dict[str, Tensor]:
         grads, bias = {}, f"{self._plan.name}.bias"
@@ -156,29 +139,34 @@ class Linear:
             }
         elif bias in wanted:
             grads[bias] = grad.sum(0)
-        for index, group in enumerate(self._plan.groups):
-            of_downs = (self._low_grads[index].T @ self._dropped(input, group)).split(
-                self._ranks(group)
-            )
-            lows = self._tensors[f"{self._plan.name}.low.{index}"].split(self._ranks(group), 1)
-            for adapter, low, of_down in zip(group.adapters, lows, of_downs, strict=True):
-                of_up = (low.T @ grad[:, self._gemms.spans[adapter.part]]).mul_(adapter.scale).T
-                grads |= {f"{adapter.name}.A": of_down, f"{adapter.name}.B": of_up}
+        for (name, *_), adapter in zip(self._plan.adapters, self._adapters, strict=True):
+            down, up = (torch.empty_like(self._tensors[f"{name}.{side}"]) for side in "AB")
+            grads[f"{name}.A"], grads[f"{name}.B"] = down, up
+            adapter.of_down, adapter.of_up = down.data_ptr(), up.data_ptr()
+        if self._adapters:
+            self._share_out("low", self._tensors[f"{self._plan.name}.low"], len(grad))
+            self._run_adapters("gradient_of_adapters", input, grad, True)
         return grads
 
-    def _up(self, adapter: Adapter) -> Tensor:
-        return self._tensors[f"{adapter.name}.B"]
+    def _described(self, adapter: Adapter) -> jobs.Adapter:
+        down, up = self._tensors[f"{adapter.name}.A"], self._tensors[f"{adapter.name}.B"]
+        (outputs, rank), first = up.shape, self._gemms.spans[adapter.part].start
+        sizes = rank, first, outputs, rank + -rank % 16
+        return jobs.Adapter(*sizes, adapter.scale, adapter.dropout, down.data_ptr(), up.data_ptr())
 
-    def _ranks(self, group: AdapterGroup) -> list[int]:
-        return [self._up(adapter).shape[1] for adapter in group.adapters]
+    def _new_lows(self, field: str, rows: int) -> Tensor:
+        count = rows * sum(adapter.low_stride for adapter in self._adapters)
+        lows = torch.empty(count, dtype=torch.float32, device="cpu")
+        self._share_out(field, lows, rows)
+        return lows
 
-    def _downs(self, group: AdapterGroup) -> Tensor:
-        return torch.cat([self._tensors[f"{adapter.name}.A"] for adapter in group.adapters])
+    def _share_out(self, field: str, lows: Tensor, rows: int) -> None:
+        start = lows.data_ptr()
+        for adapter in self._adapters:
+            setattr(adapter, field, start)
+            start += 4 * rows * adapter.low_stride
 
-    def _room_to_drop(self, like: Tensor) -> Tensor:
-        return self._work.buffers.floats("dropped", *like.shape)
-
-    def _dropped(self, input: Tensor, group: AdapterGroup) -> Tensor:
-        if not group.dropout.probability:
-            return input
-        return self._work.copy(input, self._room_to_drop(input), group.dropout)
+    def _run_adapters(self, kernel: str, input: Tensor, output: Tensor, is_backward: bool) -> None:
+        sizes = len(self._adapters), input.shape[0], self.inputs, self.outputs, is_backward
+        job = jobs.AdapterPass(self._adapters, *sizes, input.data_ptr(), output.data_ptr())
+        self._work.run(kernel, job)

@@ -18,6 +18,11 @@ _WIDEST_PANEL = 64
 _SAMPLES = 251
 
 
+def rows_in(weight: Tensor) -> int:
+    """Asking a tensor subclass for its shape goes through Python several times."""
+    return weight.matrix.rows if isinstance(weight, QuantizedWeight) else weight.shape[0]
+
+
 class Packed(NamedTuple):
     weight: abi.Weight
     memory: tuple[Tensor, ...]  # which it points into
@@ -96,7 +101,11 @@ def _pack(
     older: Packed | None = None,
 ) -> Packed:
     """Into the buffer of that name, or else into memory of its own, which may be an older one's."""
-    shape = sum(map(len, weights)), weights[0].shape[1]
+    parts = [
+        describe(w.matrix) if isinstance(w, QuantizedWeight) else describe_floats(w)
+        for w in weights
+    ]
+    shape = sum(part.rows for part in parts), parts[0].columns
     rows, columns = shape[::-1] if is_transposed else shape
     count, depth = 0 if outliers is None else len(outliers), padded_width(columns)
     size = (rows + -rows % _WIDEST_PANEL) * depth
@@ -110,10 +119,6 @@ def _pack(
         abi.INT8_PANELS, 0, rows, rows, columns, rotation_for(depth), has_signs,
         WEIGHT_RUN_NORM, 0, count, start, start + size, address(outliers), start + size + 4 * rows,
     )  # fmt: skip
-    parts = (
-        describe(w.matrix) if isinstance(w, QuantizedWeight) else describe_floats(w)
-        for w in weights
-    )
     array = (abi.Weight * len(weights))(*parts)
     work.run(
         "pack_panels", jobs.Packing(array, len(weights), is_transposed, target, address(absmaxes))

@@ -43,20 +43,28 @@ class Buffers(threading.local):
 
     def __init__(self) -> None:
         self._by_name: dict[str, Tensor] = {}
+        self._views: dict[tuple[str, int], Tensor] = {}
         self._spare: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
     def __reduce__(self) -> tuple[type["Buffers"], tuple[()]]:
         return Buffers, ()
 
     def bytes(self, name: str, count: int) -> Tensor:
-        if name not in self._by_name or len(self._by_name[name]) < count:
+        if name not in self._by_name or self._by_name[name].shape[0] < count:
             self._by_name.pop(name, None)
+            self._views.clear()
             with torch.inference_mode(False):
                 self._by_name[name] = new_bytes(count)
         return self._by_name[name][:count]
 
     def floats(self, name: str, rows: int, width: int) -> Tensor:
-        return self.bytes(name, 4 * rows * width).view(torch.float32).view(rows, width)
+        """Each block asks for the same few, and making a view takes three calls of torch."""
+        view = self._views.get(key := (name, width))
+        if view is None or view.shape[0] != rows:
+            with torch.inference_mode(False):
+                view = self.bytes(name, 4 * rows * width).view(torch.float32).view(rows, width)
+            self._views[key] = view
+        return view
 
     def gradient(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor of its own. Once it is freed its memory serves the next, since having the system
@@ -82,12 +90,3 @@ class Workspace:
             return torch.empty((rows, size), dtype=torch.int8, device="cpu")
         dtype = torch.bfloat16 if self.is_int8 else torch.float32
         return torch.empty((rows, width), dtype=dtype, device="cpu")
-
-    def copy(self, rows: Tensor, to: Tensor, dropout: jobs.Dropout, adds: bool = False) -> Tensor:
-        """`to` gets the rows after dropout, or has them added."""
-        job = jobs.NormPass(
-            rows.shape[1], dropout=dropout, input=abi.rows_of(rows), sum=to.data_ptr()
-        )
-        job.residual = to.data_ptr() if adds else None
-        self.run("norm_forward", job)
-        return to

@@ -33,6 +33,23 @@ class WeightGradient(ctypes.Structure):
     )
 
 
+class Adapter(ctypes.Structure):
+    _fields_ = (
+        *fields(c_int64, "rank first_output outputs low_stride"),
+        ("scale", c_double),
+        ("dropout", Dropout),
+        *fields(c_void_p, "down up low of_low of_down of_up"),
+    )
+
+
+class AdapterPass(ctypes.Structure):
+    _fields_ = (
+        ("adapters", POINTER(Adapter)),
+        *fields(c_int64, "count rows inputs outputs is_backward"),
+        *fields(c_void_p, "input output"),
+    )
+
+
 class NormPass(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "width is_rms"),
@@ -83,6 +100,8 @@ _JOBS = {
     "pack_panels": Packing,
     "packed_gemm": Gemm,
     "gradient_of_weight": WeightGradient,
+    "through_adapters": AdapterPass,
+    "gradient_of_adapters": AdapterPass,
     "norm_forward": NormPass,
     "norm_backward": NormGradient,
     "activation_pass": ActivationPass,

@@ -12,7 +12,7 @@ from bitlean.backends.cpu.training_abi import Dropout
 from bitlean.formats.int8_codes import GROUP
 from bitlean.fused.attention import Sequences
 from bitlean.fused.block import BlockPlan, run_block
-from bitlean.fused.linear import Adapter, AdapterGroup, LinearPlan
+from bitlean.fused.linear import Adapter, LinearPlan
 from bitlean.fused.panels import Panels
 from bitlean.fused.workspace import Workspace
 from bitlean.integrations.fusing.modules import (
@@ -126,27 +126,24 @@ class LayerForward(Forward):
         return run_block(plan, floats(hidden).contiguous(), tensors)
 
     def _plan_linear(self, name: str, call: Call, tensors: dict[str, Tensor]) -> LinearPlan:
-        hosts, shared, groups = call.parts.linears[name], [], []
+        hosts, adapters = call.parts.linears[name], []
         for part, host in enumerate(hosts):
             tensors[f"{name}.{part}"] = host.base.weight
             for index, (down, up, scale, dropout) in enumerate(host.adapters):
-                adapter = Adapter(f"{name}.{part}.{index}", part, scale)
+                adapter = Adapter(f"{name}.{part}.{index}", part, scale, _seeded(dropout))
                 tensors |= {
                     f"{adapter.name}.A": floats(down.weight),
                     f"{adapter.name}.B": floats(up.weight),
                 }
-                if dropout:  # each has its own, as in PEFT
-                    groups.append(AdapterGroup([adapter], _seeded(dropout)))
-                else:
-                    shared.append(adapter)
+                adapters.append(adapter)
         if any(host.base.bias is not None for host in hosts):
             biases = (
                 torch.zeros(len(h.base.weight)) if h.base.bias is None else floats(h.base.bias)
                 for h in hosts
             )
             tensors[f"{name}.bias"] = torch.cat(list(biases))
-        groups += [AdapterGroup(shared, Dropout())] * bool(shared)
-        return LinearPlan(name, len(hosts), groups, self._panels[name], call.may_keep)
+        inputs = self._modules[name][0].shape[1]
+        return LinearPlan(name, len(hosts), inputs, adapters, self._panels[name], call.may_keep)
 
     def _factors(self, distances: Tensor) -> Tensor:
         """DeBERTa's, from the layer's own projections: there are few rows."""

@@ -1,10 +1,14 @@
 """A run whose record has version 1 resumes on the rows that it began with."""
 
 import json
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 
 from bitlean.cli.main import main
 from bitlean.training.options import Options
@@ -69,3 +73,15 @@ def test_it_keeps_its_rows_and_its_split(tmp_path, monkeypatch, task):
     path.write_text(json.dumps(record | {"format_version": 1}))
     assert main([*command, str(out), "--resume"]) == 0
     assert_same(weights(out), weights(straight))
+
+
+@pytest.mark.parametrize(("run", "flags"), [("whole", []), ("lora", ["--lora", "2"])])
+def test_a_frozen_checkpoint_of_trainer_ends_where_trainer_did(tmp_path, monkeypatch, run, flags):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("runs_v1"), tmp_path / "runs"))
+    flags = [*flags, "--batch-size", "8", "--epochs", "2", "--lr", "0.01", "--precision", "fp32"]
+    assert main(["finetune", "base", "rows.csv", "-o", run, "--resume", *flags]) == 0
+    # A key's bias has only noise for a gradient, and version 1 saved an adapter without its head.
+    unlike = ("key.bias", *["classifier"] * (run == "lora"))
+    found, expected = weights(Path(run)), load_file(f"{run}_finished.safetensors")
+    for name in (name for name in expected if not any(part in name for part in unlike)):
+        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=5e-5)
