@@ -45,6 +45,7 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:.*a loss of its own", "ignore::bitlean.training.ScoreWarning")
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples_of(p))], ids=lambda p: p.stem)
 def test_examples(page, models, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(models, tmp_path / "work"))
