@@ -25,6 +25,8 @@ SUITES = (
     "layer_speed",
     "generation",
     "perplexity",
+    "decoder_speed",
+    "decoder_accuracy",
     "encoder_speed",
     "encoder_families",
     "encoder_accuracy",
@@ -41,6 +43,7 @@ NEED_DATA = (
     "from_scratch",
     "perplexity",
     "encoder",
+    "decoder_accuracy",
 )
 
 
@@ -51,6 +54,7 @@ def parse_arguments():
     parser.add_argument(
         "--data", type=Path, help="a folder with the data sets of docs/benchmarks.md"
     )
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
     parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
     parser.add_argument("--write", action="store_true", help="put the results into the docs")
     arguments = parser.parse_args()
@@ -83,6 +87,9 @@ def main():
     for suite in arguments.suites or SUITES:
         if suite.startswith(NEED_DATA) and not arguments.data:
             print(f"\n{suite} needs --data.", flush=True)
+            continue
+        if suite.startswith("decoder") and not arguments.llama_cpp:
+            print(f"\n{suite} needs --llama-cpp.", flush=True)
             continue
         # Peers change thread counts and leave threads behind, so each suite starts afresh.
         process = multiprocessing.get_context("fork").Process(

@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 7 };
+enum { BITLEAN_ABI_VERSION = 8 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -86,9 +86,10 @@ enum BitleanCodes {
   BITLEAN_E4M3,
   BITLEAN_E5M2,
   // In panels of bitlean_panel_width rows, the last filled up with zeros.
-  BITLEAN_INT8_PANELS,   // [panel][column / 4][row][4], each code plus 128
-  BITLEAN_FLOAT_PANELS,  // [panel][column][row]
-  BITLEAN_FLOAT_ROWS,    // plus a BitleanDtype: plain floats, for bitlean_rounded_backward
+  BITLEAN_INT8_PANELS,                            // [panel][column / 4][row][4], each code plus 128
+  BITLEAN_FLOAT_PANELS,                           // plus a BitleanDtype: [panel][column][row]
+  BITLEAN_FLOAT_ROWS = BITLEAN_FLOAT_PANELS + 3,  // plus a BitleanDtype: plain floats
+  BITLEAN_GROUPS = BITLEAN_FLOAT_ROWS + 3,
 };
 
 enum BitleanActivation {
@@ -100,6 +101,11 @@ enum BitleanActivation {
 };
 
 enum { BITLEAN_MAX_OUTLIERS = 8 };
+
+// The Layout of formats/grouped_weights.py. Such a weight's scales are float16.
+struct BitleanGroups {
+  int64_t bits, least, is_nonlinear, has_minimum, scale_codes;
+};
 
 // Some rows of a quantized matrix, as formats/ describes it. Every field takes 64 bits.
 struct BitleanWeight {
@@ -119,6 +125,7 @@ struct BitleanWeight {
   const uint8_t* scale_codes;
   const float* scale_table;
   const float* scale_offset;
+  BitleanGroups groups;
 };
 
 // A matrix whose rows are contiguous and follow each other.
@@ -163,8 +170,8 @@ struct BitleanAttention {
 // out and down of the columns.
 struct BitleanBlock {
   BitleanAttention attention;
-  BitleanLinear qkv, out;
-  BitleanLinear gate, up, down;  // a gate has no rows, or is more rows of up's matrix
+  BitleanLinear qkv[3];               // whose rows follow each other; the last two may have none
+  BitleanLinear out, gate, up, down;  // the gate may have none
   int64_t activation;
   BitleanNorms attention_norms, mlp_norms;
 };
@@ -174,6 +181,7 @@ struct BitleanModel {
   int64_t is_rms;  // of all norms
   double epsilon, embedding_scale;
   BitleanRows words, positions, types;  // the last two may have no rows
+  BitleanWeight quantized_words;        // in place of `words`, if it has rows
   BitleanNorm embedding_norm, final_norm;
   const BitleanBlock* blocks;
   int64_t block_count;
@@ -191,6 +199,16 @@ enum BitleanPooling {
   BITLEAN_LAST
 };
 
+enum { BITLEAN_PAGE_TOKENS = 64 };
+
+// The keys and values of a batch's sequences, in the layout of ops/cache.h. Attention is causal,
+// and a token's position is its place there. All blocks have heads of the same number and size.
+struct BitleanCache {
+  void* const* pages;          // enough for each sequence's new tokens too
+  const int64_t* first_pages;  // of each sequence
+  int64_t is_rounded;
+};
+
 // Sequences end to end, none of them empty.
 struct BitleanBatch {
   const int32_t *words, *positions, *types;
@@ -202,6 +220,9 @@ struct BitleanBatch {
   int64_t pooling_count;
   int64_t unpooled;  // the tokens at the start of each sequence that pooling leaves out
   float* output;
+  const BitleanCache* cache;  // optional
+  // Optional, with a row per token or with one pooling of BITLEAN_LAST: the output is its logits.
+  const BitleanWeight* head;
 };
 
 // What follows serves training. Activations are float32 rows that follow each other.
@@ -369,9 +390,9 @@ BITLEAN_API int32_t bitlean_rounded_backward(const BitleanRuntime* runtime,
 BITLEAN_API int32_t bitlean_weight_gradient(const BitleanRuntime* runtime,
                                             const BitleanWeight* input, const BitleanRows* grad,
                                             const BitleanRows* output);
-// Fills in the codes, scales and outlier columns of a whole int8 weight.
-BITLEAN_API int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
-                                          const BitleanWeight* weight);
+// Fills in the codes, scales and outlier columns of a whole int8 or int4 weight.
+BITLEAN_API int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* source,
+                                     const BitleanWeight* weight);
 
 BITLEAN_API int32_t bitlean_panel_width(const BitleanRuntime* runtime);
 // Runs the model if *bytes of workspace are enough. If not, it sets *bytes to what is, and

@@ -68,9 +68,9 @@ int32_t bitlean_weight_gradient(const BitleanRuntime* runtime, const BitleanWeig
       .weight_gradient(*runtime, *input, *grad, *output);
 }
 
-int32_t bitlean_quantize_int8(const BitleanRuntime* runtime, const BitleanRows* source,
-                              const BitleanWeight* weight) {
-  return bitlean::matrix_kernels_for(runtime->isa).quantize_int8(*runtime, *source, *weight);
+int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* source,
+                         const BitleanWeight* weight) {
+  return bitlean::matrix_kernels_for(runtime->isa).quantize(*runtime, *source, *weight);
 }
 
 int32_t bitlean_panel_width(const BitleanRuntime* runtime) {

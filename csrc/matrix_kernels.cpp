@@ -13,7 +13,7 @@ namespace bitlean::BITLEAN_ISA {
 #define BITLEAN_NAME(name, Job) name,
 const MatrixKernels matrix_kernels = {
     linear,           linear_backward, rounded_linear,
-    rounded_backward, weight_gradient, quantize_int8,
+    rounded_backward, weight_gradient, quantize,
     forward,          kPanel,          BITLEAN_TRAINING_KERNELS(BITLEAN_NAME)};
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -28,12 +28,14 @@ bool for_each_index(const BitleanRuntime& runtime, int64_t count, const Body& bo
   queue.body = &body;
   queue.count = runtime.threads < kMostRuns ? runtime.threads : kMostRuns;
   for (int64_t i = 0; i < queue.count; ++i) {
-    queue.runs[i] = {count * i / queue.count, count * (i + 1) / queue.count};
+    queue.runs[i] = {i ? queue.runs[i - 1].end : 0,
+                     i + 1 < queue.count ? count * (i + 1) / queue.count : count};
   }
   auto drain = [](int64_t worker, int64_t, void* context) {
     Queue& q = *static_cast<Queue*>(context);
-    for (int64_t turn = worker; turn < worker + q.count; ++turn) {
-      Run& run = q.runs[turn % q.count];
+    // In 32 bits: older processors take a hundred cycles to divide 64.
+    for (uint32_t turn = worker; turn < worker + q.count; ++turn) {
+      Run& run = q.runs[turn % uint32_t(q.count)];
       while (__atomic_load_n(&run.next, __ATOMIC_RELAXED) < run.end) {
         const int64_t i = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED);
         if (i < run.end) (*q.body)(i, worker);

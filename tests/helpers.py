@@ -33,11 +33,11 @@ VARIANTS = {
     "lars": (optim.LARS, {}),
     "ademamix": (optim.AdEMAMix, {"t_alpha": 3, "t_beta3": 3}),
 }
-SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2"]
+SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2", "int4"]
 # Twice the relative error that each scheme's steps give on normal values.
-TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11], strict=True))
-# From the product with the decoded weight. Only int8 rounds its inputs, and only going forward.
-PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | {"int8": 0.012}
+TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11, 0.16], strict=True))
+# From the product with the decoded weight. These two round their inputs, going forward.
+PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | {"int8": 0.012, "int4": 0.012}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -121,6 +121,13 @@ def state_bytes(optimizer):
 def quantized(floats, scheme, **changes):
     format = dataclasses.replace(format_for(scheme, *floats.shape), **changes)
     return QuantizedWeight.from_floats(floats, format)
+
+
+def exact_in_groups(*shape):
+    """Inputs that every instruction set rounds to the same codes: themselves."""
+    values = torch.randint(-63, 64, shape).float()
+    values[..., ::32], values[..., 1::32] = 127, 0
+    return values / 64
 
 
 def decoded(model):

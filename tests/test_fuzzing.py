@@ -261,6 +261,7 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(
     size=st.integers(-20, 20),
 )
 def test_any_weight_survives_its_format_and_its_record(scheme, rows, columns, size):
+    size = min(max(size, -3), 6) if scheme == "int4" else size  # its scales are float16
     weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(0)) * 10.0**size
     format = from_record(json.loads(json.dumps(to_record(format_for(scheme, rows, columns)))))
     format.check_sizes(parts := format.quantize(weight))

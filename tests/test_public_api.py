@@ -7,6 +7,7 @@ from pathlib import Path
 MODULES = (
     *(
         "",
+        ".decoder",
         ".encoder",
         ".functional",
         ".integrations.diffusers",

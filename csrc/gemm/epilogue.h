@@ -21,6 +21,23 @@ struct Epilogue {
   void* output;
   int64_t activation = BITLEAN_IDENTITY;
   Combine combine = Combine::kReplace;
+  int64_t stride = 0;  // of the output, if it is wider than the result
+
+  int64_t stride_for(const BitleanWeight& weight) const { return stride ? stride : weight.rows; }
+
+  // A vector of floats must follow the values.
+  BITLEAN_INLINE void write(const float* __restrict values, int64_t count, int64_t place) const {
+    if (dtype != BITLEAN_FLOAT32) return write_floats(values, count, output, dtype, place);
+    float* __restrict to = static_cast<float*>(output) + place;
+    auto combined = [&](auto value, auto earlier) {
+      return combine == Combine::kAdd ? earlier + value : earlier * value;
+    };
+    const bool replaces = combine == Combine::kReplace;
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes)
+      store(to + i, replaces ? load(values + i) : combined(load(values + i), load(to + i)));
+    for (; i < count; ++i) to[i] = replaces ? values[i] : combined(values[i], to[i]);
+  }
 };
 
 // A macro-tile's rows are too far apart for the processor to guess the next.
@@ -85,21 +102,13 @@ inline void apply_epilogue(const PackedInput& input, const BitleanWeight& weight
     });
     for (int64_t row = top; row < top + rows; ++row) {
       float* __restrict block = blocks[row - top];
-      const int64_t place = row * weight.rows + tile.column;
+      const int64_t place = row * epilogue.stride_for(weight) + tile.column;
       if (row + kTileRows < end) {
-        prefetch_output(epilogue.output, epilogue.dtype, place + kTileRows * weight.rows, count);
+        prefetch_output(epilogue.output, epilogue.dtype,
+                        place + kTileRows * epilogue.stride_for(weight), count);
       }
       activate(block, padded, epilogue.activation);
-      if (epilogue.combine == Combine::kReplace) {
-        write_floats(block, count, epilogue.output, epilogue.dtype, place);
-        continue;
-      }
-      float* to = static_cast<float*>(epilogue.output) + place;
-      if (epilogue.combine == Combine::kAdd) {
-        for (int64_t i = 0; i < count; ++i) to[i] += block[i];
-      } else {
-        for (int64_t i = 0; i < count; ++i) to[i] *= block[i];
-      }
+      epilogue.write(block, count, place);
     }
   }
 }

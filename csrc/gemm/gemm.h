@@ -23,7 +23,9 @@ struct alignas(64) Scratch {
 // next panel, which is contiguous in every layout.
 inline Prefetcher what_follows(const BitleanWeight& weight, int64_t row, int64_t column,
                                int64_t depth, int64_t input_rows, int64_t steps) {
-  int64_t columns = padded_columns(weight), bits = weight.kind == BITLEAN_FLOAT_PANELS ? 32 : 8;
+  int64_t columns = padded_columns(weight), bits = weight.kind == BITLEAN_FLOAT_PANELS ? 32
+                                                   : is_in_float_panels(weight)        ? 16
+                                                                                       : 8;
   StoredFormats::find(weight.kind, [&](auto format) {
     columns = format.stored_columns(weight), bits = format.kBits;
   });

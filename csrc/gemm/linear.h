@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/gemv.h"
+#include "gemm/grouped.h"
 #include "gemm/row_scaled.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -24,7 +25,12 @@ class Gemm {
         columns_(weight.columns),
         uses_gemv_(may_use_gemv && is_stored(weight) &&
                    capacity <= (weight.run_norm ? 2 : kGemvRows)),
-        scales_rows_(dtype == BITLEAN_FLOAT32 && can_scale_rows(weight)) {
+        scales_rows_(dtype == BITLEAN_FLOAT32 && can_scale_rows(weight)),
+        has_groups_(weight.kind == BITLEAN_GROUPS) {
+    if (has_groups_) {
+      group_codes_ = GroupCodes(weight, capacity, arena);
+      return;
+    }
     if (scales_rows_) {
       row_codes_ = RowCodes(weight, capacity, runtime.threads, arena);
       return;
@@ -36,6 +42,7 @@ class Gemm {
 
   // Takes the rows of one tile, which follow each other.
   void put_rows(int64_t row, int64_t rows, const void* data, int64_t worker) const {
+    if (has_groups_) return group_codes_.put_rows(row, rows, data, dtype_);
     if (scales_rows_)
       return row_codes_.put_rows(row, rows, static_cast<const float*>(data), worker);
     packed_.put_rows(row, rows, data, dtype_, 0);
@@ -48,8 +55,15 @@ class Gemm {
     });
   }
 
-  // `weight` is the constructor's, or as many other rows of its matrix.
+  static bool take_the_same_input(const BitleanWeight& a, const BitleanWeight& b) {
+    return a.kind == b.kind && a.outlier_columns == b.outlier_columns && a.rotation == b.rotation &&
+           a.has_signs == b.has_signs && a.run_norm == b.run_norm &&
+           can_scale_rows(a) == can_scale_rows(b);
+  }
+
+  // `weight` takes the same input as the constructor's.
   bool run(int64_t rows, const BitleanWeight& weight, const Epilogue& epilogue) const {
+    if (has_groups_) return grouped_gemm(*runtime_, group_codes_, rows, weight, epilogue);
     if (scales_rows_) return row_scaled_gemm(*runtime_, row_codes_, rows, weight, epilogue);
     return uses_gemv_ ? gemv(*runtime_, packed_, rows, weight, epilogue)
                       : gemm(*runtime_, packed_, rows, weight, epilogue, scratches_);
@@ -58,7 +72,8 @@ class Gemm {
  private:
   const BitleanRuntime* runtime_ = nullptr;
   int64_t dtype_ = BITLEAN_FLOAT32, columns_ = 0;
-  bool uses_gemv_ = false, scales_rows_ = false;
+  bool uses_gemv_ = false, scales_rows_ = false, has_groups_ = false;
+  GroupCodes group_codes_;
   RowCodes row_codes_;
   PackedInput packed_;
   Scratch* scratches_ = nullptr;

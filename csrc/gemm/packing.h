@@ -45,8 +45,12 @@ inline const uint8_t* pack_int8_panel(const BitleanWeight& weight, int64_t row, 
 template <class Lanes>
 const float* pack_float_panel(const BitleanWeight& weight, int64_t row, int64_t column,
                               int64_t depth, float* packed) {
-  if (weight.kind == BITLEAN_FLOAT_PANELS) {
-    return static_cast<const float*>(weight.codes) + row * padded_columns(weight) + column * kPanel;
+  if (is_in_float_panels(weight)) {
+    const int64_t first = row * padded_columns(weight) + column * kPanel;
+    if (weight.kind == BITLEAN_FLOAT_PANELS) return static_cast<const float*>(weight.codes) + first;
+    return read_floats(weight.codes, weight.kind - BITLEAN_FLOAT_PANELS, first, depth * kPanel,
+                       packed),
+           packed;
   }
   with_decoder(weight, [&](const auto& decoder) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {

@@ -87,7 +87,7 @@ __attribute__((noinline)) void row_scaled_microkernel(const RowCodes& input, int
                                                       const BitleanWeight& weight, int64_t column,
                                                       const Epilogue& epilogue,
                                                       Prefetcher& prefetcher) {
-  const int64_t depth = padded_columns(weight), stride = weight.rows,
+  const int64_t depth = padded_columns(weight), stride = epilogue.stride_for(weight),
                 stored = weight.first_row + column;
   const RowTerms& terms = input.terms(row);
   float* output = static_cast<float*>(epilogue.output) + row * stride + column;
@@ -152,8 +152,9 @@ inline bool row_scaled_gemm(const BitleanRuntime& runtime, const RowCodes& input
                                                          ahead);
         }
       });
-      activate<true>(static_cast<float*>(epilogue.output) + row * weight.rows + left, kWidth,
-                     epilogue.activation, least(kTileRows, end - row), weight.rows);
+      activate<true>(
+          static_cast<float*>(epilogue.output) + row * epilogue.stride_for(weight) + left, kWidth,
+          epilogue.activation, least(kTileRows, end - row), epilogue.stride_for(weight));
     }
   });
 }

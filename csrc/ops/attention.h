@@ -51,19 +51,15 @@ class Attention {
           pack<Lanes>(some.row(row), spec_.head_size, queries_ + row * width_);
         some = {queries_, width_};
       }
-      Softmax softmax;
+      Softmax softmax(rows, sums_, width_);
       const int64_t first_key = greatest(first - spec_.before, 0) / kGroup * kGroup;
       const int64_t end_key = least(first + rows + spec_.after, length);
       for (int64_t key = first_key; key < end_key; key += kKeysAtOnce) {
         add_tile<Lanes>(head, some, {first, rows, key, least(kKeysAtOnce, end_key - key)},
                         key == first_key, softmax, dropout);
       }
-      for (int64_t row = 0; row < rows; ++row) {
-        const float* __restrict sums = sums_ + row * width_;
-        float* __restrict to = output + row * output_stride;
-        const float share = 1 / softmax.totals[row];
-        for (int64_t i = 0; i < spec_.head_size; ++i) to[i] = sums[i] * share;
-      }
+      for (int64_t row = 0; row < rows; ++row)
+        softmax.finish(row, spec_.head_size, output + row * output_stride);
     }
   }
 
@@ -74,58 +70,30 @@ class Attention {
   struct Tile {
     int64_t query, queries, key, keys;
   };
-  // Of each query: its greatest score so far, and the sum of its weights if that one's is 1.
-  struct Softmax {
-    float maxima[kQueriesAtOnce], totals[kQueriesAtOnce];
-  };
+  using Softmax = RunningSoftmax<kQueriesAtOnce>;
 
-  // Each query sees some key of the first tile.
   template <class Lanes>
   void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first, Softmax& softmax,
                 const HeadDropout& dropout) const {
     constexpr int kPerLane = Lanes::kPerLane;
     Prefetcher none;
     packed_.score<Lanes>(queries, tile.queries, tile.key, tile.keys, scores_, kStride);
-    alignas(64) float decays[round_up(kQueriesAtOnce, kBundle)] = {};
     for (int64_t row = 0; row < tile.queries; ++row) {
       float* scores = scores_ + row * kStride;
       const int64_t own = tile.query + row - tile.key;
       relative_.add(head, tile.query + row, row, tile.key, tile.keys, scores);
       hide_unseen(scores, tile.keys, own, spec_);
-      const float maximum = maximum_of(scores, tile.keys),
-                  earlier = is_first ? maximum : softmax.maxima[row];
-      softmax.maxima[row] = maximum > earlier ? maximum : earlier;
-      decays[row] = earlier - softmax.maxima[row];
+      softmax.raise(row, maximum_of(scores, tile.keys));
     }
-    if (!is_first) decay(decays, tile.queries, softmax);
+    if (!is_first) softmax.decay();
     for (int64_t row = 0; row < tile.queries; ++row) {
-      const float total =
+      softmax.totals[row] +=
           exponentiate<Lanes>(scores_ + row * kStride, tile.keys, softmax.maxima[row],
                               dropout.of(tile.query + row), tile.key);
-      softmax.totals[row] = is_first ? total : softmax.totals[row] + total;
     }
     float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key),
                       ceil_div(tile.keys, kPerLane), width_, {sums_, is_first, int32_t(width_)},
                       none);
-  }
-
-  // Scales down what the earlier tiles gave to the queries whose maximum has risen.
-  void decay(float* exponents, int64_t rows, Softmax& softmax) const {
-    for (int64_t first = 0; first < rows; first += kBundle) {
-      Bundle x;
-      assign(x, [&](int i) { return load(exponents + first + i * kLanes); });
-      apply_power_of_two(x);
-      float factors[kBundle];
-      store(factors, x);
-      for (int64_t row = first; row < least(first + kBundle, rows); ++row) {
-        if (exponents[row] == 0) continue;
-        softmax.totals[row] *= factors[row - first];
-        for (float* sums = sums_ + row * width_; sums < sums_ + (row + 1) * width_;
-             sums += kLanes) {
-          store(sums, load(sums) * splat(factors[row - first]));
-        }
-      }
-    }
   }
 
   const BitleanAttention& spec_;

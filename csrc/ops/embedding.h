@@ -1,7 +1,7 @@
 // A token's row, before the first block.
 #pragma once
 
-#include "simd/rows.h"
+#include "quant/source.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -15,6 +15,12 @@ inline void embed(const BitleanModel& model, const BitleanBatch& batch, int64_t 
     }
   };
   memset(row, 0, model.hidden * sizeof(float));
+  for (int64_t first = 0; model.quantized_words.rows && first < model.hidden; first += kBlock) {
+    alignas(64) float block[kBlock];
+    const int64_t count = least(kBlock, model.hidden - first);
+    Source(&model.quantized_words, 1).read(batch.words[token], first, count, block);
+    for (int64_t i = 0; i < count; ++i) row[first + i] = block[i] * float(model.embedding_scale);
+  }
   add(model.words, batch.words[token], float(model.embedding_scale));
   add(model.types, batch.types[token], 1);
   add(model.positions, batch.positions[token], 1);

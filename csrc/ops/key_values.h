@@ -6,7 +6,6 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-// No token's place depends on the length, so that a cache can grow in this layout.
 class KeyValues {
  public:
   KeyValues(int64_t head_size, int64_t capacity, Arena& arena)

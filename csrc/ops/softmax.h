@@ -48,6 +48,51 @@ BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum,
   return first_lane(sum_of_lanes(sums));
 }
 
+// Of each of some rows, over tile after tile of scores: the greatest so far, and the sum of the
+// weights if that one's is 1. `sums` are those of the weighted values.
+template <int kRows>
+class RunningSoftmax {
+ public:
+  float maxima[kRows], totals[kRows];
+
+  RunningSoftmax(int64_t rows, float* sums, int64_t width)
+      : rows_(rows), width_(width), sums_(sums) {
+    for (int64_t row = 0; row < rows; ++row) maxima[row] = -0x1p127f, totals[row] = 0;
+  }
+
+  void raise(int64_t row, float maximum) {
+    const float earlier = maxima[row];
+    maxima[row] = maximum > earlier ? maximum : earlier, exponents_[row] = earlier - maxima[row];
+  }
+
+  // Scales down what the earlier tiles gave to the rows whose maximum has risen.
+  void decay() {
+    for (int64_t first = 0; first < rows_; first += kBundle) {
+      Bundle x;
+      assign(x, [&](int i) { return load(exponents_ + first + i * kLanes); });
+      apply_power_of_two(x);
+      float factors[kBundle];
+      store(factors, x);
+      for (int64_t row = first; row < least(first + kBundle, rows_); ++row) {
+        if (exponents_[row] == 0) continue;
+        totals[row] *= factors[row - first];
+        for (float* sums = sums_ + row * width_; sums < sums_ + (row + 1) * width_; sums += kLanes)
+          store(sums, load(sums) * splat(factors[row - first]));
+      }
+    }
+  }
+
+  void finish(int64_t row, int64_t count, float* __restrict to) const {
+    const float share = 1 / totals[row], *__restrict sums = sums_ + row * width_;
+    for (int64_t i = 0; i < count; ++i) to[i] = sums[i] * share;
+  }
+
+ private:
+  int64_t rows_, width_;
+  float* sums_;
+  alignas(64) float exponents_[round_up(kRows, kBundle)] = {};
+};
+
 // Hides the keys, of `count`, that a query at place `own` among them does not see, and the padding.
 BITLEAN_INLINE void hide_unseen(float* scores, int64_t count, int64_t own,
                                 const BitleanAttention& spec) {

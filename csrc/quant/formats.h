@@ -6,6 +6,7 @@
 #pragma once
 
 #include "quant/byte_formats.h"
+#include "quant/group_format.h"
 #include "quant/nibble_format.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -18,14 +19,18 @@ struct FormatList {
     return ((kind == Formats::kKind && (body(Formats()), true)) || ...);
   }
 };
-using StoredFormats = FormatList<Int8, Nibbles, E4m3, E5m2>;
+using StoredFormats = FormatList<Int8, Nibbles, E4m3, E5m2, Groups>;
 
 inline bool is_stored(const BitleanWeight& weight) {
   return StoredFormats::find(weight.kind, [](auto) {});
 }
 
+inline bool is_in_float_panels(const BitleanWeight& weight) {
+  return weight.kind >= BITLEAN_FLOAT_PANELS && weight.kind < BITLEAN_FLOAT_ROWS;
+}
+
 inline bool is_in_panels(const BitleanWeight& weight) {
-  return weight.kind == BITLEAN_INT8_PANELS || weight.kind == BITLEAN_FLOAT_PANELS;
+  return weight.kind == BITLEAN_INT8_PANELS || is_in_float_panels(weight);
 }
 
 inline bool is_float_rows(const BitleanWeight& weight) {

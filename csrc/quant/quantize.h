@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/linear.h"
+#include "quant/int4_search.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -81,6 +82,11 @@ inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& s
       }
     });
   });
+}
+
+inline int32_t quantize(const BitleanRuntime& runtime, const BitleanRows& source,
+                        const BitleanWeight& weight) {
+  return (weight.kind == BITLEAN_GROUPS ? quantize_int4 : quantize_int8)(runtime, source, weight);
 }
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -218,4 +218,15 @@ class NibbleTable {
   __m256i planes_[4];
 };
 
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* values)
+      : values_(_mm256_broadcastsi128_si256(load_16_bytes(values))) {}
+
+  BITLEAN_INLINE Ints look_up(Ints codes) const { return {_mm256_shuffle_epi8(values_, codes.v)}; }
+
+ private:
+  __m256i values_;
+};
+
 }  // namespace bitlean::BITLEAN_ISA

@@ -216,4 +216,15 @@ class NibbleTable {
   Floats values_;
 };
 
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* values)
+      : values_(_mm512_broadcast_i32x4(load_16_bytes(values))) {}
+
+  BITLEAN_INLINE Ints look_up(Ints codes) const { return {_mm512_shuffle_epi8(values_, codes.v)}; }
+
+ private:
+  __m512i values_;
+};
+
 }  // namespace bitlean::BITLEAN_ISA

@@ -197,4 +197,16 @@ class NibbleTable {
   uint8x16x4_t planes_;
 };
 
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* values) : values_(vld1q_u8(values)) {}
+
+  BITLEAN_INLINE Ints look_up(Ints codes) const {
+    return {vreinterpretq_u32_u8(vqtbl1q_u8(values_, vreinterpretq_u8_u32(codes.v)))};
+  }
+
+ private:
+  uint8x16_t values_;
+};
+
 }  // namespace bitlean::BITLEAN_ISA

@@ -166,4 +166,20 @@ class NibbleTable {
   const float* values_;
 };
 
+// Looks up each byte of a lane, all below 16, in 16 bytes that must outlast it.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* values) : values_(values) {}
+
+  BITLEAN_INLINE Ints look_up(Ints codes) const {
+    Ints result{0};
+    for (int shift = 0; shift < 32; shift += 8)
+      result.v |= uint32_t(values_[codes.v >> shift & 15]) << shift;
+    return result;
+  }
+
+ private:
+  const uint8_t* values_;
+};
+
 }  // namespace bitlean::BITLEAN_ISA

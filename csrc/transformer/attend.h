@@ -18,6 +18,12 @@ struct Sequences {
   int64_t rows() const { return start(count); }
 };
 
+inline int64_t longest_of(const Sequences& sequences) {
+  int64_t longest = 0;
+  for (int64_t i = 0; i < sequences.count; ++i) longest = greatest(longest, sequences.length(i));
+  return longest;
+}
+
 // The rows of each sequence that a block gives. Only the last block can give one.
 enum class Wanted { kAll, kFirst, kLast };
 

@@ -7,12 +7,6 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-inline int64_t longest_of(const Sequences& sequences) {
-  int64_t longest = 0;
-  for (int64_t i = 0; i < sequences.count; ++i) longest = greatest(longest, sequences.length(i));
-  return longest;
-}
-
 // Keeps or restores each row, and makes it ready for attention.
 inline int32_t prepare_rows(const BitleanRuntime& runtime, const BitleanAttentionPass& job,
                             bool restores) {

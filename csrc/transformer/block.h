@@ -2,6 +2,7 @@
 // threads.
 #pragma once
 
+#include "transformer/cached_attention.h"
 #include "transformer/row_stages.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -12,24 +13,29 @@ constexpr int64_t kLeastRows = 96, kUsualRows = 144;
 
 class Block {
  public:
-  // For up to `capacity` rows, in sequences of up to `longest`.
+  // For up to `capacity` rows, in sequences of up to `longest`. The cache is optional.
   Block(const BitleanRuntime& runtime, const BitleanModel& model, const BitleanBlock& block,
-        int64_t capacity, int64_t longest, Arena& arena)
+        int64_t capacity, int64_t longest, const BitleanCache* cache, Arena& arena)
       : runtime_(runtime),
         model_(model),
         block_(block),
         longest_(longest),
+        cache_(cache),
         // Ranks must agree on the chunks, whatever their threads.
         is_apart_(!model.sum_over_ranks &&
                   (runtime.threads == 1 || capacity >= 4 * runtime.threads * kUsualRows)),
         of_chunk_{runtime.parallel_for, is_apart_ ? 1 : runtime.threads, runtime.isa},
-        chunk_rows_(
-            least(round_up(capacity, kTileRows), is_apart_ ? 2 * kUsualRows : kRowsAtOnce)) {
-    qkv_ = arena.take<float>(capacity * block.qkv.weight.rows + kLanes);
+        chunk_rows_(least(capacity <= kGemvRows ? capacity : round_up(capacity, kTileRows),
+                          is_apart_ ? 2 * kUsualRows : kRowsAtOnce)) {
+    qkv_ = arena.take<float>(capacity * qkv_width(block.attention) + kLanes);
     context_ = arena.take<float>(capacity * query_width(block.attention));
     Arena of_stages, of_attention;
-    RowStages(of_chunk_, model, block, chunk_rows_, of_stages);
-    BatchAttention(runtime, block.attention, longest, of_attention);
+    RowStages(of_chunk_, model, block, chunk_rows_, cache, of_stages);
+    if (cache) {
+      CachedAttention(runtime, block.attention, *cache, of_attention);
+    } else {
+      BatchAttention(runtime, block.attention, longest, of_attention);
+    }
     stage_bytes_ = of_stages.bytes_needed();
     // The two are never in use together.
     room_ = arena.take<char>(
@@ -39,18 +45,13 @@ class Block {
   // Takes `hidden` through the block, in place, and returns a BitleanStatus. Unless all rows are
   // wanted, it leaves one for each sequence.
   int32_t run(const Sequences& sequences, const int32_t* positions, const float* const* ropes,
-              Wanted wanted, float* hidden) {
+              CachePlace place, Wanted wanted, float* hidden) {
     const int64_t width = model_.hidden;
     for_each_chunk(sequences.rows(), [&](RowStages& stages, int64_t row, int64_t rows) {
       return stages.before_attention(hidden + row * width, rows, positions + row, ropes,
-                                     qkv_ + row * block_.qkv.weight.rows);
+                                     qkv_ + row * qkv_width(block_.attention));
     });
-    Arena arena(room_);
-    const BatchAttention attention(runtime_, block_.attention, longest_, arena);
-    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
-    if (!status_ &&
-        !attention.run(sequences, wanted, block_.qkv.weight.run_norm, {}, qkv_, context_))
-      status_ = BITLEAN_THREADS_FAILED;
+    if (!status_ && !attend(sequences, positions, place, wanted)) status_ = BITLEAN_THREADS_FAILED;
     for (int64_t i = 0; wanted != Wanted::kAll && i < sequences.count; ++i) {
       const int64_t row =
           wanted == Wanted::kFirst ? sequences.start(i) : sequences.start(i + 1) - 1;
@@ -65,6 +66,18 @@ class Block {
   }
 
  private:
+  bool attend(const Sequences& sequences, const int32_t* positions, CachePlace place,
+              Wanted wanted) const {
+    Arena arena(room_);
+    if (cache_) {
+      return CachedAttention(runtime_, block_.attention, *cache_, arena)
+          .run(sequences, place, positions, wanted, qkv_, context_);
+    }
+    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
+    return BatchAttention(runtime_, block_.attention, longest_, arena)
+        .run(sequences, wanted, block_.qkv->weight.run_norm, {}, qkv_, context_);
+  }
+
   // Of many rows, each thread takes chunks of its own. Else all threads share each GEMM.
   template <class Body>
   void for_each_chunk(int64_t rows, const Body& body) {
@@ -75,7 +88,7 @@ class Block {
     auto take = [&](int64_t index, int64_t worker) {
       if (__atomic_load_n(&status_, __ATOMIC_RELAXED)) return;
       Arena arena(room_ + worker * stage_bytes_);
-      RowStages stages(of_chunk_, model_, block_, chunk_rows_, arena);
+      RowStages stages(of_chunk_, model_, block_, chunk_rows_, cache_, arena);
       if (const int32_t failure = body(stages, index * size, least(size, rows - index * size))) {
         __atomic_store_n(&status_, failure, __ATOMIC_RELAXED);
       }
@@ -87,6 +100,7 @@ class Block {
   const BitleanModel& model_;
   const BitleanBlock& block_;
   const int64_t longest_;
+  const BitleanCache* const cache_;
   const bool is_apart_;
   const BitleanRuntime of_chunk_;
   const int64_t chunk_rows_;

@@ -8,9 +8,7 @@ namespace bitlean::BITLEAN_ISA {
 inline bool has_known_formats(const BitleanModel& model) {
   for (const BitleanBlock* block = model.blocks; block < model.blocks + model.block_count;
        ++block) {
-    const BitleanLinear* linears[] = {&block->qkv, &block->out, &block->gate, &block->up,
-                                      &block->down};
-    for (const BitleanLinear* linear : linears) {
+    for (const BitleanLinear* linear : linears_of(*block).all) {
       if (!is_stored(linear->weight) && !is_in_panels(linear->weight)) return false;
     }
   }
@@ -30,10 +28,7 @@ inline int32_t forward(const BitleanRuntime& runtime, const BitleanModel& model,
                        const BitleanBatch& batch, void* workspace, int64_t& bytes) {
   if (!has_known_formats(model)) return BITLEAN_UNKNOWN_FORMAT;
   const int64_t total = batch.starts[batch.count];
-  int64_t longest = 0;
-  for (int64_t i = 0; i < batch.count; ++i) {
-    longest = greatest(longest, batch.starts[i + 1] - batch.starts[i]);
-  }
+  const int64_t longest = longest_of({batch.starts, batch.count});
   // Ranks must agree on the groups, whatever their threads.
   const bool apart =
       !model.sum_over_ranks && total >= 4 * runtime.threads * greatest(longest, kLeastRows);

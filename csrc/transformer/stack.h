@@ -1,4 +1,4 @@
-// A whole model over some sequences of a batch: embeddings, blocks and pooling.
+// A whole model over some sequences of a batch: embeddings, blocks, and pooling or logits.
 #pragma once
 
 #include "ops/embedding.h"
@@ -14,10 +14,12 @@ class Stack {
         int64_t capacity, int64_t longest, Arena& arena)
       : runtime_(runtime), model_(model), batch_(batch), capacity_(capacity), longest_(longest) {
     hidden_ = arena.take<float>(capacity * model.hidden);
-    int64_t bytes = 0;
+    Arena of_head;
+    if (batch.head) Gemm(runtime, *batch.head, capacity, BITLEAN_FLOAT32, false, of_head);
+    int64_t bytes = of_head.bytes_needed();
     for (int64_t i = 0; i < model.block_count; ++i) {
       Arena counter;
-      Block(runtime, model, model.blocks[i], capacity, longest, counter);
+      Block(runtime, model, model.blocks[i], capacity, longest, batch.cache, counter);
       bytes = greatest(bytes, counter.bytes_needed());
     }
     block_room_ = arena.take<char>(bytes);
@@ -35,9 +37,9 @@ class Stack {
     const Wanted wanted = wanted_of_last_block();
     for (int64_t i = 0; ok && i < model_.block_count; ++i) {
       Arena arena(block_room_);
-      Block block(runtime_, model_, model_.blocks[i], capacity_, longest_, arena);
+      Block block(runtime_, model_, model_.blocks[i], capacity_, longest_, batch_.cache, arena);
       const int32_t failure =
-          block.run(sequences, batch_.positions + first_token, batch_.ropes,
+          block.run(sequences, batch_.positions + first_token, batch_.ropes, {first_sequence, i},
                     i + 1 == model_.block_count ? wanted : Wanted::kAll, hidden_);
       if (failure) return failure;
     }
@@ -47,8 +49,14 @@ class Stack {
                   normalize(model_.final_norm, top, count);
                 }));
 
-    if (!batch_.pooling_count || wanted != Wanted::kAll) {
-      const int64_t first_row = batch_.pooling_count ? first_sequence : first_token;
+    const int64_t first_row = batch_.pooling_count ? first_sequence : first_token;
+    if (const BitleanWeight* head = batch_.head) {
+      Arena arena(block_room_);
+      const Gemm gemm(runtime_, *head, capacity_, BITLEAN_FLOAT32, false, arena);
+      ok =
+          ok && gemm.put_all(rows, hidden_) &&
+          gemm.run(rows, *head, {BITLEAN_FLOAT32, nullptr, batch_.output + first_row * head->rows});
+    } else if (!batch_.pooling_count || wanted != Wanted::kAll) {
       memcpy(batch_.output + first_row * width, hidden_, rows * width * sizeof(float));
     } else {
       ok = ok && for_each_index(runtime_, sequences.count, [&](int64_t index, int64_t) {

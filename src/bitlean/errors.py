@@ -20,7 +20,16 @@ def require_hf_extra(work: str, *modules: str) -> None:
     if is_there and (found := version("transformers")).startswith("4."):
         missing.append(f"a newer transformers than {found}")
     if missing:
-        raise MissingExtra(
-            f"{work} needs {' and '.join(missing)}: install bitlean with its hf extra "
-            '(in its checkout, pip install ".[hf]")'
-        )
+        raise _missing("hf", work, missing)
+
+
+def require_extra(extra: str, work: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise _missing(extra, work, missing)
+
+
+def _missing(extra: str, work: str, missing: list[str]) -> MissingExtra:
+    return MissingExtra(
+        f"{work} needs {' and '.join(missing)}: install bitlean with its {extra} extra "
+        f'(in its checkout, pip install ".[{extra}]")'
+    )

@@ -12,6 +12,7 @@ from tests.helpers import (
     INSTRUCTION_SETS,
     SCHEMES,
     assert_same,
+    exact_in_groups,
     quantized,
     relative_error,
     use_kernels,
@@ -29,6 +30,8 @@ def assert_like_reference(weight, rows, dtype=torch.float32):
     outputs, inputs = weight.shape
     input, grad = torch.randn(rows, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
     bias = torch.randn(outputs).to(dtype)
+    if weight.scheme == "int4":
+        input = exact_in_groups(rows, inputs).to(dtype)
     with use_kernels("reference"):
         expected = forward_and_backward(weight, input, bias, grad)
     for name in INSTRUCTION_SETS:
@@ -55,7 +58,7 @@ def test_kernels_match_the_reference(scheme, outputs, inputs, rows, dtype):
     assert_like_reference(quantized(torch.randn(outputs, inputs), scheme), rows, dtype)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+@pytest.mark.parametrize("scheme", ["int8", "int4", "nf4"])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "rows"), [(40, 2208, 7), (5, 32, 1600), (700, 64, 5)]
 )
@@ -93,7 +96,7 @@ def test_some_rows_of_a_weight(scheme):
         assert_like_reference(weight[7:40], rows)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "int8-weight"])
+@pytest.mark.parametrize("scheme", ["int8", "int8-weight", "int4"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("inputs", [1, 96, 127, 576, 1024])
 def test_every_backend_writes_the_same_codes(scheme, dtype, inputs):

@@ -133,7 +133,7 @@ def test_pickles_are_not_read(tmp_path):
 
 
 def sample_model():
-    layers = {scheme: nn.Linear(260, 3) for scheme in [*SCHEMES, "plain-nf4"]}
+    layers = {scheme: nn.Linear(260, 3) for scheme in [*SCHEMES[:6], "plain-nf4"]}
     return nn.ModuleDict(layers | {"expected": nn.Embedding(len(layers) * 3, 260)})
 
 
@@ -144,6 +144,13 @@ def test_the_frozen_sample_of_version_1(tmp_path, matrix_kernels):
     for layer, values in zip(layers, expected.weight.split(3), strict=True):
         assert_same(layer.weight.dequantize(), values)
         assert relative_error(layer(input), input @ values.T + layer.bias) < 0.02
+
+
+def test_the_frozen_sample_of_int4(tmp_path, matrix_kernels):
+    shutil.copy(Path(__file__).with_name("int4_v1.safetensors"), tmp_path / FILE)
+    layer, expected = bitlean.load(nn.Sequential(nn.Linear(40, 17), nn.Embedding(17, 40)), tmp_path)
+    assert layer.weight.scheme == "int4"
+    assert_same(layer.weight.dequantize(), expected.weight)
 
 
 THEIRS = {

@@ -43,6 +43,9 @@ struct Weight {
   Floats scales, outlier_values, table, scale_table, scale_offset;
   std::vector<int32_t> outlier_columns;
   BitleanWeight view{};
+
+ private:
+  void fill_groups();
 };
 
 void check_optimizers();

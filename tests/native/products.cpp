@@ -32,12 +32,34 @@ Weight::Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs) {
           table.data(),
           is_nested ? scale_codes.data() : nullptr,
           scale_table.data(),
-          scale_offset.data()};
+          scale_offset.data(),
+          {}};
+  if (kind == BITLEAN_GROUPS) fill_groups();
+}
+
+// In any layout that fits its columns.
+void Weight::fill_groups() {
+  const BitleanGroups plain[] = {
+      {4, 0, 1, 0, 0}, {4, -8, 0, 0, 0}, {5, 0, 0, 1, 0}, {8, -128, 0, 0, 0}};
+  const BitleanGroups nested[] = {{4, 0, 1, 0, 1}, {5, 0, 0, 1, 2}, {6, -32, 0, 0, 2}};
+  const BitleanGroups layout = view.groups =
+      view.columns % 256 ? plain[generator() % 4] : nested[generator() % 3];
+  const int64_t groups = (view.rows + 15) / 16 * 16 * ((view.columns + 31) / 32);
+  codes = Bytes(groups * layout.bits * 4), scale_codes = Bytes(groups * layout.scale_codes);
+  for (uint8_t& code : codes) code = generator();
+  for (uint8_t& code : scale_codes) code = generator() % 4;
+  const int64_t count = groups / (layout.scale_codes ? 8 : 1) * (1 + layout.has_minimum);
+  const Bytes halves = to_bytes(
+      normal(count, 0.1f / (layout.is_nonlinear ? 128 : 1 << layout.bits)), BITLEAN_FLOAT16);
+  scales = Floats(count / 2);
+  std::copy(halves.begin(), halves.end(), reinterpret_cast<uint8_t*>(scales.data()));
+  view.codes = codes.data(), view.scales = scales.data(), view.scale_codes = scale_codes.data();
+  view.outlier_count = 0;
 }
 
 void Weight::quantize(const BitleanRuntime& runtime, Bytes source, int64_t dtype) {
   const BitleanRows rows{source.data(), dtype, view.rows};
-  require_ok(bitlean_quantize_int8(&runtime, &rows, &view));
+  require_ok(bitlean_quantize(&runtime, &rows, &view));
 }
 
 void Weight::pack(const BitleanRuntime& runtime) {
@@ -68,6 +90,16 @@ Floats codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
   return results;
 }
 
+Floats int4_codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
+  Weight weight(BITLEAN_GROUPS, sizes.outputs, sizes.inputs, false);
+  const int64_t groups = (sizes.outputs + 15) / 16 * 16 * ((sizes.inputs + 31) / 32);
+  Bytes codes(groups * 16), scales(groups * 2);
+  weight.view.codes = codes.data(), weight.view.scales = reinterpret_cast<float*>(scales.data());
+  weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype);
+  codes.insert(codes.end(), scales.begin(), scales.end());
+  return Floats(codes.begin(), codes.end());
+}
+
 Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, int64_t kind,
                    bool int8_inputs) {
   const int64_t rows = sizes.rows, inputs = sizes.inputs, outputs = sizes.outputs;
@@ -80,6 +112,12 @@ Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, in
   const Bytes bias = draw(outputs);
   Weight weight(kind, outputs, inputs, int8_inputs), kept(BITLEAN_INT8, rows, inputs, false);
   if (kind == BITLEAN_INT8) weight.quantize(runtime, floats, dtype);
+  if (kind == BITLEAN_GROUPS) {  // whole numbers that no instruction set rounds
+    Floats values(rows * inputs);
+    for (int64_t i = 0; i < rows * inputs; ++i)
+      values[i] = i % inputs % 32 > 1 ? int(generator() % 127) - 63 : i % inputs % 32 ? 0 : 127;
+    input = to_bytes(values, dtype);
+  }
   kept.view.outlier_count = 0;
   kept.quantize(runtime, input, dtype);
   BitleanWeight plain{};
@@ -118,7 +156,7 @@ Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, in
 void check_products() {
   std::vector<Sizes> all = {{1540, 3, 2}, {2, 3, 1540}, {5, 2100, 9}};
   while (all.size() < 40) {
-    all.push_back({one_of({1, 2, 4, 7, 13, 33}), one_of({1, 31, 32, 64, 97, 128, 160, 258}),
+    all.push_back({one_of({1, 2, 4, 7, 13, 33}), one_of({1, 31, 32, 64, 97, 128, 160, 256, 258}),
                    one_of({1, 5, 17, 64, 131})});
   }
   for (const Sizes& sizes : all) {
@@ -130,6 +168,11 @@ void check_products() {
     const float tolerance = dtype == BITLEAN_FLOAT32   ? 1e-5f
                             : dtype == BITLEAN_FLOAT16 ? 1e-3f
                                                        : 8e-3f;
+    compare("int4 codes of " + name, 0,
+            [&](const BitleanRuntime& runtime) { return int4_codes_of(runtime, sizes, dtype); });
+    compare(name + " in groups", tolerance, [&](const BitleanRuntime& runtime) {
+      return products_of(runtime, sizes, dtype, BITLEAN_GROUPS, false);
+    });
     // The last turn is int8 again, with int8 inputs.
     for (int64_t turn = BITLEAN_INT8; turn <= BITLEAN_E5M2 + 1; ++turn) {
       compare(name + ", turn " + std::to_string(turn), tolerance,

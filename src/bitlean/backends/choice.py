@@ -18,7 +18,7 @@ from bitlean.backends.reference import linear as reference
 from bitlean.backends.reference.transformer import ReferenceDense, ReferenceEngine
 from bitlean.backends.step import Job
 from bitlean.backends.threads import safe_from_fork
-from bitlean.backends.transformer import Engine, Floats, Rank, Weight, Weights
+from bitlean.backends.transformer import Engine, Floats, NamedWeights, Rank, Weight
 from bitlean.formats.weight_format import Parts, WeightFormat
 from bitlean.models.spec import ModelSpec
 
@@ -60,7 +60,7 @@ def step_backend(job: Job) -> Any:
 
 
 def new_engine(
-    spec: ModelSpec, weights: Weights, rank: Rank, device: torch.device, dtype: torch.dtype
+    spec: ModelSpec, weights: NamedWeights, rank: Rank, device: torch.device, dtype: torch.dtype
 ) -> Engine:
     if kernels := native_kernels(device):
         return NativeEngine(spec, weights, rank, kernels)

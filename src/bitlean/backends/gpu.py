@@ -12,6 +12,7 @@ from bitlean.backends import gpu_checks
 from bitlean.backends.cpu.library import select_kernels
 from bitlean.backends.step import Job
 from bitlean.backends.uploads import is_capturing
+from bitlean.formats.schemes import SCHEMES
 from bitlean.formats.weight_format import WeightFormat
 
 FAMILIES = ("optimizers", "layers", "attention")
@@ -61,6 +62,8 @@ def optimizer_backend(job: Job) -> Any:
 
 
 def linear_backend(device: torch.device, format: WeightFormat, dtype: torch.dtype) -> Any:
+    if format.scheme not in SCHEMES:  # GGUF's types have kernels only on a CPU
+        return None
     kind = format.scheme, format.signs, dtype
     works = wants_triton(device) and _works("layers", device, kind, gpu_checks.check_products)
     return _module("layers") if works else None

@@ -1,6 +1,6 @@
 """A transformer and a batch for it, as the backends take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,7 +15,11 @@ from bitlean.models.spec import ModelSpec
 Floats = NDArray[np.float32]
 Weight = Tensor | Matrix
 Weights = dict[str, Weight]  # by the names of models/layout.py
+# The same, one at a time. A language model's last weight is "vocabulary.weight", unless it is
+# the quantized table of words. Joined weights may come apart: then "NAME.1" and "NAME.2" follow.
+NamedWeights = Iterable[tuple[str, Weight]]
 
+PAGE_TOKENS = 64
 # Both are numbered as in api.h.
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 ACTIVATIONS = ("identity", "gelu", "gelu_tanh", "relu", "silu")
@@ -35,6 +39,13 @@ class Batch(NamedTuple):
     starts: NDArray[np.int64]  # and the end of the last
 
 
+class Cache(NamedTuple):
+    """The keys and values of a batch's sequences so far. A token's position is its place there."""
+
+    pages: list[list[Tensor]]  # of each sequence, with room for its new tokens
+    is_rounded: bool  # keys to float16, and values to int8
+
+
 class Engine(Protocol):
     """Is built from a rank's share of a spec and of its weights, without the head's."""
 
@@ -43,6 +54,11 @@ class Engine(Protocol):
 
         Pooling leaves out the first `unpooled` tokens of each sequence, but never its last.
         """
+
+    def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
+        """Go on with causal sequences. Return each one's last logits, or those of all tokens."""
+
+    def page_bytes(self, is_rounded: bool) -> int: ...
 
     def weights(self) -> Weights:
         """Return what it was built from."""
@@ -95,6 +111,16 @@ def distance_factors(spec: ModelSpec, weights: Weights, index: int) -> Tensor | 
     end = sum(block.qkv_sizes[:2])
     factors = torch.addmm(offsets[:end, None], weight[:end], rows.T)
     return factors.float().view(2, block.heads, block.head_size, -1)
+
+
+def rows_in(weight: Weight) -> int:
+    return weight.rows if isinstance(weight, Matrix) else len(weight)
+
+
+def drained(weights: Weights) -> Iterator[tuple[str, Weight]]:
+    """So that memory never holds both these and what is made of them."""
+    for name in list(weights):
+        yield name, weights.pop(name)
 
 
 def as_float(weight: Weight) -> Tensor:

@@ -1,5 +1,6 @@
 """`bitlean convert`: write a quantized copy of a model, or one in another layout."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from itertools import chain
@@ -7,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from bitlean.cli.devices import add_device_argument
+from bitlean.cli.inputs import refusing
 from bitlean.cli.messages import note
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 from bitlean.convert.new_folder import check_replaceable, new_model_folder
 from bitlean.convert.report import readable_bytes
-from bitlean.errors import UserError, require_hf_extra
+from bitlean.errors import UserError, require_extra, require_hf_extra
 from bitlean.formats.schemes import SCHEMES
 
+_CALIBRATION = ("calibration", "no_calibration")
+_GGUF_TYPES = {"iq4_nl": "int4", "q4_0": "q4_0", "q8_0": "q8_0", "f16": "f16"}
 # What each layout takes.
 _OPTIONS = {
-    "transformers": ("quant", "skip", "embeddings", "heads"),
+    "transformers": ("quant", "skip", "embeddings", "heads", *_CALIBRATION),
+    "gguf": ("quant", *_CALIBRATION),
     "encoder": ("quant", "skip"),
     "tensorrt-llm": ("tp", "dtype"),
 }
@@ -27,15 +32,29 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
     parser = add_parser("convert", help=summary, description=summary)
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a hub name; it may be bitsandbytes'")
-    add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write")
+    add("model", metavar="MODEL", help="a folder or a hub name; for gguf also an adapter or a GGUF")
+    add(
+        "-o",
+        "--output",
+        metavar="PATH",
+        type=Path,
+        required=True,
+        help="the folder or file to write",
+    )
     add(
         "--layout",
         choices=_OPTIONS,
-        default="transformers",
-        help="who is to load it (transformers); encoder and tensorrt-llm are for BERT and RoBERTa",
+        help="who is to load it (transformers, or gguf for such a name)",
     )
-    add("--quant", choices=SCHEMES, help="the scheme (int8, or that of a bitsandbytes model)")
+    add(
+        "--quant",
+        type=str.lower,
+        choices=[*SCHEMES, *_GGUF_TYPES],
+        help="the scheme (int8, or that of a bitsandbytes model), or gguf's type (q8_0)",
+    )
+    fit = parser.add_mutually_exclusive_group().add_argument
+    fit("--calibration", metavar="FILE", type=Path, help="to fit 4 bits to (the model's own text)")
+    fit("--no-calibration", action="store_true", help="round each weight alone, which is quicker")
     add("--skip", metavar="NAME", action="append", help="a module to leave in float; repeatable")
     add("--embeddings", action="store_true", help="quantize embedding tables too")
     add("--heads", action="store_true", help="quantize output heads too")
@@ -45,20 +64,30 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
         choices=["float16", "bfloat16", "float32"],
         help="tensorrt-llm: of the weights (float16, or the model's bfloat16)",
     )
-    add("--overwrite", action="store_true", help="replace the model in DIR")
+    add("--overwrite", action="store_true", help="replace the model at PATH")
     add_device_argument(parser, "cpu", "cpu; only the layout transformers quantizes elsewhere")
 
 
 def _run(arguments: Namespace) -> None:
+    is_gguf = arguments.output.suffix.lower() == ".gguf" and arguments.quant not in SCHEMES
+    arguments.layout = arguments.layout or ("gguf" if is_gguf else "transformers")
     for name in sorted({*chain(*_OPTIONS.values())} - {*_OPTIONS[arguments.layout]}):
         if (value := getattr(arguments, name)) is not None and value is not False:
             raise UserError(
-                f"--layout {arguments.layout} takes no --{name}: leave out one of the two"
+                f"--layout {arguments.layout} takes no --{name.replace('_', '-')}: leave out one "
+                "of the two"
             )
     if arguments.device.type != "cpu" and arguments.layout != "transformers":
         raise UserError(f"--layout {arguments.layout} is written on the CPU: leave out --device")
     if Path(arguments.model).expanduser().resolve() == arguments.output.resolve():
-        raise UserError("converting in place would lose the original: give -o another folder")
+        raise UserError("converting in place would lose the original: give -o another name")
+    if arguments.calibration and arguments.quant not in ("int4", "iq4_nl", "q4_0"):
+        raise UserError("only int4, iq4_nl and q4_0 are calibrated: give --quant one of them")
+    if arguments.layout == "gguf":
+        with refusing():
+            return _write_gguf(arguments)
+    if arguments.quant in _GGUF_TYPES:
+        raise UserError(f"{arguments.quant} is a type of GGUF: add --layout gguf")
     check_replaceable(arguments.output, arguments.overwrite)
     source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES, whole=True)
     if arguments.layout == "transformers":
@@ -67,14 +96,37 @@ def _run(arguments: Namespace) -> None:
 
         made = write_quantized_copy(source, arguments)
     else:
-        try:
+        with refusing():
             made = _write_encoder(source, arguments)
-        except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
-            raise UserError(str(error)) from error
     sizes = [
         sum(p.stat().st_size for p in f.glob("*.safetensors")) for f in (source, arguments.output)
     ]
     print(f"{arguments.output}: {made}, from {' to '.join(map(readable_bytes, sizes))}")
+
+
+def _write_gguf(arguments: Namespace) -> None:
+    require_extra("gguf", "--layout gguf", "gguf")
+    from bitlean.cli.calibrating import fitted, tokens_for
+    from bitlean.decoder.export import export, modelfile_path
+    from bitlean.decoder.sources import open_source
+
+    if (kind := arguments.quant or "q8_0") not in _GGUF_TYPES:
+        raise UserError(f"GGUF has no {kind}: choose --quant {', '.join(_GGUF_TYPES)}")
+    for path in (output := arguments.output, modelfile_path(output)):
+        if path.is_dir():
+            raise UserError(f"{path} is a folder: name a file, such as model.gguf")
+        if path.exists() and not arguments.overwrite:
+            raise UserError(f"{path} exists: choose another name, or add --overwrite")
+    source, scheme = open_source(arguments.model), _GGUF_TYPES[kind]
+    is_quantized, tokens = source.checkpoint.is_quantized(), tokens_for(source, arguments)
+    if is_quantized and scheme != "f16":
+        note(f"{arguments.model} is quantized already. What is not {kind} is rounded again.")
+    fits = (
+        scheme in ("int4", "q4_0") and not arguments.no_calibration and (tokens or not is_quantized)
+    )
+    export(source, output, scheme, lambda: fitted(source, scheme, tokens) if fits else {})
+    print(f"{output}: {kind}, {readable_bytes(output.stat().st_size)}")
+    note(f"for Ollama: ollama create NAME -f {shlex.quote(str(modelfile_path(output)))}")
 
 
 def _write_encoder(source: Path, arguments: Namespace) -> str:

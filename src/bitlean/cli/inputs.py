@@ -24,16 +24,36 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 512  # the reader's blocks bound their characters
 
 
+def add_quant_argument(parser: ArgumentParser) -> None:
+    help = "the scheme (int8, or as the model was saved)"
+    parser.add_argument("--quant", choices=[*SCHEMES, "none"], help=help)
+
+
+def quant_of(arguments: Namespace) -> dict[str, Any]:
+    """As a keyword, which is left out if the flag is."""
+    quant = arguments.quant
+    return {"quant": None if quant == "none" else quant} if quant else {}
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """The library's refusals become the command's."""
+    try:
+        yield
+    except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
+        raise UserError(str(error)) from error
+
+
 def add_input_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a BERT or RoBERTa model's folder or hub name")
+    add("model", metavar="MODEL", help="a model's folder or hub name")
     add(
         "file",
         metavar="FILE",
         type=Path,
         help="a text per line, CSV, TSV, JSON Lines, Parquet or xlsx; - is standard input",
     )
-    add("--quant", choices=[*SCHEMES, "none"], help="the scheme (int8, or as the model was saved)")
+    add_quant_argument(parser)
     add("--max-length", metavar="N", type=int, help="the tokens read of a text (the model's limit)")
     add(
         "--lines",
@@ -48,13 +68,11 @@ def add_input_arguments(parser: ArgumentParser) -> None:
 
 @contextmanager
 def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
-    """Its refusals become the command's, and its warnings of long texts one note."""
+    """Its warnings of long texts become one note."""
     from bitlean.encoder import Encoder
     from bitlean.encoder.texts import TruncationWarning
 
-    quant: dict[str, Any] = {}  # left out, it is as the model was saved
-    if arguments.quant:
-        quant["quant"] = None if arguments.quant == "none" else arguments.quant
+    quant = quant_of(arguments)
     show, noted = warnings.showwarning, list[Warning | str]()
 
     def show_once(message: Warning | str, category: type[Warning], *place: Any) -> None:
@@ -64,16 +82,13 @@ def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
             noted.append(message)
             tqdm.write(str(message), sys.stderr)
 
-    try:
-        with warnings.catch_warnings(action="always", category=TruncationWarning):
-            warnings.showwarning = show_once  # type: ignore[assignment]
-            encoder = Encoder.from_pretrained(
-                arguments.model, device=arguments.device, max_length=arguments.max_length, **quant
-            )
-            encoder.progress = False  # the command has a bar of its own
-            yield encoder
-    except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
-        raise UserError(str(error)) from error
+    with refusing(), warnings.catch_warnings(action="always", category=TruncationWarning):
+        warnings.showwarning = show_once  # type: ignore[assignment]
+        encoder = Encoder.from_pretrained(
+            arguments.model, device=arguments.device, max_length=arguments.max_length, **quant
+        )
+        encoder.progress = False  # the command has a bar of its own
+        yield encoder
 
 
 @contextmanager

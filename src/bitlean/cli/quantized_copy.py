@@ -4,27 +4,43 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 import bitlean
+from bitlean.backends.matrix import Matrix
+from bitlean.cli.calibrating import fitted, tokens_for
+from bitlean.cli.inputs import refusing
 from bitlean.cli.messages import note
 from bitlean.convert.atomic import writing
 from bitlean.convert.files import CheckpointError, read_json, weight_files
 from bitlean.convert.hub import side_files
 from bitlean.convert.new_folder import copy_files, new_model_folder
+from bitlean.convert.sites import sites_of
 from bitlean.data.messages import listed
+from bitlean.decoder.sources import FAMILIES, is_language_model, open_source
 from bitlean.errors import UserError
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 from bitlean.integrations.transformers.model_sizes import check_sizes
+from bitlean.models.layout import entries_of
+from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
 from bitlean.training.pretrained import NO_REMOTE_CODE
+
+_CPU = torch.device("cpu")
 
 
 def write_quantized_copy(source: Path, arguments: Namespace) -> str:
     """Return what was made, in words."""
     weight_files(source)  # refuses pickles
     with new_model_folder(arguments.output) as folder:
+        with refusing():
+            matrices = _calibrated(source, arguments)
         model = _load_quantized(source, arguments)
+        for site in sites_of(model):
+            if isinstance(old := site.weight, QuantizedWeight) and site.key in matrices:
+                new = QuantizedWeight(matrices[site.key], old.dtype, False, unknown_error(_CPU))
+                site.install(torch.nn.Parameter(new.to(old.device), requires_grad=False))
         with writing(folder / "model.safetensors"):
             model.save_pretrained(folder)
         copy_files(side_files(source), source, folder)
@@ -34,6 +50,29 @@ def write_quantized_copy(source: Path, arguments: Namespace) -> str:
         note(f"left in float: {listed(in_float, limit=4)}")
     note("import bitlean.integrations.transformers, and from_pretrained loads it")
     return f"{len(layers) - len(in_float)} layers in {model.config.quantization_config.scheme}"
+
+
+def _calibrated(folder: Path, arguments: Namespace) -> dict[str, Matrix]:
+    """By transformers' names."""
+    if arguments.quant != "int4" or arguments.no_calibration:
+        return {}
+    config = read_json(folder / "config.json")
+    is_plain = not (arguments.skip or config.get("quantization_config"))
+    if not (is_plain and is_language_model(config) and (folder / "tokenizer.json").is_file()):
+        limit = (
+            f"only float language models of {', '.join(FAMILIES)} are calibrated, without --skip"
+        )
+        if arguments.calibration:
+            raise UserError(f"{limit}: leave out --calibration")
+        note(f"Each weight is rounded alone: {limit}.")
+        return {}
+    source = open_source(folder)
+    matrices = fitted(source, "int4", tokens_for(source, arguments))
+    return {
+        f"model.{name}.weight": matrix
+        for entry in entries_of(source.spec)
+        for name, matrix in zip(entry.module.sources[0], matrices.get(entry.name, ()), strict=False)
+    }
 
 
 def _load_quantized(source: Path, arguments: Namespace) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -131,6 +131,36 @@ class Checkpoint:
 
     def is_quantized(self) -> bool:
         return any(isinstance(tensor, QuantizedWeight) for tensor in self.tensors.values())
+
+
+class _Lazy(Mapping[str, Tensor]):
+    def __init__(self, readers: dict[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._readers[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+class LazyCheckpoint(Checkpoint):
+    """Each tensor is made when it is asked for, and is not kept."""
+
+    def __init__(
+        self, readers: dict[str, Callable[[], Tensor]], path: Path, is_quantized: bool
+    ) -> None:
+        self.tensors = _Lazy(readers)  # type: ignore[assignment]
+        self.files, self._is_quantized = dict.fromkeys(readers, path), is_quantized
+
+    def is_quantized(self) -> bool:
+        return self._is_quantized
 
 
 def _checksum(tensor: Tensor) -> int:

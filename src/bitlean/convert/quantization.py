@@ -29,7 +29,7 @@ def quantize(
     """Quantize the model's linear layers in place, and return it.
 
     Args:
-        scheme: "int8", "int8-weight", "nf4", "fp4", "fp8" (e4m3fn) or "fp8-e5m2".
+        scheme: "int8", "int8-weight", "int4", "nf4", "fp4", "fp8" (e4m3fn) or "fp8-e5m2".
         skip: modules to leave in float. "head" fits "head.dense" and "a.head"; `*` fits anything.
         trainable: keep float weights that train, and multiply in int8.
         embeddings: quantize embedding tables too.

@@ -55,12 +55,7 @@ class ChatTemplate:
             {"role": role, "content": [{"type": "text", "text": text}] if has_parts else text}
             for role, text in turns
         ]
-        defaults = {"add_generation_prompt": False, "tools": None, "documents": None}
-        try:
-            template = _compiled(self.source)
-            return str(template.render(defaults | variables | self.variables, messages=messages))
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the model's chat template fails: {error}. Mend it") from None
+        return rendered(self.source, messages, variables | self.variables, "Mend it")
 
     def carries_pairs(self, variables: dict[str, Any]) -> bool:
         """A template for chats may drop the roles "query" and "document"."""
@@ -69,6 +64,14 @@ class ChatTemplate:
             return len({self.render(pair, "", variables) for pair in pairs}) == len(pairs)
         except ValueError:
             return False
+
+
+def rendered(source: str, messages: list[Any], variables: dict[str, Any], remedy: str) -> str:
+    defaults = {"add_generation_prompt": False, "tools": None, "documents": None}
+    try:
+        return str(_compiled(source).render(defaults | variables, messages=messages))
+    except Exception as error:  # a template can raise anything
+        raise ValueError(f"the model's chat template fails: {error}. {remedy}") from None
 
 
 def _fail(message: str) -> NoReturn:

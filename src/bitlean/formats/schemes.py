@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from bitlean.formats.fp8_weights import Fp8Format
+from bitlean.formats.grouped_weights import LAYOUTS, GroupedFormat
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.weight_format import WeightFormat
@@ -15,6 +16,7 @@ _WITH_SIGNS = 2
 SCHEMES: dict[str, type[WeightFormat]] = {
     "int8": Int8Format,
     "int8-weight": Int8Format,
+    "int4": GroupedFormat,
     "nf4": NibbleFormat,
     "fp4": NibbleFormat,
     "fp8": Fp8Format,
@@ -56,8 +58,10 @@ def to_record(format: WeightFormat) -> dict[str, Any]:
 
 def from_record(record: dict[str, Any]) -> WeightFormat:
     check_version(record.get("version"), _WITH_SIGNS)
-    check_scheme(record.get("scheme"))
-    kind = SCHEMES[record["scheme"]]
+    # GGUF's types are held as they come, and are no schemes to choose.
+    if str(record.get("scheme")) not in LAYOUTS:
+        check_scheme(record.get("scheme"))
+    kind = SCHEMES.get(record["scheme"], GroupedFormat)
     values = {field.name: record.get(field.name) for field in fields(kind)}
     values["signs"] = record.get("signs", False)
     if values["rotation"] is None:

@@ -1,7 +1,7 @@
 """The frequencies of rotary position embeddings, with the usual ways of scaling them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,14 +13,13 @@ class Rope(NamedTuple):
     gain: float = 1.0
 
 
-def read_rope(
+def rope_settings(
     config: Config,
-    head_size: int,
     theta: float,
     layer_type: str | None = None,
     older_key: str = "rope_theta",
     is_scaled: bool = True,
-) -> Rope:
+) -> Config:
     """`older_key` has the base in transformers 4, where `is_scaled` says if rope_scaling holds."""
     given = config.get("rope_parameters", {})
     values = {
@@ -30,7 +29,12 @@ def read_rope(
         **((given.get(layer_type) or {}) if layer_type else given),
         **(config.get("rope_scaling", {}) if is_scaled else {}),
     }
-    rope = Config({"rope_type": values.get("type")} | values)
+    return Config({"rope_type": values.get("type")} | values)
+
+
+def read_rope(config: Config, head_size: int, *where: Any) -> Rope:
+    """`where` are the further arguments of `rope_settings`."""
+    rope = rope_settings(config, *where)
     rope.require("partial_rotary_factor", 1)
     # "dynamic" begins past max_position_embeddings, where no sequence here goes.
     rope.require("rope_type", "default", "dynamic", "linear", "llama3", "yarn")

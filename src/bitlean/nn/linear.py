@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.formats.fp8_weights import FP8_DTYPES, Fp8Format
+from bitlean.formats.grouped_weights import GroupedFormat
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import TABLES, NibbleFormat
 from bitlean.formats.schemes import format_for
@@ -94,7 +95,8 @@ class Linear8bitLt(QuantizedLinear):
 
 
 class Linear4bit(QuantizedLinear):
-    """A frozen layer of NF4 or FP4 weights, whose scales `compress_statistics` quantizes too.
+    """A frozen layer of "int4", "nf4" or "fp4" weights. `compress_statistics` quantizes the scales
+    of the last two; those of int4 are always float16.
 
     The input is rounded to `compute_dtype`, if one is given. The output has the input's dtype.
     """
@@ -113,16 +115,20 @@ class Linear4bit(QuantizedLinear):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if quant_type not in TABLES:
-            raise ValueError(f"quant_type must be 'nf4' or 'fp4', not {quant_type!r}")
+        if quant_type not in ("int4", *TABLES):
+            raise ValueError(f"quant_type must be 'int4', 'nf4' or 'fp4', not {quant_type!r}")
+        if quant_type == "int4" and not compress_statistics:
+            raise ValueError("the scales of int4 are always float16: leave out compress_statistics")
         if compute_dtype is not None and compute_dtype not in FLOAT_DTYPES:
             raise ValueError(f"compute_dtype must be None or a float dtype, not {compute_dtype!r}")
         if quant_storage is not torch.uint8:
             raise ValueError("the codes are always held as torch.uint8: leave out quant_storage")
-        format = NibbleFormat.for_shape(quant_type, output_features, input_features)
+        format = format_for(quant_type, output_features, input_features)
+        if isinstance(format, NibbleFormat):
+            format = replace(format, nested=bool(compress_statistics))
         super().__init__(input_features, output_features, bias, device, dtype)
         self.compute_dtype = compute_dtype
-        self._freeze(replace(format, nested=bool(compress_statistics)))
+        self._freeze(format)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.compute_dtype is None:
@@ -152,6 +158,7 @@ class LinearFP8(QuantizedLinear):
 
 LAYERS: dict[type[WeightFormat], type[QuantizedLinear]] = {
     Int8Format: Linear8bitLt,
+    GroupedFormat: Linear4bit,
     NibbleFormat: Linear4bit,
     Fp8Format: LinearFP8,
 }

@@ -9,6 +9,7 @@ from bitlean.backends import gpu
 from bitlean.backends.choice import linear_backend
 from bitlean.backends.cpu.abi import DTYPES
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
+from bitlean.formats.grouped_weights import GroupedFormat
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.weight_format import WeightFormat
 
@@ -31,7 +32,13 @@ def quantize(format: WeightFormat, weight: Tensor) -> Matrix:
     with torch.inference_mode(False), torch.no_grad():
         if weight.is_meta:
             return Matrix.whole(format, format.empty_parts(weight.device))
-        return Matrix.whole(format, linear_backend(weight, format).quantize(format, weight))
+        parts = linear_backend(weight, format).quantize(format, weight)
+    if isinstance(format, GroupedFormat) and not is_finite(parts["scales"]):
+        raise ValueError(
+            f"{format.scheme} has float16 scales, which cannot hold a weight of "
+            f"{float(weight.detach().abs().max()):.3g}: choose another scheme, such as nf4"
+        )
+    return Matrix.whole(format, parts)
 
 
 def check_input(input: Tensor, width: int, device: torch.device) -> None:
@@ -76,7 +83,7 @@ def linear_now(input: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Ten
     format = matrix.format
     if type(format) is Int8Format and format.threshold:
         return _linear_with_outliers(input, matrix, format, bias)
-    if _rounds(input, matrix) and format.scheme != "int8":
+    if _rounds(input, matrix) and format.scheme != "int8" and type(format) is not GroupedFormat:
         return linear_backend(input, format).rounded_linear(input, matrix, bias)
     return linear_backend(input, format).linear(input, matrix, bias)
 

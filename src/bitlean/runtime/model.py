@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitlean.backends.choice import new_engine
 from bitlean.backends.threads import safe_from_fork
-from bitlean.backends.transformer import Batch, Floats, Rank, Weights
+from bitlean.backends.transformer import Batch, Floats, Rank, Weights, drained
 from bitlean.models.spec import ModelSpec
 from bitlean.runtime import batching
 from bitlean.runtime.batching import Sequence
@@ -44,7 +44,7 @@ class Model:
                 (spec.shard(ranks.count), Rank(ranks.own, ranks.sum)) if ranks else (spec, Rank())
             )
             with torch.inference_mode(False), torch.device("cpu"):
-                self.engine = new_engine(share, body, rank, options.device, options.dtype)
+                self.engine = new_engine(share, drained(body), rank, options.device, options.dtype)
                 self.logits = TaskHead(spec, head, self.engine.words(), options.scheme)
 
         safe_from_fork(build)

@@ -38,8 +38,8 @@ def find_tensor(checkpoint: Checkpoint, keys: list[str], shape: tuple[int, ...])
     raise MissingTensorError(f"{problem}: fetch or export the model again")
 
 
-def from_transformers(checkpoint: Checkpoint, spec: ModelSpec, entry: Entry) -> Tensor:
-    """It may be mapped from its file."""
+def find_pieces(checkpoint: Checkpoint, spec: ModelSpec, entry: Entry) -> list[Tensor]:
+    """As they are stored, under transformers' names."""
     prefixes, kinds = (
         ["", *(f"{prefix}." for prefix in spec.prefixes)],
         (entry.kind, _OLDER_KINDS[entry.kind]),
@@ -50,15 +50,30 @@ def from_transformers(checkpoint: Checkpoint, spec: ModelSpec, entry: Entry) -> 
 
     choices = entry.module.sources
     names = next((c for c in choices if checkpoint.tensors.keys() & keys(c[0])), choices[0])
-    found = map(
-        find_tensor, [checkpoint] * len(names), map(keys, names), entry.piece_shapes(len(names))
-    )
+    shapes = entry.piece_shapes(len(names))
+    return list(map(find_tensor, [checkpoint] * len(names), map(keys, names), shapes))
+
+
+def from_transformers(checkpoint: Checkpoint, spec: ModelSpec, entry: Entry) -> Tensor:
+    """It may be mapped from its file."""
+    return joined(find_pieces(checkpoint, spec, entry), spec, entry)
+
+
+def joined(found: list[Tensor], spec: ModelSpec, entry: Entry) -> Tensor:
     pieces = [
         piece.dequantize() if isinstance(piece, QuantizedWeight) else piece for piece in found
     ]
     if spec.norm_offset and entry.module.role == "norm":
         return pieces[0].float() + spec.norm_offset
     return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def check_finite(tensor: Tensor, entry: Entry) -> None:
+    if not is_finite(tensor):
+        raise CheckpointError(
+            f"the model has NaN or infinity in {'+'.join(entry.module.sources[0])}.{entry.kind}: "
+            "train or fetch it again"
+        )
 
 
 def quantized(weight: Tensor, scheme: str, block: int | None = None) -> Matrix:
@@ -92,11 +107,7 @@ def read_weights(
                 continue
             tensor = tensor.dequantize()
         tensor = entry.shard(tensor, rank, ranks)
-        if not is_finite(tensor):
-            raise CheckpointError(
-                f"the model has NaN or infinity in {'+'.join(module.sources[0])}.{entry.kind}: "
-                "train or fetch it again"
-            )
+        check_finite(tensor, entry)
 
         has_all_words = tensor.ndim == 2 and (module.name == "words" or module.role == "vocabulary")
         # In float32 such a table would outweigh all the quantized layers.

@@ -16,12 +16,12 @@ from bitlean.data.dataset import Dataset, Example
 from bitlean.errors import UserError, require_hf_extra
 from bitlean.integrations.fusing import fuse
 from bitlean.integrations.fusing.patching import FuseWarning
+from bitlean.runtime.memory import release_freed_memory
 from bitlean.training import processes
 from bitlean.training.card import write_card
 from bitlean.training.dropout import use_quick_dropout
 from bitlean.training.evaluation import judged
 from bitlean.training.loop import Loop
-from bitlean.training.memory import release_freed_memory
 from bitlean.training.options import SETTINGS, Options
 from bitlean.training.output_folder import OutputFolder
 from bitlean.training.pretrained import quiet_libraries

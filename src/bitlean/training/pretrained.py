@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from bitlean.convert import quantize
 from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder, transformer_folder
 from bitlean.data.messages import listed
+from bitlean.decoder.sources import is_gguf
 from bitlean.errors import UserError
 from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.training.gguf_models import load_gguf
 
 # Newer releases of transformers fetch kernels from the hub unless they are told not to.
 NO_REMOTE_CODE = {"use_kernels": False, "trust_remote_code": False, "use_safetensors": True}
@@ -51,18 +54,29 @@ def load_pretrained(
     name: str, head: str, configure: Callable[[Any], None] | None = None, quant: str | None = None
 ) -> Pretrained:
     """`head` is the end of an auto class's name, such as "ForCausalLM"."""
+    if is_gguf(name):
+        folder, (model, tokenizer, fresh) = Path(name), load_gguf(name, head, configure)
+        if quant and is_quantized(model):
+            raise quantized_already(name)
+        if quant:
+            quantize(model, quant)
+    else:
+        folder = _folder_of(name)
+        model, tokenizer, fresh = _load(name, transformer_folder(folder), head, configure, quant)
+    model.name_or_path = model.config.name_or_path = name  # an adapter records it
+    _check_body_is_pretrained(name, model, fresh)
+    _prepare_tokenizer(name, tokenizer, model)
+    return Pretrained(model, tokenizer, fresh, _grow_embeddings(name, tokenizer, model), folder)
+
+
+def _folder_of(name: str) -> Path:
     if Path(name).is_file() or (
         name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir()
     ):
         raise UserError(
             f"{name} is no folder. MODEL comes first: a model's folder, or its hub name"
         )
-    folder = model_folder(name, SIDE_FILES + WEIGHT_FILES)
-    model, tokenizer, fresh = _load(name, transformer_folder(folder), head, configure, quant)
-    model.name_or_path = model.config.name_or_path = name  # an adapter records it
-    _check_body_is_pretrained(name, model, fresh)
-    _prepare_tokenizer(name, tokenizer, model)
-    return Pretrained(model, tokenizer, fresh, _grow_embeddings(name, tokenizer, model), folder)
+    return model_folder(name, SIDE_FILES + WEIGHT_FILES)
 
 
 def _load(
@@ -101,6 +115,11 @@ def _load(
         ) from error
     fresh = [*loading["missing_keys"], *(mismatch[0] for mismatch in loading["mismatched_keys"])]
     return model, tokenizer, fresh
+
+
+def is_quantized(model: Any) -> bool:
+    is_ours = any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+    return is_ours or bool(getattr(model.config, "quantization_config", None))
 
 
 def quantized_already(name: str) -> UserError:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.matrix import PARTS
+from bitlean.formats.grouped_weights import LAYOUTS, Layout
 
-VERSION = 7
+VERSION = 8
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)
 KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
-INT8_PANELS, FLOAT_PANELS, FLOAT_ROWS = 4, 5, 6
+KINDS |= dict.fromkeys(LAYOUTS, 11)
+INT8_PANELS, FLOAT_PANELS, FLOAT_ROWS = 4, 5, 8
 MAX_SLOTS, MAX_COEFFICIENTS = 3, 8
 
 SumOverRanks = ctypes.CFUNCTYPE(c_int32, POINTER(c_float), c_int64)
@@ -44,11 +46,16 @@ class Job(ctypes.Structure):
     )
 
 
+class Groups(ctypes.Structure):
+    _fields_ = (*fields(c_int64, " ".join(Layout._fields)),)
+
+
 class Weight(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "kind first_row rows stored_rows columns"),
         *fields(c_int64, "rotation has_signs run_norm block_shift outlier_count"),
         *((name, c_void_p) for name in PARTS),
+        ("groups", Groups),
     )
 
 
@@ -87,7 +94,8 @@ class Attention(ctypes.Structure):
 class Block(ctypes.Structure):
     _fields_ = (
         ("attention", Attention),
-        *fields(Linear, "qkv out gate up down"),
+        ("qkv", Linear * 3),
+        *fields(Linear, "out gate up down"),
         ("activation", c_int64),
         *fields(Norms, "attention_norms mlp_norms"),
     )
@@ -98,11 +106,16 @@ class Model(ctypes.Structure):
         *fields(c_int64, "hidden is_rms"),
         *fields(c_double, "epsilon embedding_scale"),
         *fields(Rows, "words positions types"),
+        ("quantized_words", Weight),
         *fields(Norm, "embedding_norm final_norm"),
         ("blocks", POINTER(Block)),
         *fields(c_int64, "block_count rank"),
         ("sum_over_ranks", SumOverRanks),
     )
+
+
+class Cache(ctypes.Structure):
+    _fields_ = (*fields(c_void_p, "pages first_pages"), ("is_rounded", c_int64))
 
 
 class Batch(ctypes.Structure):
@@ -113,6 +126,8 @@ class Batch(ctypes.Structure):
         ("poolings", POINTER(c_int32)),
         *fields(c_int64, "pooling_count unpooled"),
         ("output", c_void_p),
+        ("cache", POINTER(Cache)),
+        ("head", POINTER(Weight)),
     )
 
 
@@ -127,7 +142,7 @@ ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "bitlean_rounded_linear": (_RUNTIME, _WEIGHT, _ROWS, c_void_p, c_void_p),
     "bitlean_rounded_backward": (_RUNTIME, _WEIGHT, _ROWS, c_void_p),
     "bitlean_weight_gradient": (_RUNTIME, _WEIGHT, _ROWS, _ROWS),
-    "bitlean_quantize_int8": (_RUNTIME, _ROWS, _WEIGHT),
+    "bitlean_quantize": (_RUNTIME, _ROWS, _WEIGHT),
     "bitlean_panel_width": (_RUNTIME,),
     "bitlean_forward": (_RUNTIME, POINTER(Model), POINTER(Batch), c_void_p, POINTER(c_int64)),
 }

@@ -12,6 +12,7 @@ from bitlean.backends.cpu import abi
 from bitlean.backends.cpu.abi import DTYPES, check_status, rows_of
 from bitlean.backends.cpu.library import Kernels
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
+from bitlean.formats.grouped_weights import GroupedFormat
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.nibble_weights import NibbleFormat
 from bitlean.formats.weight_format import Parts, WeightFormat
@@ -29,10 +30,11 @@ def describe(matrix: Matrix) -> abi.Weight:
     format, parts, first_row, rows, _ = matrix
     run_norm = format.run_norm if type(format) is Int8Format else 0
     block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
+    groups = format.layout if type(format) is GroupedFormat else ()
     return abi.Weight(
         abi.KINDS[format.scheme], first_row, rows, format.rows, format.columns,
         format.rotation, format.signs, run_norm, block_shift, format.float_count,
-        **{name: part.data_ptr() for name, part in parts.items()},
+        **{name: part.data_ptr() for name, part in parts.items()}, groups=abi.Groups(*groups),
     )  # fmt: skip
 
 
@@ -50,12 +52,12 @@ class NativeLinear:
         self._kernels, self._functions = kernels, kernels.functions
 
     def quantize(self, format: WeightFormat, weight: Tensor) -> Parts:
-        if not isinstance(format, Int8Format):
+        if not (isinstance(format, Int8Format) or format.scheme == "int4"):
             return format.quantize(weight)
         parts, weight = format.empty_parts(weight.device, zeroed=False), _dense(weight)
         runtime, rows = self._runtime(weight.numel()), rows_of(weight)
         target = describe(Matrix.whole(format, parts))
-        check_status(self._functions.bitlean_quantize_int8(runtime, rows, target))
+        check_status(self._functions.bitlean_quantize(runtime, rows, target))
         return parts
 
     quantize_for_step = quantize

@@ -1,6 +1,7 @@
 """A transformer on the native kernels: one call for a whole forward pass."""
 
 import ctypes
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,23 @@ from bitlean.backends.cpu.library import Kernels
 from bitlean.backends.cpu.panels import PackedWeight, PanelMemory
 from bitlean.backends.transformer import (
     ACTIVATIONS,
+    PAGE_TOKENS,
     POOLINGS,
     Batch,
+    Cache,
     Floats,
+    NamedWeights,
     Rank,
     RopeTable,
     Weight,
     Weights,
     distance_bias,
     distance_factors,
+    rows_in,
 )
-from bitlean.formats.int8_codes import GROUP
+from bitlean.formats.int8_codes import GROUP, padded_width
 from bitlean.models.spec import (
     HEAD_NORMS,
-    LINEARS,
     NORM_PLACES,
     SUBLAYERS,
     TABLES,
@@ -35,42 +39,32 @@ from bitlean.models.spec import (
 )
 
 _UNLIMITED = 2**40  # keys on one side of a query
+_SLAB = 2**26  # bytes
+_MULTIPLIED = ("blocks", "vocabulary")
 
 
 class NativeEngine:
-    """Empties `weights` as it packs them, so that memory never holds both."""
-
-    def __init__(self, spec: ModelSpec, weights: Weights, rank: Rank, kernels: Kernels) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: NamedWeights, rank: Rank, kernels: Kernels
+    ) -> None:
         self._spec, self._rank, self._kernels = spec, rank, kernels
         self._ropes = {block.rope: RopeTable(block.rope) for block in spec.blocks if block.rope}
-        self._derived: list[Tensor] = []
-        relatives = self._describe_distances(weights)
-
-        pieces = {
-            f"blocks.{index}.{name}.weight": 1 + (name == "up" and block.is_gated)
-            for index, block in enumerate(spec.blocks)
-            for name in LINEARS
-        }
-        memory = PanelMemory([weights[name] for name in pieces], kernels.panel_width())
-        self._packed = {
-            name: PackedWeight(weights.pop(name), memory, n) for name, n in pieces.items()
-        }
+        self._packed: dict[str, PackedWeight] = {}
         self._floats: dict[str, Tensor] = {}
-        while weights:
-            name, weight = weights.popitem()
-            assert isinstance(weight, Tensor)
-            dtype = (
-                weight.dtype
-                if name.startswith(TABLES) and weight.dtype in abi.DTYPES
-                else torch.float32
-            )
-            self._floats[name] = weight.to(dtype, copy=True).contiguous()
+        memory = PanelMemory(kernels.panel_width(), _SLAB)
+        for name, weight in weights:
+            self._take(name, weight, memory)
+        self._derived: list[Tensor] = []
+        relatives = self._describe_distances()
+        words = self._packed.get("words.weight")
+        self._head = self._packed.get("vocabulary.weight", words)
 
         blocks = map(self._describe_block, range(len(spec.blocks)), spec.blocks, relatives)
         tables = (self._floats.get(f"{name}.weight") for name in TABLES)
         self._model = abi.Model(
             *(spec.hidden, spec.is_rms, spec.epsilon, spec.embedding_scale),
             *(abi.Rows() if table is None else abi.rows_of(table) for table in tables),
+            words.views[0] if words else abi.Weight(),
             *(self._norm("embedding_norm"), self._norm("final_norm")),
             *((abi.Block * len(spec.blocks))(*blocks), len(spec.blocks), rank.number),
             abi.SumOverRanks(self._sum) if rank.sum else abi.SumOverRanks(),
@@ -79,15 +73,33 @@ class NativeEngine:
         # A call takes one and puts it back, so calls from several threads never share.
         self._workspaces: list[NDArray[np.uint8]] = []
 
+    def _take(self, name: str, weight: Weight, memory: PanelMemory) -> None:
+        module, _, rest = name.partition(".")
+        if isinstance(weight, Tensor) and not (weight.ndim == 2 and module in _MULTIPLIED):
+            is_kept = module in TABLES and weight.dtype in abi.DTYPES
+            dtype = weight.dtype if is_kept else torch.float32
+            self._floats[name] = weight.to(dtype, copy=True).contiguous()
+            return
+        pieces = 1
+        if rest.endswith(".up.weight"):
+            pieces = rows_in(weight) // self._spec.blocks[int(rest.partition(".")[0])].inner
+        self._packed[name] = PackedWeight(weight, memory, pieces)
+
     def _address(self, name: str, first: int = 0) -> int | None:
         return self._floats[name][first:].data_ptr() if name in self._floats else None
 
     def _norm(self, name: str) -> abi.Norm:
         return abi.Norm(self._address(f"{name}.weight"), self._address(f"{name}.bias"))
 
-    def _linear(self, name: str, piece: int = 0) -> abi.Linear:
-        view = self._packed[f"{name}.weight"].views[piece]
-        return abi.Linear(view, self._address(f"{name}.bias", piece * view.rows))
+    def _linears(self, name: str) -> list[abi.Linear]:
+        """One for each piece that is multiplied alone."""
+        keys = (f"{name}.weight{end}" for end in ("", ".1", ".2"))
+        views = [view for key in keys if key in self._packed for view in self._packed[key].views]
+        firsts = accumulate((view.rows for view in views), initial=0)
+        return [
+            abi.Linear(view, self._address(f"{name}.bias", first))
+            for view, first in zip(views, firsts, strict=False)
+        ]
 
     def _describe_block(self, index: int, block: BlockSpec, relative: abi.Relative) -> abi.Block:
         name = f"blocks.{index}"
@@ -95,24 +107,28 @@ class NativeEngine:
         rope = list(self._ropes).index(block.rope) if block.rope else -1
         return abi.Block(
             describe_attention(block, rope, *norms, relative),
-            *(self._linear(f"{name}.qkv"), self._linear(f"{name}.out")),
-            self._linear(f"{name}.up") if block.is_gated else abi.Linear(),
-            *(self._linear(f"{name}.up", block.is_gated), self._linear(f"{name}.down")),
+            (abi.Linear * 3)(*self._linears(f"{name}.qkv")),
+            *self._linears(f"{name}.out"),
+            *[abi.Linear()] * (not block.is_gated),
+            *self._linears(f"{name}.up"),
+            *self._linears(f"{name}.down"),
             ACTIVATIONS.index(block.activation),
             *(abi.Norms(*(self._norm(f"{name}.{s}_{p}") for p in NORM_PLACES)) for s in SUBLAYERS),
         )
 
-    def _describe_distances(self, weights: Weights) -> list[abi.Relative]:
+    def _describe_distances(self) -> list[abi.Relative]:
         spec, count = self._spec, len(self._spec.blocks)
         if not spec.relative:
             return [abi.Relative()] * count
+        weights: Weights = dict(self._floats)
         if (bias := distance_bias(spec, weights)) is not None:
             self._derived.append(bias)
             return [abi.Relative(spec.relative.reach, bias=bias.data_ptr())] * count
         self._derived.append(buckets := torch.tensor(spec.relative.buckets, dtype=torch.int32))
         relatives = []
         for index in range(count):
-            factors = distance_factors(spec, weights, index)
+            qkv = f"blocks.{index}.qkv.weight"
+            factors = distance_factors(spec, weights | {qkv: self._packed[qkv].unpack()}, index)
             assert factors is not None
             self._derived.append(
                 factors := torch.nn.functional.pad(factors, (0, -spec.relative.rows % GROUP))
@@ -137,14 +153,40 @@ class NativeEngine:
     def run(self, batch: Batch, poolings: tuple[str, ...] = (), unpooled: int = 0) -> Floats:
         count, hidden = len(batch.starts) - 1, self._spec.hidden
         shape = (count, len(poolings) * hidden) if poolings else (len(batch.words), hidden)
+        return self._forward(batch, shape, poolings, unpooled)
+
+    def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
+        assert self._head
+        pages = np.array([page.data_ptr() for own in cache.pages for page in own], np.uint64)
+        firsts = np.array([*accumulate(map(len, cache.pages), initial=0)], np.int64)
+        described = abi.Cache(pages.ctypes.data, firsts.ctypes.data, cache.is_rounded)
+        (head,) = self._head.views
+        shape = len(batch.words if of_all else cache.pages), head.rows
+        poolings = () if of_all else ("lasttoken",)
+        return self._forward(batch, shape, poolings, 0, *map(ctypes.pointer, (described, head)))
+
+    def page_bytes(self, is_rounded: bool) -> int:
+        """As csrc/ops/cache.h lays it out."""
+        block, (key, value) = self._spec.blocks[0], (2, 1) if is_rounded else (4, 4)
+        token = key * block.head_size + value * padded_width(block.head_size) + 4
+        return len(self._spec.blocks) * block.kv_heads * PAGE_TOKENS * token
+
+    def _forward(
+        self,
+        batch: Batch,
+        shape: tuple[int, int],
+        poolings: tuple[str, ...],
+        unpooled: int,
+        *more: Any,
+    ) -> Floats:
         output = np.empty(shape, np.float32)
         ropes = [table.covering(batch.positions) for table in self._ropes.values()]
         described = abi.Batch(
             *(array.ctypes.data for array in batch),
-            count,
+            len(batch.starts) - 1,
             (ctypes.c_void_p * len(ropes))(*(rows.ctypes.data for rows in ropes)),
             (ctypes.c_int32 * len(poolings))(*map(POOLINGS.index, poolings)),
-            *(len(poolings), unpooled, output.ctypes.data),
+            *(len(poolings), unpooled, output.ctypes.data, *more),
         )
         try:
             workspace = self._workspaces.pop()
@@ -184,7 +226,7 @@ class NativeDense:
     def __init__(
         self, weight: Weight, bias: Tensor | None, activation: str, kernels: Kernels
     ) -> None:
-        self._packed = PackedWeight(weight, PanelMemory([weight], kernels.panel_width()))
+        self._packed = PackedWeight(weight, PanelMemory(kernels.panel_width()))
         self._bias, self._activation, self._kernels = bias, activation, kernels
 
     def arguments(self) -> tuple[Weight, Tensor | None, str]:

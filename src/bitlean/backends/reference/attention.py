@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from bitlean.backends.transformer import PAGE_TOKENS, Batch, Cache
+from bitlean.formats.int8_codes import padded_width, round_rows
 from bitlean.models.spec import BlockSpec
 
 _QUERIES_AT_ONCE = 256
@@ -55,6 +57,36 @@ def attend(
             )
         )
     return torch.cat(parts, 2)[0].transpose(0, 1).flatten(1)
+
+
+def attend_cached(
+    block: BlockSpec, layer: int, qkv: list[Tensor], batch: Batch, cache: Cache
+) -> Tensor:
+    """A page holds [layer][token][key or value][head][element], in float32."""
+    queries, keys, values = qkv
+    if cache.is_rounded:
+        size = block.head_size
+        values = round_rows(torch.nn.functional.pad(values, (0, padded_width(size) - size)))
+        keys, values = keys.clamp(-65504, 65504).half().float(), values[..., :size]
+    new, contexts = torch.stack([keys, values], 1), []
+    for pages, start, end in zip(cache.pages, batch.starts, batch.starts[1:], strict=False):
+        own = [p.view(torch.float32).view(-1, PAGE_TOKENS, *new.shape[1:])[layer] for p in pages]
+        places = torch.from_numpy(batch.positions[start:end])
+        for place, pair in zip(places.tolist(), new[start:end], strict=True):
+            own[place // PAGE_TOKENS][place % PAGE_TOKENS] = pair
+        seen = torch.cat(own)[: places[-1] + 1].permute(1, 2, 0, 3)
+        behind = places[:, None] - torch.arange(seen.shape[2])
+        mask = (behind >= 0) & (True if block.window is None else behind <= block.window)
+        context = scaled_dot_product_attention(
+            queries[start:end].transpose(0, 1),
+            seen[0],
+            seen[1],
+            mask,
+            scale=1 / block.score_divisor,
+            enable_gqa=True,
+        )
+        contexts.append(context.transpose(0, 1).flatten(1))
+    return torch.cat(contexts)
 
 
 def _relative(

@@ -8,7 +8,8 @@ from bitlean.backends.reference.rounded_products import input_gradient as input_
 from bitlean.backends.reference.rounded_products import rounded_backward as rounded_backward
 from bitlean.backends.reference.rounded_products import rounded_linear as rounded_linear
 from bitlean.backends.reference.rounded_products import weight_gradient as weight_gradient
-from bitlean.formats.int8_codes import round_inputs, round_rows
+from bitlean.formats.grouped_weights import GroupedFormat
+from bitlean.formats.int8_codes import GROUP, round_inputs, round_rows
 from bitlean.formats.int8_weights import Int8Format
 from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
 
@@ -32,6 +33,8 @@ def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         rows = format.as_stored(parts, rows)
         if isinstance(format, Int8Format) and format.run_norm:
             rows = round_rows(rows) if format.signs else round_inputs(rows, format.run_norm)
+        if isinstance(format, GroupedFormat):
+            rows = round_rows(rows.reshape(-1, GROUP)).view(rows.shape)
         for tile in tiles_of(matrix.rows, format.columns):
             output[:, tile] += rows @ format.decode_stored(parts, matrix.row_numbers(tile)).T
     if bias is not None:

@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from bitlean.backends.matrix import Matrix
-from bitlean.backends.reference.attention import Distances, attend
+from bitlean.backends.reference.attention import Distances, attend, attend_cached
 from bitlean.backends.reference.linear import linear
 from bitlean.backends.threads import safe_from_fork
 from bitlean.backends.transformer import (
+    PAGE_TOKENS,
     Batch,
+    Cache,
     Floats,
+    NamedWeights,
     Rank,
     RopeTable,
     Weight,
@@ -40,7 +43,7 @@ class ReferenceEngine:
     def __init__(
         self,
         spec: ModelSpec,
-        weights: Weights,
+        weights: NamedWeights,
         rank: Rank,
         device: torch.device,
         dtype: torch.dtype,
@@ -48,7 +51,7 @@ class ReferenceEngine:
         self._spec, self._rank, self._device, self._dtype = spec, rank, device, dtype
         self._floats: dict[str, Tensor] = {}
         self._matrices: dict[str, Matrix] = {}
-        for name, weight in weights.items():
+        for name, weight in weights:
             if isinstance(weight, Matrix):
                 parts = {key: part.to(device, copy=True) for key, part in weight.parts.items()}
                 self._matrices[name] = weight._replace(parts=parts)
@@ -86,13 +89,28 @@ class ReferenceEngine:
             )
         return states.cpu().numpy()
 
+    def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
+        @torch.no_grad()
+        def work() -> Floats:
+            with torch.autocast(self._device.type, enabled=False):
+                states = self._states(batch, cache)[slice(None) if of_all else batch.starts[1:] - 1]
+                has_own = "vocabulary.weight" in self._floats.keys() | self._matrices.keys()
+                return self._linear("vocabulary" if has_own else "words", states).numpy()
+
+        return safe_from_fork(work)
+
+    def page_bytes(self, is_rounded: bool) -> int:
+        return 4 * PAGE_TOKENS * sum(sum(block.qkv_sizes[1:]) for block in self._spec.blocks)
+
     def _pooled(self, name: str, states: Tensor, batch: Batch, unpooled: int) -> Tensor:
         sequences = states.split(np.diff(batch.starts).tolist())
         return torch.stack([_pool(name, rows, unpooled) for rows in sequences])
 
-    def _states(self, batch: Batch) -> Tensor:
+    def _states(self, batch: Batch, cache: Cache | None = None) -> Tensor:
         words, positions, types, starts = (upload(n, np.int32, self._device) for n in batch)
-        hidden = self.words()[words].to(self._dtype) * self._spec.embedding_scale
+        coded = self._matrices.get("words.weight")
+        hidden = coded.format.decode(coded.parts, words) if coded else self.words()[words]
+        hidden = hidden.to(self._dtype) * self._spec.embedding_scale
         for table, rows in (("types", types), ("positions", positions)):
             if table in self._spec.names:
                 hidden += self._floats[f"{table}.weight"][rows]
@@ -104,7 +122,10 @@ class ReferenceEngine:
         for index, block in enumerate(self._spec.blocks):
             name = f"blocks.{index}"
             qkv = self._queries_keys_values(name, block, hidden, angles)
-            context = self._attention(block, self._distances[index], qkv, batch, starts)
+            if cache:
+                context = attend_cached(block, index, qkv, batch, cache)
+            else:
+                context = self._attention(block, self._distances[index], qkv, batch, starts)
             hidden = self._add_sublayer(f"{name}.attention", f"{name}.out", context, hidden)
 
             inner = self._linear(f"{name}.up", self._norm(f"{name}.mlp_input", hidden))
@@ -140,9 +161,17 @@ class ReferenceEngine:
 
     def _linear(self, name: str, rows: Tensor, with_bias: bool = True) -> Tensor:
         bias = self._floats.get(f"{name}.bias") if with_bias else None
-        if matrix := self._matrices.get(f"{name}.weight"):
+        keys = (f"{name}.weight{end}" for end in ("", ".1", ".2"))
+        pieces = [key for key in keys if key in self._matrices or key in self._floats]
+        if len(pieces) == 1:
+            return self._product(rows, pieces[0], bias)
+        output = torch.cat([self._product(rows, key, None) for key in pieces], 1)
+        return output if bias is None else output + bias
+
+    def _product(self, rows: Tensor, key: str, bias: Tensor | None) -> Tensor:
+        if matrix := self._matrices.get(key):
             return self._gemm(rows, matrix, bias)
-        return functional.linear(rows, self._floats[f"{name}.weight"], bias)
+        return functional.linear(rows, self._floats[key], bias)
 
     def _gemm(self, rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return linear(rows, matrix, bias)

@@ -32,6 +32,7 @@ _DECODED_AT_ONCE = 2**26  # weights
 _KINDS = {
     "int8": "int8",
     "int8-weight": "int8",
+    "int4": "int4",
     "nf4": "nibbles",
     "fp4": "nibbles",
     "fp8": "fp8",

@@ -1,7 +1,7 @@
 """Decoding a quantized weight: into memory, or in registers for a product with a few rows.
 
-`weight` is the tuple that `describe` in linear.py makes. KIND is "int8", "fp8", "fp8-e5m2" or
-"nibbles".
+`weight` is the tuple that `describe` in linear.py makes. KIND is "int8", "fp8", "fp8-e5m2",
+"int4" or "nibbles".
 """
 
 import triton
@@ -23,6 +23,22 @@ def _byte_values(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         tl.static_assert(KIND == "fp8-e5m2", "no decoder for this kind of weight")
         values = (codes.to(tl.int32) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     return values
+
+
+@triton.jit
+def _int4_values(
+    weight: tl.tuple, row: tl.tensor, column: tl.tensor, width: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """In the strips of formats/grouped_weights.py."""
+    group, lane = (row >> 4) * (width >> 5) + (column >> 5), row & 15
+    place = group * 256 + (column & 12) * 16 + lane * 4 + (column & 3)
+    codes = tl.load(weight[0] + place, mask, other=0).to(tl.int32) >> ((column & 16) >> 2)
+    # The 16 values are the bytes of four words.
+    low = tl.where(codes & 4 == 0, -0x4052677F, -0x9152231)
+    high = tl.where(codes & 4 == 0, 0x26190D01, 0x71594535)
+    values = tl.where(codes & 8 == 0, low, high) << (24 - 8 * (codes & 3)) >> 24
+    scales = tl.load(weight[1] + group * 16 + lane, mask, other=0.0)
+    return values.to(tl.float32) * scales.to(tl.float32)
 
 
 @triton.jit
@@ -72,7 +88,9 @@ def decode_rows(
     column, stored, has_row = first + tl.arange(0, SPAN), first_row + row, row < rows
     places = stored[:, None] * width + column[None, :]
     mask = has_row[:, None] & (column < width)[None, :]
-    if KIND != "nibbles":
+    if KIND == "int4":
+        values = _int4_values(weight, stored[:, None], column[None, :], width, mask)
+    elif KIND != "nibbles":
         values = _byte_values(tl.load(weight[0] + places, mask, other=0), KIND)
         if ROTATION > 1:
             values = rotate(values, ROTATION, tl.float16)  # which holds any code
@@ -134,6 +152,14 @@ def multiply_few_rows(
             even_inputs, odd_inputs = inputs.reshape(1, DEPTH // 32, 16, 2).split()
             partial += (even * even_inputs + odd * odd_inputs) * scales
         sums = tl.sum(tl.sum(partial, 2), 1)
+    elif KIND == "int4":
+        products = tl.zeros((HEIGHT, DEPTH), tl.float32)
+        for first in range(0, width, DEPTH):
+            column = first + tl.arange(0, DEPTH)[None, :]
+            mask = has_row[:, None] & (column < width)
+            decoded = _int4_values(weight, stored[:, None], column, width, mask)
+            products += decoded * load_floats(values + column, column < width)
+        sums = tl.sum(products, 1)
     else:
         products = tl.zeros((HEIGHT, DEPTH), tl.float32)
         for first in range(0, width, DEPTH):

@@ -65,8 +65,9 @@ class BitleanQuantizer(HfQuantizer):
                 model, model.all_tied_weights_keys
             )
             self._chosen = {site.key for sites in self._plan.chosen for site in sites}
-            is_4bit = self.quantization_config.scheme in TABLES
-            self._element_sizes = dict.fromkeys(self._chosen, 0.54 if is_4bit else 1.03)
+            sizes = {"int4": 0.57, **dict.fromkeys(TABLES, 0.54)}
+            size = sizes.get(self.quantization_config.scheme, 1.03)
+            self._element_sizes = dict.fromkeys(self._chosen, size)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._chosen

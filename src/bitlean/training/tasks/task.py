@@ -19,6 +19,7 @@ from bitlean.training.predictors import Host, Stored
 from bitlean.training.pretrained import (
     Pretrained,
     checked_max_length,
+    is_quantized,
     load_pretrained,
     quantized_already,
     quiet_libraries,
@@ -93,7 +94,7 @@ class Task(nn.Module):
         self.options, self.data = options, data
         self.pretrained = self.load(str(checkpoint or options.model), options.quant)
         self.model, self.tokenizer = self.pretrained.model, self.pretrained.tokenizer
-        if not options.lora and getattr(self.model.config, "quantization_config", None):
+        if not options.lora and is_quantized(self.model):
             raise quantized_already(options.model)
         if added := self.pretrained.added_rows:
             log.warning(

@@ -5,6 +5,6 @@ import platform
 
 
 def release_freed_memory() -> None:
-    """What training freed is in pieces that another model's weights would not fit."""
+    """What was freed is in pieces, which the allocator keeps and weights would not fit."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,107 @@
+"""Decoder beside llama.cpp: generating, reading a prompt, several sequences, and memory."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+
+from benchmarks import llama_cpp
+from benchmarks.timing import ratio, speedup
+from bitlean.decoder import Decoder
+
+PROMPT, ROUNDS = 512, 3
+PEERS = {"int4": ("q4_0", "iq4_nl"), "int8": ("q8_0",)}
+MEMORY = """
+import sys
+import gguf
+from bitlean.decoder import Decoder
+def read(key): return int(open("/proc/self/status").read().split(key)[1].split()[0]) * 1024
+before, decoder = read("VmRSS:"), Decoder.from_pretrained(sys.argv[1])
+decoder.generate(list(range(5, 485)), max_new_tokens=32, min_new_tokens=32)
+print(read("VmRSS:") - before, read("VmHWM:") - before, 8 * decoder._model.pages.page_bytes)
+"""
+
+
+def timed(decoder, prompts, new):
+    started = time.perf_counter()
+    decoder.generate(prompts, max_new_tokens=new, min_new_tokens=new, reuse_prefix=False)
+    return time.perf_counter() - started
+
+
+def memory_speed():
+    """Bytes a second, by a sum over several streams at once, which is faster than over one."""
+    data, times = torch.ones(4, 2**26), []
+    for work in [lambda: data.view(2**14, -1) @ data[0, : 2**14], data.sum] * 4:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return data.nbytes / min(times)
+
+
+def compare(arguments, folder, files, scheme, new):
+    decoder = Decoder.from_pretrained(folder, scheme)
+    timed(decoder, [5] * PROMPT, 2)
+    for work, prompt, count in (("generating", 0, new), ("a prompt of 512", PROMPT, 0)):
+        times = {(kind, flash): {} for kind in PEERS[scheme] for flash in (0, 1)}
+        ours, eight = {}, {}
+        for turn in range(ROUNDS):
+            for kind, flash in times:
+                times[kind, flash][turn] = llama_cpp.seconds(
+                    arguments, files[kind], flash, prompt, count
+                )
+            ours[turn] = timed(decoder, list(range(5, 5 + (prompt or 1))), count or 1)
+            if count:
+                eight[turn] = timed(decoder, [[5 + i] for i in range(8)], count) / 8
+            # A setting that is far behind does not run again.
+            least = min(own[0] for own in times.values())
+            times = {key: own for key, own in times.items() if own[0] < 1.1 * least}
+        best = min(times, key=lambda key: statistics.median(times[key].values()))
+        both = {"bitlean": ours, "peer": times[best], "eight": eight}
+        rates = {
+            name: (prompt or count) / statistics.median(t.values()) for name, t in both.items() if t
+        }
+        peer = f"{rates['peer']:.1f}, in {best[0].upper()}"
+        row = [f"{scheme}, {work}", f"{rates['bitlean']:.1f}", peer, ratio(both, "peer")]
+        if not count:
+            yield [*row, "", ""]
+            continue
+        # A table of words that is not the head is not read.
+        config = decoder._model.spec
+        unread = 0 if config.head.steps[-1].is_tied else config.vocabulary * config.hidden
+        size = (
+            files[PEERS[scheme][0]].stat().st_size - unread * {"int4": 4.5, "int8": 8.5}[scheme] / 8
+        )
+        share = size * rates["bitlean"] / memory_speed()
+        yield [
+            *row,
+            f"{share:.0%}",
+            f"{rates['eight']:.1f} ({speedup(both, 'bitlean', 'eight'):.2f}x)",
+        ]
+
+
+def run(report, arguments):
+    header = ["Tokens/s", "bitlean", "llama.cpp", "Ratio", "Of the memory's speed", "8 at once"]
+    models = {"SmolLM2-135M": (llama_cpp.small(), 64), "1.1B": (llama_cpp.large(), 24)}
+    for name, (folder, new) in models.items():
+        files = {
+            kind: llama_cpp.exported(folder, f"{name}-{kind}", kind, "--no-calibration")
+            for kind in ("q4_0", "iq4_nl", "q8_0")
+        }
+        rows = [row for scheme in PEERS for row in compare(arguments, folder, files, scheme, new)]
+        cells = report.table(f"Decoder, {name}", header, rows)
+    for work in ("generating", "a prompt of 512"):
+        own = cells[f"int4, {work}"]
+        peer = f"{own['llama.cpp'].partition(',')[0]} ({own['Ratio']})"
+        report.headline(
+            f"1.1B weights in 4 bits, {work}", f"{own['bitlean']} tokens/s", {"llama.cpp": peer}
+        )
+
+    rows = []
+    for kind in ("iq4_nl", "q8_0"):
+        printed = subprocess.check_output([sys.executable, "-c", MEMORY, files[kind]])
+        size, (held, peak, cache) = files[kind].stat().st_size, map(int, printed.split())
+        beside = (f"{n / 1e6:,.0f} MB ({n / (size + cache) - 1:+.0%})" for n in (held, peak))
+        rows.append([kind.upper(), f"{size / 1e6:,.0f} MB", f"{cache / 1e6:.0f} MB", *beside])
+    report.table("Decoder's memory", ["", "File", "Cache", "Resident", "At its peak"], rows)

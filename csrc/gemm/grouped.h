@@ -1,0 +1,226 @@
+// The GEMM of weights that have a scale for each group, with int8 inputs that have one too.
+//
+// A group of some weight rows is unpacked into registers, and stays there while all input rows pass
+// it. So one loop serves every format, from one row to many, and a row's bits ignore the others.
+#pragma once
+
+#include "gemm/epilogue.h"
+#include "parallel.h"
+#include "quant/group_format.h"
+
+namespace bitlean::BITLEAN_ISA {
+
+// An integer sum that starts from these bits is a float as it stands, which spares converting it.
+constexpr uint32_t kFloatStart = 0x4B400000;
+constexpr float kFloatStartValue = 0x1.8p23f;
+
+// One group of an input row.
+struct InputGroup {
+  int8_t codes[kGroup];
+  uint32_t starts[3];  // of the whole and of each half; they cancel the 128 that weights have
+  float scale, bias;   // the bias takes off the start's value
+  float sum;           // which a minimum multiplies
+};
+
+class GroupCodes {
+ public:
+  GroupCodes() = default;
+  GroupCodes(const BitleanWeight& weight, int64_t rows, Arena& arena)
+      : columns_(weight.columns), groups_(padded_columns(weight) / kGroup) {
+    // A band's input stays in the second-level cache, and its sums in the first.
+    const int64_t most =
+        least(greatest((1 << 19) / (groups_ * int64_t(sizeof(InputGroup))), 32), kMostRows);
+    height_ = round_up(ceil_div(rows, ceil_div(rows, most)), 4);
+    inputs_ = arena.take<InputGroup>(round_up(rows, height_) * groups_);
+  }
+
+  static constexpr int kMostRows = 128;
+  int64_t height() const { return height_; }
+  // The rows of a band follow each other.
+  InputGroup* band(uint32_t index) const { return inputs_ + index * groups_ * height_; }
+
+  void put_rows(int64_t row, int64_t rows, const void* data, int64_t dtype) const {
+    alignas(64) float block[kBlock];
+    for (int64_t r = 0; r < rows; ++r) {
+      const uint32_t place = row + r, height = height_;
+      InputGroup* to = band(place / height) + place % height;
+      for (int64_t column = 0; column < columns_; column += kBlock) {
+        const int64_t count = least(kBlock, columns_ - column);
+        read_floats(data, dtype, r * columns_ + column, count, block);
+        for (int i = 0; i < count; i += kGroup, to += height_) round_group(block + i, *to);
+      }
+    }
+  }
+
+ private:
+  BITLEAN_INLINE static void round_group(const float* values, InputGroup& to) {
+    Floats x[kGroupVectors];
+    Ints absmaxes = splat(0u), codes[kGroupVectors], sums = splat(0u);
+    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) x[i] = load(values + i * kLanes);
+    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+      absmaxes = max(absmaxes, magnitude_bits(x[i]));
+      // Or a pair of products could saturate.
+      if constexpr (kNarrowSums) absmaxes = max(absmaxes, magnitude_bits(x[i] + partners<1>(x, i)));
+    }
+    const float absmax = first_lane(from_bits(splat(reduce_max(absmaxes))));
+    const Grid grid = full_grid(absmax);
+    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+      codes[i] = grid.levels ? round_to_signed(x[i] * splat(127 / absmax)) : splat(0u);
+      sums = sums + (codes[i] << (i * kLanes / 16 * 16));
+    }
+    store_group(to.codes, codes);
+    const uint32_t both = reduce_sum(sums);
+    const int32_t first = int16_t(both), second = int32_t(both - first) >> 16;
+    const int32_t parts[] = {first + second, first, second};
+    for (int i = 0; i < 3; ++i) to.starts[i] = kFloatStart - 128 * kSumsHaveOffset * parts[i];
+    // Two bits shorter, its product with the start's value is exact.
+    to.scale = first_lane(from_bits(bits_of(splat(grid.scale)) & splat(~3u)));
+    to.bias = -kFloatStartValue * to.scale, to.sum = to.scale * parts[0];
+  }
+
+  int64_t columns_ = 0, groups_ = 0, height_ = 0;
+  InputGroup* inputs_ = nullptr;
+};
+
+constexpr int kHeldVectors = kLanes == 8 ? 1 : 2;  // AVX2 has half as many registers
+enum class Terms { kScale, kMinimum, kHalves };
+
+// One group of some weight rows, in registers.
+struct HeldGroup {
+  Ints quads[kHeldVectors][kQuads];
+  Floats scales[kHeldVectors][2];
+
+  BITLEAN_INLINE void unpack(int v, const uint8_t* planes, int64_t bits, const ByteTable& table) {
+    if (bits == 8) {
+      BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) quads[v][i] = load_quads(planes + i * kPlane);
+      return;
+    }
+    BITLEAN_UNROLL for (int i = 0; i < 4; ++i) {
+      const Ints pairs = load_quads(planes + i * kPlane), low = splat(0x0F0F0F0Fu);
+      quads[v][i] = table.look_up(pairs & low), quads[v][i + 4] = table.look_up(pairs >> 4 & low);
+    }
+    BITLEAN_UNROLL for (int bit = 4; bit < 6; ++bit) {
+      if (bit == bits) break;
+      const Ints high = load_quads(planes + bit * kPlane), mask = splat(0x01010101u << bit);
+      BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) quads[v][i] =
+          quads[v][i] + ((i < bit ? high << (bit - i) : high >> (i - bit)) & mask);
+    }
+  }
+
+  // Rows of `totals` are two strips wide.
+  template <Terms kTerms, int kRows>
+  BITLEAN_INLINE void add(const InputGroup* inputs, float* totals) const {
+    constexpr int kRuns = kTerms == Terms::kHalves ? 2 : 1;
+    auto each = [](const auto& body) BITLEAN_INLINE_LAMBDA {
+      BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+        BITLEAN_UNROLL for (int v = 0; v < kHeldVectors; ++v) body(r, v);
+      }
+    };
+    BITLEAN_UNROLL for (int run = 0; run < kRuns; ++run) {
+      Ints sums[kRows][kHeldVectors];
+      each([&](int r, int v) { sums[r][v] = splat(inputs[r].starts[kRuns - 1 + run]); });
+      BITLEAN_UNROLL for (int i = run * kQuads / kRuns; i < (run + 1) * kQuads / kRuns; ++i) {
+        each([&](int r, int v) {
+          uint32_t quad;
+          memcpy(&quad, inputs[r].codes + 4 * i, 4);
+          if constexpr (kNarrowSums) {
+            sums[r][v] = sums[r][v] + widen_sums(add_products(splat(0u), quads[v][i], splat(quad)));
+            BITLEAN_KEEP_IN_REGISTER(sums[r][v].v);
+          } else {
+            sums[r][v] = add_products(sums[r][v], quads[v][i], splat(quad));
+          }
+        });
+      }
+      each([&](int r, int v) {
+        const Floats sum = from_bits(sums[r][v]), scale = splat(inputs[r].scale);
+        const Floats term =
+            kLanes == 1 ? (sum - splat(kFloatStartValue)) * scale  // it has no fused multiply-add
+                        : multiply_add(sum, scale, splat(inputs[r].bias));
+        float* to = totals + r * 2 * kStrip + v * kLanes;
+        Floats total = multiply_add(term, scales[v][run], load(to));
+        if constexpr (kTerms == Terms::kMinimum)
+          total = multiply_add(splat(inputs[r].sum), scales[v][1], total);
+        store(to, total);
+      });
+    }
+  }
+};
+
+// Adds the products of a band of rows with two strips.
+template <Terms kTerms>
+__attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int64_t height,
+                                                   int64_t rows, const Strips strips,
+                                                   const int64_t (&numbers)[2], float* totals) {
+  constexpr int kAhead = 4;  // groups
+  const ByteTable table = strips.table();
+  const int64_t bits = strips.bits(), first = numbers[0] * strips.groups(),
+                apart = (numbers[1] - numbers[0]) * strips.groups();
+  for (int64_t group = first; group < first + strips.groups(); ++group, inputs += height) {
+    BITLEAN_UNROLL for (int side = 0; side < 2; ++side) {
+      const uintptr_t later =
+          uintptr_t(strips.planes(group + side * apart)) + kAhead * bits * kPlane;
+      for (int64_t i = 0; i < bits; ++i)
+        __builtin_prefetch((const void*)(later + i * kPlane), 0, 3);
+      strips.prefetch_scales(group + side * apart + 8 * kAhead);
+    }
+    BITLEAN_UNROLL_BY(1)
+    for (int column = 0; column < 2 * kStrip; column += kHeldVectors * kLanes) {
+      HeldGroup held;
+      BITLEAN_UNROLL for (int v = 0; v < kHeldVectors; ++v) {
+        const int64_t index = group + (column + v * kLanes) / kStrip * apart,
+                      lane = (column + v * kLanes) % kStrip;
+        held.unpack(v, strips.planes(index) + 4 * lane, bits, table);
+        held.scales[v][0] = strips.scale(index, lane, 0);
+        if constexpr (kTerms != Terms::kScale) held.scales[v][1] = strips.scale(index, lane, 1);
+      }
+      int64_t row = 0;
+      for (; row + 4 <= rows; row += 4)
+        held.add<kTerms, 4>(inputs + row, totals + row * 2 * kStrip + column);
+      for (; row < rows; ++row)
+        held.add<kTerms, 1>(inputs + row, totals + row * 2 * kStrip + column);
+    }
+  }
+}
+
+// Returns false if the threads fail.
+inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input, int64_t rows,
+                         const BitleanWeight& weight, const Epilogue& epilogue) {
+  const Strips strips(weight);
+  const int64_t first = weight.first_row / kStrip,
+                end = ceil_div(weight.first_row + weight.rows, kStrip);
+  const int64_t pairs = ceil_div(end - first, 2), height = input.height(),
+                stride = epilogue.stride_for(weight);
+  return for_each_index(runtime, ceil_div(rows, height) * pairs, [&](uint32_t task, int64_t) {
+    const uint32_t band = task / uint32_t(pairs);
+    // A strip from each half: a thread then reads two streams that run on from task to task.
+    const int64_t own = first + (task - band * pairs),
+                  numbers[] = {own, own + pairs < end ? own + pairs : own};
+    const int64_t top = band * height, count = least(height, rows - top);
+    alignas(64) float totals[GroupCodes::kMostRows + 1][2 * kStrip], biases[2][2 * kStrip] = {};
+    int64_t lefts[2], skipped[2], widths[2];
+    for (int side = 0; side < 2; ++side) {
+      const int64_t left = numbers[side] * kStrip - weight.first_row;
+      lefts[side] = greatest(left, 0), skipped[side] = side * kStrip + lefts[side] - left;
+      widths[side] =
+          side && numbers[1] == own ? 0 : least(left + kStrip, weight.rows) - lefts[side];
+      if (!epilogue.bias) continue;
+      read_floats(epilogue.bias, epilogue.dtype, lefts[side], widths[side], biases[1]);
+      memcpy(biases[0] + skipped[side], biases[1], widths[side] * sizeof(float));
+    }
+    for (int64_t r = 0; r <= count; ++r) memcpy(totals[r], biases[0], sizeof biases[0]);
+    const auto microkernel = strips.has_minimum()  ? grouped_microkernel<Terms::kMinimum>
+                             : strips.has_halves() ? grouped_microkernel<Terms::kHalves>
+                                                   : grouped_microkernel<Terms::kScale>;
+    microkernel(input.band(band), height, count, strips, numbers, totals[0]);
+    activate(totals[0], count * 2 * kStrip, epilogue.activation);
+    for (int64_t r = 0; r < count; ++r) {
+      for (int side = 0; side < 2; ++side) {
+        const int64_t place = (top + r) * stride + lefts[side];
+        if (r + 8 < count) prefetch_output(epilogue.output, epilogue.dtype, place + 8 * stride, 1);
+        epilogue.write(totals[r] + skipped[side], widths[side], place);
+      }
+    }
+  });
+}
+
+}  // namespace bitlean::BITLEAN_ISA

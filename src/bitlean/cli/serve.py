@@ -1,0 +1,166 @@
+"""`bitlean serve`: its flags, which are also variables, and its socket."""
+
+import gc
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from bitlean.cli.inputs import add_quant_argument, quant_of, refusing
+from bitlean.cli.messages import note
+from bitlean.errors import UserError, require_extra
+from bitlean.server.settings import Settings
+
+_LIMITS = {
+    "payload_limit": "bytes of a body",
+    "max_client_batch_size": "inputs of a request",
+    "max_request_tokens": "tokens of a request",
+    "max_concurrent_requests": "requests under way; more get 429",
+    "max_batch_tokens": "tokens of a batch",
+    "max_batch_requests": "requests of a batch, and sequences that generate at once",
+    "tokenization_workers": "threads that read long requests",
+}
+
+
+def _number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise ArgumentTypeError(
+                f"must be a whole number from {least} to {most:,}, not {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _one_of(**choices: Any) -> Callable[[str], Any]:
+    """Unlike argparse's choices, this also checks a variable's value."""
+
+    def parse(text: str) -> Any:
+        if text.lower() not in choices:
+            raise ArgumentTypeError(f"must be {' or '.join(choices)}, not {text!r}")
+        return choices[text.lower()]
+
+    return parse
+
+
+def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
+    summary = "serve embeddings, reranking, labels and chat, as OpenAI, TEI and Cohere do"
+    notes = "Each flag from --port on may be a variable: MAX_BATCH_TOKENS for --max-batch-tokens."
+    parser = add_parser("serve", help=summary, description=summary, epilog=notes)
+    parser.set_defaults(run=_run)
+    parser.add_argument(
+        "models", metavar="MODEL", nargs="*", help="a folder, hub name or GGUF file"
+    )
+    # Not from HOSTNAME, which every container sets.
+    parser.add_argument(
+        "--host", "--hostname", default="127.0.0.1", help="to listen on (127.0.0.1)"
+    )
+    add_quant_argument(parser)
+
+    def add(name: str, metavar: str, help: str, default: Any = None, **options: Any) -> None:
+        flag, default = f"--{name.replace('_', '-')}", os.environ.get(name.upper()) or default
+        parser.add_argument(flag, metavar=metavar, help=help, default=default, **options)
+
+    add("port", "N", "(8000; 0 takes a free one)", 8000, type=_number(0, 65535))
+    add("api_key", "KEY", "that clients must send as a bearer token")
+    add("cors_allow_origin", "ORIGINS", "whose pages may call it, with commas (none)", "")
+    add("model_id", "MODEL", "in place of MODEL")
+    add("revision", "NAME", "of a model on the hub")
+    add("served_model_name", "NAMES", "with commas, one for each model (MODEL, as given)")
+    add("dtype", "float32", "as --quant none", type=_one_of(float32="none"))
+    poolings = {name: name for name in ("cls", "mean", "last-token", "splade")}
+    add("pooling", "NAME", f"{', '.join(poolings)} (the model's)", type=_one_of(**poolings))
+    add("default_prompt", "TEXT", "before each text to embed")
+    add("default_prompt_name", "NAME", "or one of the model's prompts")
+    truth = _one_of(true=True, false=False)
+    add(
+        "auto_truncate",
+        "true|false",
+        "cut long texts (true)",
+        True,
+        type=truth,
+        nargs="?",
+        const=True,
+    )
+    for name, meaning in _LIMITS.items():
+        usual = getattr(Settings, name)
+        add(name, "N", f"{meaning} ({usual:,})", usual, type=_number(1, 2**31))
+
+
+def _run(arguments: Namespace) -> None:
+    require_extra(
+        "serve", "serve", "starlette", "uvicorn", "pydantic", "orjson", "prometheus_client"
+    )
+    import uvicorn
+
+    from bitlean.server.app import application
+    from bitlean.server.call import Server
+
+    arguments.cors_allow_origin = tuple(arguments.cors_allow_origin.replace(",", " ").split())
+    settings = Settings(
+        **{field.name: getattr(arguments, field.name) for field in fields(Settings)}
+    )
+    if settings.api_key is not None and not settings.api_key.strip():
+        raise UserError("--api-key is empty, and would protect nothing: give one, or leave it out")
+    # The kernels have the cores, and take the interpreter back between two batches.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    with _bound(arguments.host, arguments.port) as listener, refusing():
+        app = application(Server(_models(arguments), settings))
+        host, port, *_ = listener.getsockname()
+        if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+            note(f"Warning: whoever can reach {host} can use these models. Give --api-key.")
+        sys.setswitchinterval(0.0005)
+        gc.freeze()
+        config = uvicorn.Config(
+            app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=75
+        )
+        listener.listen(config.backlog)
+        note(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        (server := uvicorn.Server(config)).run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the models load, so that a port in use shows at once."""
+    try:
+        *kind, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(*kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"cannot listen on {host}, port {port}: {error}. Change --host or --port"
+        ) from None
+    return listener
+
+
+def _models(arguments: Namespace) -> list[Any]:
+    from bitlean.server.models import load
+
+    if not (sources := arguments.models or [arguments.model_id] * bool(arguments.model_id)):
+        raise UserError("there is nothing to serve: name a MODEL")
+    names = arguments.served_model_name.split(",") if arguments.served_model_name else sources
+    if len({*names}) != len(sources) or len(names) != len(sources):
+        raise UserError("each model needs a name of its own: check MODEL and --served-model-name")
+    if arguments.dtype and arguments.quant not in (None, "none"):
+        raise UserError("--dtype float32 is --quant none: leave out one of the two")
+    arguments.quant, models = arguments.quant or arguments.dtype, []
+    for source, name in zip(sources, names, strict=True):
+        models.append(
+            model := load(
+                source, name, arguments.revision, arguments.pooling, **quant_of(arguments)
+            )
+        )
+        note(f"{name}: {', '.join(model.tasks)} ({model.quant or 'float32'})")
+    embedders: list[Any] = [model for model in models if model.tasks[0].startswith("embed")]
+    if not embedders and (arguments.default_prompt or arguments.default_prompt_name):
+        raise UserError("a default prompt is for models that embed: leave it out")
+    for embedder in embedders:
+        embedder.recipe.prompt(arguments.default_prompt_name, arguments.default_prompt)
+    return models

@@ -1,0 +1,5 @@
+"""Generating text with Llama, Qwen and Gemma, from a folder, the hub or a GGUF file."""
+
+from bitlean.decoder.decoder import Decoder
+
+__all__ = ["Decoder"]

@@ -1,0 +1,1 @@
+"""llama.cpp's file format. All modules here need the `gguf` extra."""

@@ -1,0 +1,137 @@
+"""One request's way through the server: its limits, its tokens, and its turn in the queue."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from bitlean.decoder.text import ContextError
+from bitlean.encoder.texts import Reader, chunks
+from bitlean.runtime.batching import Sequence
+from bitlean.server.bodies import Body
+from bitlean.server.errors import Refusal
+from bitlean.server.metrics import Metrics
+from bitlean.server.models import Served, ServedEncoder, choose
+from bitlean.server.settings import Settings
+from bitlean.server.worker import Job, Worker
+
+Result = TypeVar("Result")
+
+_READ_AT_ONCE = 4096  # characters; fewer take less time than handing them to a thread
+
+
+class Server:
+    def __init__(self, models: list[Served], settings: Settings) -> None:
+        self.models, self.settings, self.metrics = models, settings, Metrics()
+        self.worker, self.started = Worker(settings, self.metrics), int(time.time())
+        self.readers = ThreadPoolExecutor(settings.tokenization_workers)
+        self.requests = self.bytes = 0  # under way
+
+
+class Route(NamedTuple):
+    """The handler's docstring describes it in the OpenAPI document."""
+
+    method: str
+    paths: tuple[str, ...]
+    handler: Callable[["Call", Any], Awaitable[Any]]
+    body: type[Body] | None
+    dialect: Callable[[Refusal], dict[str, Any]]
+    needs_key: bool = True
+
+
+class Call:
+    def __init__(self, server: Server) -> None:
+        self.server, self.settings, self.began = server, server.settings, time.perf_counter()
+        self.data, self.size, self.tokens = b"", 0, 0  # its body, and what has come of that
+        self.has_cut, self.seconds = False, dict[str, float]()
+
+    def model(self, body: Body | None, *tasks: str) -> Any:
+        return choose(self.server.models, body.model if body else None, *tasks)
+
+    def check_count(self, count: int) -> None:
+        if not count:
+            raise Refusal(400, "there are no inputs: send at least one")
+        if count > (most := self.settings.max_client_batch_size):
+            raise Refusal(
+                422, f"there are {count:,} inputs, over the limit of {most:,}: send fewer"
+            )
+
+    def count_tokens(self, count: int) -> None:
+        self.tokens += count
+        if self.tokens > (most := self.settings.max_request_tokens):
+            raise Refusal(
+                422, f"the request has over {most:,} tokens, the limit: send fewer inputs"
+            )
+
+    async def read(self, work: Callable[[], Result], characters: int | None = None) -> Result:
+        """Long work goes to a thread, so that other requests are answered meanwhile."""
+        started = time.perf_counter()
+        try:
+            if (characters or self.size) <= _READ_AT_ONCE:
+                return work()
+            return await asyncio.get_running_loop().run_in_executor(self.server.readers, work)
+        except ContextError as error:
+            raise Refusal(422, str(error), code="context_length_exceeded") from None
+        except (ValueError, NotImplementedError) as error:
+            raise Refusal(422, str(error)) from None
+        finally:
+            spent = time.perf_counter() - started
+            self.seconds["tokenization"] = self.seconds.get("tokenization", 0) + spent
+
+    def prompt(self, model: ServedEncoder, task: str, name: str | None) -> str:
+        defaults = self.settings.default_prompt_name, self.settings.default_prompt
+        given = (name, None) if name is not None or not task.startswith("embed") else defaults
+        try:
+            return model.recipe.prompt(*given)
+        except ValueError as error:
+            raise Refusal(422, str(error), "prompt_name") from None
+
+    async def run(
+        self, model: ServedEncoder, task: str, items: list[Any], body: Body, *options: Any
+    ) -> list[Any]:
+        """Return the result for each text, pair of texts, or list of ids."""
+        self.check_count(len(items))
+        prompt = self.prompt(model, task, getattr(body, "prompt_name", None))
+        direction, cuts = (
+            getattr(body, "truncation_direction", None),
+            getattr(body, "truncate", None),
+        )
+        reader = await self.read(lambda: model.reader(task, items, prompt, direction), 1)
+        run, sequences = model.runner(task, reader, *options), list[Sequence]()
+        if prompt and type(items[0]) is list:
+            raise Refusal(422, "a prompt cannot go before token ids: send texts")
+        # In parts, so that a refusal comes early, and other requests get their turn.
+        for some in [items] if type(items[0]) is list else chunks(items):
+            size = self.size + sum(len(item[0]) for item in some if type(item) is tuple)
+            sequences += await self.read(lambda: _sequences(model, reader, some), size)  # noqa: B023
+            self.count_tokens(sum(len(sequence.ids) for sequence in sequences[-len(some) :]))
+            if reader.has_cut and not (self.settings.auto_truncate if cuts is None else cuts):
+                message = f"an input has over {reader.max_length:,} tokens: shorten it, or truncate"
+                raise Refusal(422, message, code="context_length_exceeded")
+        self.has_cut, queued = reader.has_cut, time.perf_counter()
+        done = asyncio.get_running_loop().create_future()
+        self.server.worker.submit(job := Job((model, task, prompt, options), run, sequences, done))
+        await done
+        self.seconds |= {
+            "queue": job.started - queued,
+            "inference": time.perf_counter() - job.started,
+        }
+        return job.results
+
+
+def _sequences(model: ServedEncoder, reader: Reader, items: list[Any]) -> list[Sequence]:
+    """All is checked here, since an error in a batch would be that of every request in it."""
+    if type(items[0]) is list:
+        reader.has_cut |= max(map(len, items)) > reader.max_length
+        kept = (reader.tokenizer.cut(ids, reader.max_length) for ids in items)
+        sequences = [Sequence(ids, [0] * len(ids)) for ids in kept]
+    else:
+        sequences = list(reader.sequences(items))
+    spec = model.encoder._model.spec
+    for index, (ids, types, _) in enumerate(sequences):
+        if not ids:
+            raise Refusal(400, f"input {index} has no token: leave it out")
+        if min(ids) < 0 or max(ids) >= spec.vocabulary or 0 < spec.types <= types[-1]:
+            raise ValueError(f"input {index} has a token, or a second text, that the model lacks")
+    return sequences

@@ -1,0 +1,150 @@
+"""The models that are served, and what each can do."""
+
+import copy
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bitlean.convert.files import optional_json
+from bitlean.convert.hub import SIDE_FILES, HubOptions, model_folder
+from bitlean.decoder import Decoder
+from bitlean.decoder.sources import is_gguf, is_language_model
+from bitlean.encoder import Encoder, ranking, scores
+from bitlean.encoder.folders import OPTIONS_KEY
+from bitlean.encoder.texts import Reader
+from bitlean.errors import UserError
+from bitlean.runtime.batching import Sequence
+from bitlean.server.errors import Refusal
+
+Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each
+
+POOLINGS = {"cls": "cls", "mean": "mean", "last-token": "lasttoken"}
+
+
+class _Read(Reader):
+    """Its items are sequences already."""
+
+    def sequences(self, items: list[Any]) -> Iterable[Sequence]:
+        return items
+
+
+class ServedDecoder:
+    tasks = ("generate",)
+
+    def __init__(self, name: str, decoder: Decoder) -> None:
+        self.name, self.decoder = name, decoder
+        self.quant, self.max_length = decoder.quant, decoder.max_length
+        self.splitter = decoder._tokenization.tokenizer
+
+
+class ServedEncoder:
+    """Its tasks in two halves: reading, for each request, and running, for a batch of many."""
+
+    def __init__(self, name: str, encoder: Encoder, pooling: str | None = None) -> None:
+        self.name, self.encoder = name, encoder
+        self.quant, self.max_length = encoder.quant, encoder.max_length
+        self.recipe, self.splitter = encoder._metadata.recipe, encoder._metadata.tokenizer._splitter
+        encoder.progress = False
+        self.tasks = self._tasks(is_sparse=pooling == "splade")
+        if not self.tasks:
+            cause = self.recipe.unsupported or f"no route serves a {encoder.config.architecture}"
+            raise UserError(f"cannot serve {name}: {cause}. Use Encoder, or bitlean predict")
+        if pooling in POOLINGS and "embed" in self.tasks and len(self.recipe.poolings) == 1:
+            self.recipe.poolings = (POOLINGS[pooling],)
+        elif pooling and (pooling != "splade" or "embed_sparse" not in self.tasks):
+            raise UserError(f"{name} cannot pool by {pooling}: leave out --pooling")
+
+    def _tasks(self, is_sparse: bool) -> tuple[str, ...]:
+        """The first is its own."""
+        encoder, tasks = self.encoder, tuple[str, ...]()
+        with suppress(ValueError, NotImplementedError):
+            encoder._require_scores("classify")
+            tasks = ("predict",)
+            self.relevant = ranking.relevant_label(encoder.labels, None)
+            tasks = ("rerank", *tasks) if len(encoder.labels) == 1 else (*tasks, "rerank")
+        if tasks or self.recipe.unsupported or encoder._head not in (None, "lm"):
+            return tasks
+        has_words = encoder._head == "lm" and not encoder._metadata.is_causal
+        return ("embed",) * (not (self.recipe.splade or is_sparse)) + ("embed_sparse",) * has_words
+
+    def reader(self, task: str, items: list[Any], prompt: str, direction: str | None) -> Reader:
+        metadata = self.encoder._metadata
+        if task.startswith("embed"):
+            reader = self.encoder._embedding_reader(prompt)
+        else:
+            chat = metadata.scoring_chat(has_pairs=any(type(item) is tuple for item in items))
+            reader = Reader(metadata.tokenizer, self.max_length, prompt, chat=chat)
+        if direction:
+            reader.tokenizer = copy.copy(reader.tokenizer)
+            reader.tokenizer.keeps_end = direction.lower() == "left"
+        return reader
+
+    def runner(self, task: str, reader: Reader, *options: Any) -> Run:
+        """The options of "embed" are its dimensions, and whether to normalize."""
+        (read := copy.copy(reader)).__class__ = _Read
+        embedder, model, metadata = (
+            self.encoder._embedder,
+            self.encoder._model,
+            self.encoder._metadata,
+        )
+        if task == "embed_sparse":
+            return lambda sequences: embedder.sparse(read, sequences)
+        if task != "embed":
+            return lambda sequences: ranking.text_logits(model, metadata, read, sequences)
+        dimensions, normalize = options
+        if (dimensions or 0) > embedder.width:
+            raise Refusal(
+                422, f"this model has {embedder.width} dimensions, not {dimensions}", "dimensions"
+            )
+        return lambda sequences: embedder.dense(
+            read, sequences, dimensions, unit_before_cut=False, unit_after_cut=normalize
+        )
+
+    def score(self, task: str) -> scores.Function:
+        """Clients expect 0 to 1, even from a cross-encoder that is saved to give logits."""
+        metadata = self.encoder._metadata
+        is_regression = task == "predict" and metadata._values.get("problem_type") == "regression"
+        if len(metadata.labels) == 1 and not is_regression:
+            return scores.sigmoid
+        return metadata.rerank_function() if task == "rerank" else metadata.label_function()
+
+
+Served = ServedEncoder | ServedDecoder
+
+
+def load(source: str, name: str, revision: str | None, pooling: str | None, **quant: Any) -> Served:
+    if not _generates(source, revision):
+        encoder = Encoder.from_pretrained(source, revision=revision, **quant)
+        return ServedEncoder(name, encoder, pooling)
+    if pooling:
+        raise UserError(f"{source} is a language model: leave out --pooling")
+    return ServedDecoder(name, Decoder.from_pretrained(source, revision=revision, **quant))
+
+
+def _generates(source: str, revision: str | None) -> bool:
+    if is_gguf(source):
+        return True
+    folder = model_folder(source, SIDE_FILES, HubOptions(revision))
+    config = optional_json(folder / "config.json")
+    # Only its name tells Qwen3-Reranker's first checkpoints from a language model.
+    if (
+        (folder / "modules.json").exists()
+        or OPTIONS_KEY in config
+        or "rerank" in Path(source).name.lower()
+    ):
+        return False
+    has_adapter = any((folder / sub / "adapter_config.json").exists() for sub in ("", "adapter"))
+    return is_language_model(config) if config else has_adapter
+
+
+def choose(models: list[Served], name: str | None, *tasks: str) -> Any:
+    """With one model any name will do. Without a name, it is the first that has one of `tasks`."""
+    if name and models[1:] and not (models := [m for m in models if m.name == name]):
+        message = "there is no model of that name here: GET /v1/models lists them"
+        raise Refusal(404, message, "model", "model_not_found")
+    for model in models:
+        if not tasks or not {*tasks}.isdisjoint(model.tasks):
+            return model
+    able = "; ".join(f"{model.name} can {', '.join(model.tasks)}" for model in models)
+    raise Refusal(424, f"this needs a model that can {tasks[0]}, and {able}", "model")

@@ -1,0 +1,149 @@
+"""The one thread that computes, and its queue. Each turn has a batch and a step of generation."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from bitlean.decoder.scheduler import Generation, Scheduler
+from bitlean.runtime.batching import Sequence
+from bitlean.server.metrics import Metrics
+from bitlean.server.models import Run, ServedDecoder
+from bitlean.server.settings import Settings
+
+Event = tuple[Generation, str, str | None] | Exception  # its new text, and why it has ended
+Delivery = tuple[Callable[..., None], Any, Any]
+
+
+@dataclass(eq=False)
+class Job:
+    key: Hashable  # jobs with equal keys can share a batch
+    run: Run
+    sequences: list[Sequence]
+    done: "asyncio.Future[None]"  # cancelled, it costs no more work
+    results: list[Any] = field(default_factory=list)
+    started: float = 0.0
+
+
+def _finish(done: "asyncio.Future[None]", error: Exception | None) -> None:
+    if not done.done():
+        done.set_exception(error) if error else done.set_result(None)
+
+
+def _deliver(deliveries: list[Delivery]) -> None:
+    for function, *arguments in deliveries:
+        function(*arguments)
+
+
+class Worker:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings, self._metrics = settings, metrics
+        self._arrivals, self._jobs = deque[Job](), list[Job]()
+        self._schedulers: dict[ServedDecoder, Scheduler] = {}
+        self._listeners: dict[Generation, asyncio.Queue[Event]] = {}
+        self._has_work, self._is_stopping = threading.Event(), False
+        self._thread = threading.Thread(target=self._work, name="bitlean", daemon=True)
+        metrics.queue_size.set_function(lambda: len(self._arrivals) + len(self._jobs))
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._has_work.set()
+        self._thread.join()
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.append(job)
+        self._has_work.set()
+
+    def generate(
+        self, model: ServedDecoder, generations: list[Generation]
+    ) -> "asyncio.Queue[Event]":
+        """Call `forget` for them in the end."""
+        if model not in self._schedulers:
+            scheduler = Scheduler(model.decoder._model, self._settings.max_batch_requests)
+            self._schedulers = self._schedulers | {model: scheduler}
+        self._listeners |= dict.fromkeys(generations, events := asyncio.Queue[Event]())
+        self._schedulers[model].waiting += generations
+        self._has_work.set()
+        return events
+
+    def forget(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            generation.finish_reason = generation.finish_reason or "cancelled"
+            self._listeners.pop(generation, None)
+
+    def _work(self) -> None:
+        while not self._is_stopping:
+            self._has_work.clear()
+            while self._arrivals:
+                self._jobs.append(self._arrivals.popleft())
+            self._jobs = [job for job in self._jobs if not job.done.cancelled()]
+            busy = [scheduler for scheduler in self._schedulers.values() if scheduler]
+            if self._jobs:
+                self._hand_over(self._run_batch())
+            elif not (busy or self._is_stopping):
+                self._has_work.wait()
+            for scheduler in busy:
+                self._hand_over(self._step(scheduler))
+
+    def _hand_over(self, deliveries: list[Delivery]) -> None:
+        if deliveries:
+            self._loop.call_soon_threadsafe(_deliver, deliveries)
+
+    def _shares(self) -> dict[Job, list[Sequence]]:
+        """Short jobs go whole and in their order. A long one gets a share, and then goes last."""
+        budget, first = self._settings.max_batch_tokens, self._jobs[0]
+        alike = [job for job in self._jobs if job.key == first.key][
+            : self._settings.max_batch_requests
+        ]
+        quota, shares = budget // min(len(alike), 4), dict[Job, list[Sequence]]()
+        for job in alike:
+            start = end = len(job.results)
+            used = 0
+            while end < len(job.sequences) and used < quota:
+                if used + (size := len(job.sequences[end].ids)) > budget and (shares or used):
+                    break
+                used, end = used + size, end + 1
+            if not used:
+                break
+            shares[job], budget = job.sequences[start:end], budget - used
+        return shares
+
+    def _run_batch(self) -> list[Delivery]:
+        shares, error, now = self._shares(), None, time.perf_counter()
+        batch = [sequence for share in shares.values() for sequence in share]
+        try:
+            results = iter(self._jobs[0].run(batch))
+            for job, share in shares.items():
+                job.results += [next(results) for _ in share]
+                job.started = job.started or now
+        except Exception as failure:
+            error = failure
+        self._metrics.batch(len(batch), sum(len(sequence.ids) for sequence in batch))
+        going_on = [job for job in shares if not error and len(job.results) < len(job.sequences)]
+        while self._arrivals:
+            self._jobs.append(self._arrivals.popleft())
+        self._jobs = [job for job in self._jobs if job not in shares] + going_on
+        return [(_finish, job.done, error) for job in shares if job not in going_on]
+
+    def _step(self, scheduler: Scheduler) -> list[Delivery]:
+        try:
+            return [
+                (self._tell, one, (one, text, one.finish_reason)) for one, text in scheduler.step()
+            ]
+        except Exception as error:
+            failed, scheduler.running = scheduler.running, []
+            return [(self._tell, one, error) for one in failed]
+
+    def _tell(self, generation: Generation, event: Event) -> None:
+        if (events := self._listeners.get(generation)) is not None:
+            events.put_nowait(event)

@@ -1,0 +1,77 @@
+"""Tiny language models with real kinds of tokenizer, as GGUF can hold them."""
+
+import json
+
+import transformers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+from tests.families import random_model
+
+TEXT = "the film was great, so great. A naïve book of 1984 was awful!\n日本語 and the café 🙂 "
+SPECIAL = ["<unk>", "<pad>", "<s>", "<|im_end|>", "<|im_start|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# What GGUF can say of each family.
+STORABLE = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": False, "layer_types": None, "tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma3_text": {"layer_types": None, "num_hidden_layers": 6, "query_pre_attn_scalar": 32},
+}
+
+
+def byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), in_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    options = {"special_tokens": SPECIAL, "initial_alphabet": in_bytes.alphabet()}
+    tokenizer.train_from_iterator(
+        [TEXT], trainers.BpeTrainer(vocab_size=290, show_progress=False, **options)
+    )
+    return tokenizer
+
+
+def sentencepiece():
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(
+        [TEXT[:60]], trainers.BpeTrainer(vocab_size=50, show_progress=False)
+    )
+    learned = json.loads(learner.to_str())["model"]
+    tokens = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    ids, merges = {token: id for id, token in enumerate(tokens)}, [*map(tuple, learned["merges"])]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+    return tokenizer
+
+
+def save_language_model(folder, family="llama", backend=byte_level, template=TEMPLATE, **settings):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend(), bos_token="<s>", eos_token="<|im_end|>", chat_template=template
+    )
+    model = random_model(family, "ForCausalLM", vocab_size=320, **settings).requires_grad_(False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def divergence(logits, expected):
+    ours, theirs = logits.log_softmax(-1), expected.log_softmax(-1)
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
