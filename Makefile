@@ -38,6 +38,9 @@ demo: install
 	$(BIN)/bitlean finetune sentence-transformers/all-MiniLM-L6-v2 examples/tickets_train.csv \
 		--eval examples/tickets_eval.csv --epochs 20 --lr 1e-4 -o demo-model --overwrite
 	$(BIN)/bitlean predict demo-model examples/tickets_new.txt --format csv
+	$(BIN)/bitlean convert HuggingFaceTB/SmolLM2-135M-Instruct -o demo-chat.gguf --quant iq4_nl --overwrite
+	$(BIN)/bitlean chat demo-chat.gguf --prompt "Name three rivers." --max-new-tokens 60
+	$(BIN)/python examples/serve_and_ask.py demo-model sentence-transformers/all-MiniLM-L6-v2 demo-chat.gguf
 
 # The peers get an environment of their own: transformers imports torchao wherever it finds it.
 bench:
@@ -60,7 +63,7 @@ gpu-check:
 # For the x86 instruction sets that this CPU lacks. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512:
 	$(call build_checks,emulated,$(SANITIZE),-DBITLEAN_EMULATE_AVX512=ON)
-	build/emulated/check_kernels 5
+	build/emulated/check_kernels 6
 
 # Needs a cross-compiler and an emulator (Debian: g++-aarch64-linux-gnu, qemu-user).
 test-aarch64:

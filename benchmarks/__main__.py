@@ -31,6 +31,8 @@ SUITES = (
     "encoder_families",
     "encoder_accuracy",
     "encoder_memory",
+    "server_speed",
+    "server_soak",
     "gpu_speed",
     "exchange",
     "tensorlist",
@@ -43,6 +45,7 @@ NEED_DATA = (
     "from_scratch",
     "perplexity",
     "encoder",
+    "server",
     "decoder_accuracy",
 )
 

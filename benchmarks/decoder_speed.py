@@ -5,11 +5,10 @@ import subprocess
 import sys
 import time
 
-import torch
-
 from benchmarks import llama_cpp
 from benchmarks.timing import ratio, speedup
 from bitlean.decoder import Decoder
+from bitlean.measuring.machine import memory_speed
 
 PROMPT, ROUNDS = 512, 3
 PEERS = {"int4": ("q4_0", "iq4_nl"), "int8": ("q8_0",)}
@@ -28,16 +27,6 @@ def timed(decoder, prompts, new):
     started = time.perf_counter()
     decoder.generate(prompts, max_new_tokens=new, min_new_tokens=new, reuse_prefix=False)
     return time.perf_counter() - started
-
-
-def memory_speed():
-    """Bytes a second, by a sum over several streams at once, which is faster than over one."""
-    data, times = torch.ones(4, 2**26), []
-    for work in [lambda: data.view(2**14, -1) @ data[0, : 2**14], data.sum] * 4:
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return data.nbytes / min(times)
 
 
 def compare(arguments, folder, files, scheme, new):
@@ -67,13 +56,7 @@ def compare(arguments, folder, files, scheme, new):
         if not count:
             yield [*row, "", ""]
             continue
-        # A table of words that is not the head is not read.
-        config = decoder._model.spec
-        unread = 0 if config.head.steps[-1].is_tied else config.vocabulary * config.hidden
-        size = (
-            files[PEERS[scheme][0]].stat().st_size - unread * {"int4": 4.5, "int8": 8.5}[scheme] / 8
-        )
-        share = size * rates["bitlean"] / memory_speed()
+        share = decoder._model.step_bytes * rates["bitlean"] / memory_speed()
         yield [
             *row,
             f"{share:.0%}",
@@ -93,10 +76,9 @@ def run(report, arguments):
         cells = report.table(f"Decoder, {name}", header, rows)
     for work in ("generating", "a prompt of 512"):
         own = cells[f"int4, {work}"]
-        peer = f"{own['llama.cpp'].partition(',')[0]} ({own['Ratio']})"
-        report.headline(
-            f"1.1B weights in 4 bits, {work}", f"{own['bitlean']} tokens/s", {"llama.cpp": peer}
-        )
+        peer, speed = own["llama.cpp"].partition(",")[0], float(own["Ratio"][:-1])
+        job = f"1.1B weights in 4 bits, {work}"
+        report.headline(job, f"{own['bitlean']} tokens/s", f"llama.cpp, {peer}", speed)
 
     rows = []
     for kind in ("iq4_nl", "q8_0"):

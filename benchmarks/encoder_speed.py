@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import data
 from benchmarks.encoder_peers import PEERS, THREADS, embed
-from benchmarks.timing import ratio, time_in_turns
+from benchmarks.timing import ratio, speedup, time_in_turns
 from bitlean.encoder import Encoder
 
 # And how many of the sentences and passages make a turn.
@@ -107,6 +107,11 @@ def compare(report, arguments, name, workloads, makers):
                 cosine = cosines(vectors[contender], vectors["transformers fp32"]).mean()
                 row.insert(1, f"{cosine:.4f}")
                 points[contender] = 1 - cosine, tokens / seconds
+        if name == next(iter(MODELS)) and workload == next(iter(workloads)):
+            peer = min(peers, key=partial(speedup, times))
+            own, theirs = (f"{points[who][1]:,.0f}" for who in ("bitlean", peer))
+            job = "Embedding sentences with MiniLM"
+            report.headline(job, f"{own} tokens/s", f"{peer}, {theirs}", speedup(times, peer))
     report.table(name, ["Runtime", "Cosine", *workloads], table.values())
     return points
 

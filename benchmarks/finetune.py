@@ -51,14 +51,8 @@ def run(report, arguments):
         for name in commands
     ]
     header = ["", "Accuracy by seed", "Mean", "Seconds", "Over bitlean"]
-    found = report.table("MiniLM on SST-2", header, rows)
-    cells = {
-        name: f"{statistics.mean(seconds[name]):.0f} s, accuracy {row['Mean']}"
-        for name, row in found.items()
-    }
-    peer = min(list(commands)[1:], key=lambda name: sum(seconds[name]))
-    report.headline(
-        "Fine-tuning MiniLM on SST-2, the whole command",
-        cells["bitlean finetune"],
-        {peer: f"{cells[peer]} ({found[peer]['Over bitlean']})"},
-    )
+    report.table("MiniLM on SST-2", header, rows)
+    means = {name: statistics.mean(times) for name, times in seconds.items()}
+    own, peer = means.pop("bitlean finetune"), min(means, key=means.get)
+    job = "Fine-tuning MiniLM on SST-2, the whole command"
+    report.headline(job, f"{own:.0f} s", f"{peer}, {means[peer]:.0f} s", means[peer] / own)

@@ -18,7 +18,7 @@ from torchao.quantization import (
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
 
 import bitlean
-from benchmarks.timing import beside_bitlean, milliseconds, ratio, speedup, time_in_turns
+from benchmarks.timing import milliseconds, ratio, time_in_turns
 
 SIZE = 4096
 OURS = ("int8", "nf4", "nf4, bf16")
@@ -161,9 +161,3 @@ def run(report, arguments):
     report.table("One layer", ["Layer", "1 row", *over, "256 rows", *over], table.values())
     header = ["", "`torch.sum`", "bitlean int8", "bitlean nf4"]
     report.table("Reading memory", header, [["GB/s", *(f"{rate / 1e9:.1f}" for rate in rates)]])
-    times["bitlean"] = times["bitlean int8"]
-    routes = [name for name in times if name.startswith("bitsandbytes int8")]
-    fastest = min(routes, key=lambda name: speedup(times, name))
-    peers = {"bare oneDNN": "oneDNN int8, bare", "bitsandbytes": fastest}
-    peers = {label: beside_bitlean(times, name) for label, name in peers.items()}
-    report.headline("An int8 layer on 256 rows", milliseconds(times["bitlean"]), peers)

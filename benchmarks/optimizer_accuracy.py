@@ -46,8 +46,6 @@ def other_rows():
 def run(report, arguments):
     torch.compiler.reset()
     title = "AdamW8bit against torch's AdamW, 2,000 steps"
-    row = report.table(title, ["Stream", "Gradient", *ADAMW], adamw_rows())["wide"]
-    label = "Its drift from torch's, on gradients over four decades"
-    report.headline(label, row["bitlean"], {"bitsandbytes": row["bitsandbytes"]})
+    report.table(title, ["Stream", "Gradient", *ADAMW], adamw_rows())
     title = "Each 8-bit optimizer against its 32-bit form, 20,000 steps"
     report.table(title, ["Optimizer", "steady", "wide"], other_rows())

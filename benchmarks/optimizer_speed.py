@@ -89,9 +89,6 @@ def other_rows():
 def run(report, arguments):
     torch._dynamo.config.recompile_limit = 64
     size = "bitlean's bytes per weight"
-    table = report.table("AdamW8bit, one step", ["Parameters", *ADAMW, size], adamw_rows())
-    row = table["BERT, 41M, float32"]
-    peers = {name: row[name] for name in ("torch fused", "bitsandbytes")}
-    report.headline("AdamW8bit, a step on 41M parameters", row["bitlean"], peers)
+    report.table("AdamW8bit, one step", ["Parameters", *ADAMW, size], adamw_rows())
     header = ["Optimizer", "bitlean", "torch, 32 bits", "bitsandbytes", size]
     report.table("The other optimizers, one step on BERT in float32", header, other_rows())

@@ -4,7 +4,9 @@ A block of a page lies between `<!-- name -->` and `<!-- end -->`. A table goes 
 has its title, or else, under its title, into the one that has its suite's name.
 """
 
+import io
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -14,6 +16,30 @@ SETUPS = "Setups"
 def markdown_table(header, rows):
     lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+@contextmanager
+def drawing(name, plots, size):
+    """Yield a figure, and put its SVG into `plots`."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    yield (figure := Figure(figsize=size, layout="constrained"))
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}), io.StringIO() as svg:
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        plots[name] = svg.getvalue()
+
+
+def _plot_jobs(readme, plots):
+    jobs = re.findall(r"^\| (.+?) \| .+? \| (.+?), .* \| ([\d.]+)x \|$", readme, re.M)[::-1]
+    with drawing("whole_jobs", plots, (8, 0.8 + 0.36 * len(jobs))) as figure:
+        axes = figure.subplots()
+        bars = axes.barh([job for job, *_ in jobs], [float(ratio) for *_, ratio in jobs], 0.6)
+        axes.bar_label(bars, [f"{ratio}x {peer}" for _, peer, ratio in jobs], padding=4)
+        axes.axvline(1, color="black", linestyle=":")
+        axes.margins(x=0.45)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel("bitlean's speed over the fastest peer's")
 
 
 def _block(page, name):
@@ -61,6 +87,8 @@ def write(suite, setup, results, root=ROOT):
         page = _with_block(page, suite, "\n\n".join(unplaced))
     for label, cells in results.headlines.items():
         readme = _with_headline(readme, label, cells)
+    if results.headlines:
+        _plot_jobs(readme, results.plots)
     texts = dict(zip(paths, [_with_setup(page, suite, setup), readme], strict=True))
     texts |= {root / "docs" / "plots" / f"{name}.svg": svg for name, svg in results.plots.items()}
     for path, text in texts.items():

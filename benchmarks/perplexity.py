@@ -28,6 +28,4 @@ def run(report, arguments):
         n: perplexity(make(), windows) for n, make in CONTENDERS.items() if not n.endswith(skipped)
     }
     rows = [[n, f"{s:.3f}", f"{s / scores['torch fp32'] - 1:+.2%}"] for n, s in scores.items()]
-    table = report.table("SmolLM2-135M, perplexity", ["Model", "Perplexity", "Against fp32"], rows)
-    ours, theirs = (table[f"{name} int8"]["Against fp32"] for name in ("bitlean", "bitsandbytes"))
-    report.headline("SmolLM2-135M's perplexity in int8", ours, {"bitsandbytes": theirs})
+    report.table("SmolLM2-135M, perplexity", ["Model", "Perplexity", "Against fp32"], rows)

@@ -1,6 +1,5 @@
 """What a suite found, and what it ran on."""
 
-import io
 import os
 import platform
 import re
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.pages import markdown_table
+from benchmarks.pages import drawing, markdown_table
 from bitlean.backends.cpu.library import select_kernels
 
 LIBRARIES = [
@@ -56,18 +55,12 @@ class Report:
         print(f"\n### {title}\n\n{self.tables[title]}", flush=True)
         return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
-    def headline(self, label, ours, peers):
-        """A row of the README's figures."""
-        self.headlines[label] = [ours, ", ".join(f"{name} {v}" for name, v in peers.items())]
+    def headline(self, job, ours, peer, speedup):
+        """A row of the README's table of whole jobs."""
+        self.headlines[job] = [ours, peer, f"{speedup:.2f}x"]
 
     @contextmanager
     def plot(self, name, columns=1):
         """Yield the axes to draw on."""
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(5 * columns, 3.6), layout="constrained")
-        yield figure.subplots(1, columns)
-        with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}), io.StringIO() as svg:
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-            self.plots[name] = svg.getvalue()
+        with drawing(name, self.plots, (5 * columns, 3.6)) as figure:
+            yield figure.subplots(1, columns)

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, logg
 
 import bitlean
 from benchmarks import data, qlora
-from benchmarks.timing import beside_bitlean, speedup, time_in_turns
+from benchmarks.timing import beside_bitlean, milliseconds, speedup, time_in_turns
 
 # And the rounds that each is timed for.
 CLASSIFIERS = {
@@ -98,6 +98,12 @@ def fastest_peer(times):
     return min((name for name in times if name != "bitlean"), key=partial(speedup, times))
 
 
+def headline(report, job, times):
+    peer = fastest_peer(times)
+    ours, theirs = (milliseconds(times[name]) for name in ("bitlean", peer))
+    report.headline(job, ours, f"{peer}, {theirs}", speedup(times, peer))
+
+
 def report_classifiers(report, folder):
     rows = []
     for title, (name, rounds) in CLASSIFIERS.items():
@@ -113,13 +119,8 @@ def report_classifiers(report, folder):
                 rounds,
             )
             rows.append([f"{title}, {workload}", *(beside_bitlean(times, n) for n in steps)])
-            if workload == "32 sentences":
-                peer = fastest_peer(times)
-                report.headline(
-                    f"A training step of {rows[-1][0]}",
-                    rows[-1][1],
-                    {peer: beside_bitlean(times, peer)},
-                )
+            if title == "bert-base" and workload == "32 sentences":
+                headline(report, f"A training step of {rows[-1][0]}", times)
     report.table("A training step", ["", *steps], rows)
 
 
@@ -127,9 +128,9 @@ def report_qlora(report, folder):
     ids = qlora.windows(folder, "valid", 256)[:2]
     steps = {name: partial(qlora.step, *make()) for name, make in qlora.CONTENDERS.items()}
     times = race(steps, ids, ids[:1, :48], rounds=7)
-    cells, peer = {name: beside_bitlean(times, name) for name in times}, fastest_peer(times)
+    cells = {name: beside_bitlean(times, name) for name in times}
     report.table("SmolLM2-135M, a QLoRA step", ["", "Time"], cells.items())
-    report.headline("A QLoRA step of SmolLM2-135M", cells["bitlean"], {peer: cells[peer]})
+    headline(report, "A QLoRA step of SmolLM2-135M", times)
 
 
 def run(report, arguments):

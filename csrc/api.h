@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 8 };
+enum { BITLEAN_ABI_VERSION = 9 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -19,6 +19,7 @@ enum BitleanIsa {
   BITLEAN_AVX512BW,
   BITLEAN_AVX512,
   BITLEAN_AVX512BF16,
+  BITLEAN_AMX,
   BITLEAN_NEON_BASE,
   BITLEAN_NEON_DOT,
   BITLEAN_NEON
@@ -355,6 +356,12 @@ BITLEAN_TRAINING_KERNELS(BITLEAN_DECLARE)
 
 BITLEAN_API int32_t bitlean_abi_version();
 BITLEAN_API int32_t bitlean_supports_isa(int32_t isa);
+// Whether the operating system lets this process use it. Ask before AMX's first use.
+BITLEAN_API int32_t bitlean_request_isa(int32_t isa);
+// Whether a few small GEMMs on it give the scalar kernels' results.
+BITLEAN_API int32_t bitlean_check_isa(int32_t isa);
+// Does about that many multiply-adds of int8, as fast as the processor can.
+BITLEAN_API int32_t bitlean_run_at_peak(const BitleanRuntime* runtime, int64_t products);
 
 // A BitleanParallelFor that starts a thread for each index, for where torch's cannot serve.
 BITLEAN_API int32_t bitlean_spawn_threads(int64_t begin, int64_t end, int64_t grain,

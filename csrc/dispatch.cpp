@@ -17,7 +17,7 @@ const OptimizerKernels& optimizer_kernels_for([[maybe_unused]] int32_t isa) {
 static const MatrixKernels& matrix_kernels_for([[maybe_unused]] int32_t isa) {
 #ifdef BITLEAN_X86
   if (isa == BITLEAN_AVX512BF16) return avx512bf16::matrix_kernels;
-  if (isa == BITLEAN_AVX512) return avx512::matrix_kernels;
+  if (isa == BITLEAN_AVX512 || isa == BITLEAN_AMX) return avx512::matrix_kernels;
   if (isa == BITLEAN_AVX512BW) return avx512bw::matrix_kernels;
   if (isa == BITLEAN_AVXVNNI) return avxvnni::matrix_kernels;
   if (isa == BITLEAN_AVX2) return avx2::matrix_kernels;
@@ -71,6 +71,10 @@ int32_t bitlean_weight_gradient(const BitleanRuntime* runtime, const BitleanWeig
 int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* source,
                          const BitleanWeight* weight) {
   return bitlean::matrix_kernels_for(runtime->isa).quantize(*runtime, *source, *weight);
+}
+
+int32_t bitlean_run_at_peak(const BitleanRuntime* runtime, int64_t products) {
+  return bitlean::matrix_kernels_for(runtime->isa).run_at_peak(*runtime, products);
 }
 
 int32_t bitlean_panel_width(const BitleanRuntime* runtime) {

@@ -48,6 +48,7 @@ struct MatrixKernels {
   int32_t (*quantize)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
   int32_t (*forward)(const BitleanRuntime&, const BitleanModel&, const BitleanBatch&, void*,
                      int64_t&);
+  int32_t (*run_at_peak)(const BitleanRuntime&, int64_t);
   int32_t panel_width;
 #define BITLEAN_MEMBER(name, Job) int32_t (*name)(const BitleanRuntime&, const Job&);
   BITLEAN_TRAINING_KERNELS(BITLEAN_MEMBER)

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, under the same rules as optimizer/optimizer_kernels.cpp.
 #include "gemm/adapters.h"
+#include "gemm/peak.h"
 #include "gemm/training.h"
 #include "gemm/transposed.h"
 #include "ops/cross_entropy.h"
@@ -11,9 +12,10 @@
 namespace bitlean::BITLEAN_ISA {
 
 #define BITLEAN_NAME(name, Job) name,
-const MatrixKernels matrix_kernels = {
-    linear,           linear_backward, rounded_linear,
-    rounded_backward, weight_gradient, quantize,
-    forward,          kPanel,          BITLEAN_TRAINING_KERNELS(BITLEAN_NAME)};
+const MatrixKernels matrix_kernels = {linear,          linear_backward,
+                                      rounded_linear,  rounded_backward,
+                                      weight_gradient, quantize,
+                                      forward,         run_at_peak,
+                                      kPanel,          BITLEAN_TRAINING_KERNELS(BITLEAN_NAME)};
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -3,6 +3,10 @@
 
 #ifdef BITLEAN_X86
 #include <cpuid.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 // __builtin_cpu_supports needs a runtime library that not every compiler links, and lags behind.
 static bool supports(int32_t isa) {
@@ -16,13 +20,16 @@ static bool supports(int32_t isa) {
     return false;
   if (isa == BITLEAN_AVX2) return true;
 #ifdef BITLEAN_EMULATE_AVX512
-  return isa <= BITLEAN_AVX512BF16;
+  return isa <= BITLEAN_AMX;
 #else
   constexpr unsigned kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31, kVnni = 1 << 11;
   const bool avx512 = has_all(saved, 0xE0) && has_all(b, kF | kDq | kBw | kVl);
   if (isa == BITLEAN_AVX512BW) return avx512;
   const bool vnni = avx512 && has_all(c, kVnni);
   if (isa == BITLEAN_AVX512) return vnni;
+  constexpr unsigned kTiles = 1 << 24, kTilesInt8 = 1 << 25, kSavesTiles = 3 << 17;
+  if (isa == BITLEAN_AMX)
+    return vnni && has_all(d, kTiles | kTilesInt8) && has_all(saved, kSavesTiles);
   if (a < 1 || !__get_cpuid_count(7, 1, &a, &b, &c, &d)) return false;
   if (isa == BITLEAN_AVXVNNI) return has_all(a, 1 << 4);
   // It would run on Intel's too, but has been timed against two multiply-adds only on AMD's.
@@ -62,3 +69,12 @@ static bool supports(int32_t) { return false; }
 #endif
 
 int32_t bitlean_supports_isa(int32_t isa) { return isa == BITLEAN_SCALAR || supports(isa); }
+
+int32_t bitlean_request_isa([[maybe_unused]] int32_t isa) {
+#if defined(BITLEAN_X86) && defined(__linux__) && !defined(BITLEAN_EMULATE_AVX512)
+  // Linux saves the tiles only for processes that ask. It holds for all threads, and across a fork.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (isa == BITLEAN_AMX) return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#endif
+  return true;
+}

@@ -1,10 +1,14 @@
-"""Running a test file's function in several real processes."""
+"""Real processes: the ranks of a test, and servers."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+
+import httpx
 
 
 def free_port():
@@ -36,3 +40,21 @@ def run_ranks(count, *command):
         for process in ranks:
             process.kill()
     return [process.returncode for process in ranks], errors
+
+
+@contextmanager
+def serving(*arguments, **options):
+    command = [sys.executable, "-m", "bitlean", "serve", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            said = ""
+            while not (found := re.search(r"Listening on (\S+)", said)):
+                said += (line := process.stderr.readline())
+                assert line, said
+            with httpx.Client(base_url=found[1], trust_env=False, timeout=60) as client:
+                client.url, client.process = found[1], process
+                yield client
+        finally:
+            process.terminate()
+        # Nothing is logged: no error, and no user's text.
+        assert (process.stderr.read(), process.wait(30)) == ("", 0)

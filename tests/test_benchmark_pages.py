@@ -31,12 +31,13 @@ def report_with(title):
 
 def test_results_replace_the_old_ones(root):
     before, report = page(root), report_with("Converting 1 GiB")
-    report.headline("An int8 layer on 256 rows", "1 ms", {"a peer": "2 ms"})
+    report.headline("Serving MiniLM to 16 clients", "1 ms", "a peer, 7 ms", 7)
     report.plots["from_scratch"] = "<svg/>"
     pages.write("exchange", setup(), report, root)
     assert "| here to there | 1 µs |" in page(root) and "NumPy to torch" not in page(root)
     assert prose(page(root)) == prose(before)
-    assert "256 rows | 1 ms | a peer 2 ms |\n" in (root / "README.md").read_text(encoding="utf-8")
+    assert "clients | 1 ms | a peer, 7 ms | 7.00x |\n" in (root / "README.md").read_text("utf-8")
+    assert "7.00x a peer" in (root / "docs" / "plots" / "whole_jobs.svg").read_text("utf-8")
     assert (root / "docs" / "plots" / "from_scratch.svg").read_text() == "<svg/>"
 
 
@@ -55,7 +56,7 @@ def test_a_table_without_a_block_goes_to_that_of_its_suite(root):
 
 def test_nothing_is_written_if_a_result_has_no_place(root):
     before, report = page(root), report_with("Converting 1 GiB")
-    report.headline("Something new", "1 ms", {})
+    report.headline("Something new", "1 ms", "a peer, 2 ms", 2)
     with pytest.raises(LookupError, match="Something new"):
         pages.write("exchange", setup(), report, root)
     assert page(root) == before

@@ -32,7 +32,7 @@ class Gemm {
       return;
     }
     if (scales_rows_) {
-      row_codes_ = RowCodes(weight, capacity, runtime.threads, arena);
+      row_codes_ = RowCodes(weight, capacity, runtime, arena);
       return;
     }
     packed_ = PackedInput(weight, capacity, !uses_gemv_, arena,

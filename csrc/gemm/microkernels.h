@@ -4,6 +4,9 @@
 #pragma once
 
 #include "gemm/packed_input.h"
+#ifdef BITLEAN_I8MM
+#include "gemm/smmla.h"
+#endif
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -59,6 +62,20 @@ BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t*
   }
 }
 
+// The same for one or more groups, whose codes are `apart`.
+template <int kStride, int kRows>
+BITLEAN_INLINE void add_groups(Ints (&totals)[kRows][kTileVectors], const int8_t* codes,
+                               int64_t apart, int64_t groups, const uint8_t*& panel,
+                               Prefetcher& ahead) {
+#ifdef BITLEAN_I8MM
+  if constexpr (kRows > 2)
+    return add_groups_by_matrices<kStride>(totals, codes, apart, groups, panel, ahead);
+#endif
+  do {
+    add_group<kStride>(totals, codes, panel, ahead);
+  } while (codes += apart, --groups);
+}
+
 template <int kRows, class Body>
 BITLEAN_INLINE void for_each_vector(const Body& body) {
   BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -99,18 +116,14 @@ __attribute__((noinline)) void int8_microkernel(const CodeTile* tile, const uint
     };
     Ints wide[kRows][kTileVectors];
     start(0);
-    add_group(totals, tile->codes[0], panel, ahead);
+    add_groups<kBlock>(totals, tile->codes[0], kGroup, kNarrowSums ? 1 : groups, panel, ahead);
     for_each_vector<kRows>([&](int r, int v) { wide[r][v] = widen_sums(totals[r][v]); });
-    BITLEAN_UNROLL_BY(1) for (int64_t group = 1; group < groups; ++group) {
-      if constexpr (kNarrowSums) {
-        asm volatile("" : "+m"(wide));  // no registers are left for them
-        start(group);
-        add_group(totals, tile->codes[0] + group * kGroup, panel, ahead);
-        for_each_vector<kRows>(
-            [&](int r, int v) { wide[r][v] = wide[r][v] + widen_sums(totals[r][v]); });
-      } else {
-        add_group(wide, tile->codes[0] + group * kGroup, panel, ahead);
-      }
+    BITLEAN_UNROLL_BY(1) for (int64_t group = 1; kNarrowSums && group < groups; ++group) {
+      asm volatile("" : "+m"(wide));  // no registers are left for them
+      start(group);
+      add_group(totals, tile->codes[0] + group * kGroup, panel, ahead);
+      for_each_vector<kRows>(
+          [&](int r, int v) { wide[r][v] = wide[r][v] + widen_sums(totals[r][v]); });
     }
     for_each_vector<kRows>([&](int r, int v) {
       const int place = r * kBlock + v * kLanes;

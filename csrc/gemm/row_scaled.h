@@ -3,6 +3,9 @@
 #pragma once
 
 #include "gemm/gemm.h"
+#ifdef BITLEAN_TILES
+#include "gemm/amx.h"
+#endif
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -22,17 +25,24 @@ struct RowTerms {
 class RowCodes {
  public:
   RowCodes() = default;
-  RowCodes(const BitleanWeight& weight, int64_t rows, int64_t threads, Arena& arena)
-      : weight_(&weight), depth_(padded_columns(weight)) {
-    codes_ = arena.take<int8_t>(round_up(rows, kTileRows) * depth_);
+  RowCodes(const BitleanWeight& weight, int64_t rows, const BitleanRuntime& runtime, Arena& arena)
+      : weight_(&weight),
+        depth_(padded_columns(weight)),
+        stride_(depth_),
+        is_for_amx_(runtime.isa == BITLEAN_AMX && rows > kTileRows) {
+    // AMX reads whole tiles. An odd number of cache lines keeps their rows in different sets.
+    if (is_for_amx_) stride_ = round_up(depth_, 64) | 64;
+    codes_ = arena.take<int8_t>((is_for_amx_ ? rows + 16 : round_up(rows, kTileRows)) * stride_);
     terms_ = arena.take<RowTerms>(ceil_div(rows, kTileRows));
     factors_ = arena.take<float>(depth_);
-    rotated_ = arena.take<float>(threads * 2 * depth_);
+    rotated_ = arena.take<float>(runtime.threads * 2 * depth_);
     if (!arena.only_counts()) fill_factors(weight, factors_);
   }
 
-  // Of the tile that `row` starts. Its codes are [group][row][kGroup].
-  const int8_t* codes(int64_t row) const { return codes_ + row * depth_; }
+  bool is_for_amx() const { return is_for_amx_; }
+  int64_t stride() const { return stride_; }
+  // Of the tile that `row` starts. Its codes are [group][row][kGroup], or for AMX plain rows.
+  const int8_t* codes(int64_t row) const { return codes_ + row * stride_; }
   const RowTerms& terms(int64_t row) const { return terms_[row / kTileRows]; }
 
   // Takes the rows of one tile, which follow each other.
@@ -51,7 +61,7 @@ class RowCodes {
           terms.outliers[i][r] = values[weight_->outlier_columns[i]];
         }
       }
-      if (r) round_row(room(r - 1), absmaxes[(r - 1) % 2], codes_ + row * depth_, r - 1, terms);
+      if (r) round_row(room(r - 1), absmaxes[(r - 1) % 2], codes_ + row * stride_, r - 1, terms);
     }
   }
 
@@ -62,48 +72,34 @@ class RowCodes {
     if (!grid.levels) return;  // its scale hides whatever codes are there
     const Floats factor = splat(127 / absmax);
     Ints sums = splat(0u);
-    for (int64_t first = 0, depth = depth_; first < depth; first += kGroup) {
+    int8_t* to = tile + row * (is_for_amx_ ? stride_ : kGroup);
+    const int64_t apart = is_for_amx_ ? kGroup : kTileRows * kGroup;
+    for (int64_t first = 0, depth = depth_; first < depth; first += kGroup, to += apart) {
       Ints codes[kGroupVectors];
       BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
         codes[i] = round_to_signed(load(values + first + i * kLanes) * factor);
         sums = sums + codes[i];
       }
-      store_group(tile + first * kTileRows + row * kGroup, codes);
+      store_group(to, codes);
     }
     if constexpr (kSumsHaveOffset) terms.starts[row] = reduce_sum(sums) * -128;
   }
 
   const BitleanWeight* weight_ = nullptr;
-  int64_t depth_ = 0;
+  int64_t depth_ = 0, stride_ = 0;
+  bool is_for_amx_ = false;
   int8_t* codes_ = nullptr;
   RowTerms* terms_ = nullptr;
   float* factors_ = nullptr;
   float* rotated_ = nullptr;
 };
 
-// One tile of the result, from its first product to its place in the output.
+// Takes one tile's sums to their place in the output.
 template <int kRows>
-__attribute__((noinline)) void row_scaled_microkernel(const RowCodes& input, int64_t row,
-                                                      const BitleanWeight& weight, int64_t column,
-                                                      const Epilogue& epilogue,
-                                                      Prefetcher& prefetcher) {
-  const int64_t depth = padded_columns(weight), stride = epilogue.stride_for(weight),
-                stored = weight.first_row + column;
-  const RowTerms& terms = input.terms(row);
-  float* output = static_cast<float*>(epilogue.output) + row * stride + column;
-  Ints totals[kRows][kTileVectors];
-  for_each_vector<kRows>([&](int r, int v) {
-    totals[r][v] = splat(terms.starts[r]);
-    if (v * kLanes % 16 == 0) __builtin_prefetch(output + r * stride + v * kLanes, 1);
-  });
-  const uint8_t* panel = static_cast<const uint8_t*>(weight.codes) + stored * depth;
-  const int8_t *codes = input.codes(row), *end = codes + depth * kTileRows;
-  Prefetcher ahead = prefetcher;  // a copy stays in registers
-  do {
-    add_group<kGroup>(totals, codes, panel, ahead);
-  } while ((codes += kTileRows * kGroup) < end);
-  prefetcher = ahead;
-
+BITLEAN_INLINE void finish_tile(const Ints (&totals)[kRows][kTileVectors], const RowTerms& terms,
+                                const BitleanWeight& weight, int64_t column,
+                                const Epilogue& epilogue, float* output) {
+  const int64_t stride = epilogue.stride_for(weight), stored = weight.first_row + column;
   const float* biases = epilogue.bias ? static_cast<const float*>(epilogue.bias) + column : kZeros;
   Floats x[kRows][kTileVectors];
   for_each_vector<kRows>([&](int r, int v) {
@@ -131,6 +127,63 @@ __attribute__((noinline)) void row_scaled_microkernel(const RowCodes& input, int
   }
 }
 
+template <int kRows>
+__attribute__((noinline)) void row_scaled_microkernel(const RowCodes& input, int64_t row,
+                                                      const BitleanWeight& weight, int64_t column,
+                                                      const Epilogue& epilogue,
+                                                      Prefetcher& prefetcher) {
+  const int64_t depth = padded_columns(weight), stride = epilogue.stride_for(weight);
+  const RowTerms& terms = input.terms(row);
+  float* output = static_cast<float*>(epilogue.output) + row * stride + column;
+  Ints totals[kRows][kTileVectors];
+  for_each_vector<kRows>([&](int r, int v) {
+    totals[r][v] = splat(terms.starts[r]);
+    if (v * kLanes % 16 == 0) __builtin_prefetch(output + r * stride + v * kLanes, 1);
+  });
+  const uint8_t* panel =
+      static_cast<const uint8_t*>(weight.codes) + (weight.first_row + column) * depth;
+  Prefetcher ahead = prefetcher;  // a copy stays in registers
+  add_groups<kGroup>(totals, input.codes(row), kTileRows * kGroup, depth / kGroup, panel, ahead);
+  prefetcher = ahead;
+  finish_tile(totals, terms, weight, column, epilogue, output);
+}
+
+#ifdef BITLEAN_TILES
+// The rows from `top` to `end` times one panel.
+inline void multiply_on_amx(const RowCodes& input, int64_t top, int64_t end,
+                            const BitleanWeight& weight, int64_t column, const Epilogue& epilogue) {
+  constexpr int kBand = 96;  // whole tiles of both kinds
+  const int64_t depth = padded_columns(weight), stride = epilogue.stride_for(weight);
+  const uint8_t* panel =
+      static_cast<const uint8_t*>(weight.codes) + (weight.first_row + column) * depth;
+  Prefetcher ahead(uintptr_t(panel) + kPanel * depth, kPanel * depth,
+                   2 * ceil_div(end - top, kAmxRows) * ceil_div(depth, kAmxDepth));
+  alignas(64) uint32_t sums[kBand][kPanel];
+  const tiles::Lease lease;
+  for (; top < end; top += kBand) {
+    const int64_t height = least(kBand, end - top);
+    for (int64_t row = 0; row < height; row += kAmxRows) {
+      (height - row > 16 ? amx_microkernel<true>
+                         : amx_microkernel<false>)(input.codes(top + row), input.stride(), panel,
+                                                   depth, sums + row, ahead);
+    }
+    for (int64_t row = 0; row < height; row += kTileRows) {
+      const RowTerms& terms = input.terms(top + row);
+      float* output = static_cast<float*>(epilogue.output) + (top + row) * stride + column;
+      with_constant<kTileRows>(height - row, [&](auto count) {
+        constexpr int kRows = decltype(count)::value;
+        Ints totals[kRows][kTileVectors];
+        for_each_vector<kRows>([&](int r, int v) {
+          totals[r][v] = load(sums[row + r] + v * kLanes) + splat(terms.starts[r]);
+        });
+        finish_tile(totals, terms, weight, column, epilogue, output);
+      });
+      activate<true>(output, kPanel, epilogue.activation, least(kTileRows, height - row), stride);
+    }
+  }
+}
+#endif
+
 // The output is float32, and is not both activated and combined with. Returns false if the threads
 // fail.
 inline bool row_scaled_gemm(const BitleanRuntime& runtime, const RowCodes& input, int64_t rows,
@@ -141,6 +194,9 @@ inline bool row_scaled_gemm(const BitleanRuntime& runtime, const RowCodes& input
   return for_each_index(runtime, ceil_div(rows, height) * across, [&](int64_t index, int64_t) {
     const int64_t top = index / across * height, end = least(top + height, rows),
                   left = index % across * kWidth;
+#ifdef BITLEAN_TILES
+    if (input.is_for_amx()) return multiply_on_amx(input, top, end, weight, left, epilogue);
+#endif
     // After its last panel comes the first of the next weight, if they were laid out in order.
     Prefetcher ahead(uintptr_t(weight.codes) + (weight.first_row + left + kWidth) * depth,
                      kWidth * depth,

@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from bitlean import optim
+from bitlean.backends.cpu import library
 from bitlean.backends.cpu.library import select_kernels
 from tests.helpers import INSTRUCTION_SETS, parameter, train, use_kernels
 
@@ -13,7 +15,7 @@ def test_the_variables_choose_the_kernels(kernels):
 
 
 def test_a_cap_never_raises_the_instruction_set():
-    with use_kernels("NEON" if "neon-base" in INSTRUCTION_SETS else "AVX512BF16"):
+    with use_kernels("NEON" if "neon-base" in INSTRUCTION_SETS else "AMX"):
         assert select_kernels().name == INSTRUCTION_SETS[-1]
 
 
@@ -37,3 +39,31 @@ def test_importing_is_quiet_and_light():
     program = f"import sys, bitlean.switch; print(*set({heavy}) & set(sys.modules), end='')"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def on_a_cpu_with_amx(is_allowed, is_right):
+    fake = object.__new__(library.Library)
+    fake.instruction_sets, asked = ["scalar", "avx2", "avx512", "amx"], []
+    fake.functions = SimpleNamespace(
+        bitlean_request_isa=lambda number: asked.append(number) or number != 6 or is_allowed,
+        bitlean_check_isa=lambda number: is_right,
+    )
+    return fake, asked
+
+
+@pytest.mark.parametrize(
+    ("is_allowed", "is_right", "name", "reason"),
+    [
+        (True, True, "amx", "only under emulation, and passed its self-check"),
+        (False, True, "avx512", "the operating system refuses amx"),
+        (True, False, "avx512", "amx failed its self-check"),
+    ],
+)
+def test_kernels_that_have_only_been_emulated_check_themselves(is_allowed, is_right, name, reason):
+    kernels = library._best_of(on_a_cpu_with_amx(is_allowed, is_right)[0], "")
+    assert kernels.name == name and reason in kernels.reason
+
+
+def test_below_a_cap_amx_is_not_asked_for():
+    fake, asked = on_a_cpu_with_amx(True, True)
+    assert library._best_of(fake, "avx512").name == "avx512" and asked == [4]

@@ -81,9 +81,15 @@ void compare(const std::string& name, float tolerance,
   float peak = 0;
   for (float value : expected)
     peak = std::isfinite(value) ? std::fmax(peak, std::fabs(value)) : peak;
+  Floats of_vnni;
   for (int32_t isa : instruction_sets) {
     generator = start;
     const Floats actual = work({parallel_for, threads, isa});
+    if (isa == BITLEAN_AVX512) of_vnni = actual;
+    if (isa == BITLEAN_AMX && memcmp(actual.data(), of_vnni.data(), 4 * actual.size())) {
+      printf("%s: AMX has other bits than VNNI\n", name.c_str());
+      exit(1);
+    }
     for (size_t i = 0; i < expected.size(); ++i) {
       const float a = actual.at(i), b = expected[i];
       if (a == b || std::fabs(a - b) <= tolerance * peak || (a != a && b != b)) continue;
@@ -98,7 +104,11 @@ void compare(const std::string& name, float tolerance,
 // An argument is the number of vector instruction sets that must be found.
 int main(int count, char** arguments) {
   for (int32_t isa = BITLEAN_AVX2; isa <= BITLEAN_NEON; ++isa) {
-    if (bitlean_supports_isa(isa)) instruction_sets.push_back(isa);
+    if (!bitlean_supports_isa(isa) || !bitlean_request_isa(isa)) continue;
+    instruction_sets.push_back(isa);
+    const BitleanRuntime runtime{at_once, 2, isa};
+    require_ok(bitlean_run_at_peak(&runtime, 1));
+    if (!bitlean_check_isa(isa)) return printf("set %d fails its self-check\n", isa), 1;
   }
   if (count > 1 && instruction_sets.size() != size_t(atoi(arguments[1]))) {
     printf("found %zu instruction sets, not %s\n", instruction_sets.size(), arguments[1]);

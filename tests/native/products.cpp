@@ -151,9 +151,34 @@ Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, in
   return results;
 }
 
+Floats row_scaled(const BitleanRuntime& runtime, Sizes sizes) {
+  Weight weight(BITLEAN_INT8, sizes.outputs, sizes.inputs, true);
+  weight.view.has_signs = 1;
+  weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), BITLEAN_FLOAT32),
+                  BITLEAN_FLOAT32);
+  weight.pack(runtime);
+  Floats input = normal(sizes.rows * sizes.inputs), bias = normal(sizes.outputs),
+         output(sizes.rows * sizes.outputs);
+  const BitleanRows rows{input.data(), BITLEAN_FLOAT32, sizes.rows};
+  require_ok(bitlean_linear(&runtime, &weight.view, &rows, bias.data(),
+                            one_of({BITLEAN_IDENTITY, BITLEAN_GELU}), output.data()));
+  return output;
+}
+
 }  // namespace
 
 void check_products() {
+  // Each side of every tile's height, and depths of half a step of AMX.
+  for (Sizes sizes : {Sizes{6, 64, 64},
+                      {7, 32, 64},
+                      {16, 97, 128},
+                      {17, 160, 64},
+                      {49, 64, 64},
+                      {97, 96, 64},
+                      {390, 32, 64}}) {
+    compare("a scale per row", 0.04f,
+            [&](const BitleanRuntime& runtime) { return row_scaled(runtime, sizes); });
+  }
   std::vector<Sizes> all = {{1540, 3, 2}, {2, 3, 1540}, {5, 2100, 9}};
   while (all.size() < 40) {
     all.push_back({one_of({1, 2, 4, 7, 13, 33}), one_of({1, 31, 32, 64, 97, 128, 160, 256, 258}),

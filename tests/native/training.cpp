@@ -27,25 +27,9 @@ Floats gemms(const BitleanRuntime& runtime) {
   const Weight first(one_of({BITLEAN_NIBBLES, BITLEAN_INT8}), outputs, inputs, false);
   Floats floats = normal(outputs * inputs), input = normal(rows * inputs),
          grad = normal(rows * 2 * outputs), results;
-  BitleanWeight parts[] = {first.view,
-                           {BITLEAN_FLOAT_ROWS,
-                            0,
-                            outputs,
-                            outputs,
-                            inputs,
-                            1,
-                            0,
-                            0,
-                            0,
-                            0,
-                            floats.data(),
-                            {},
-                            {},
-                            {},
-                            {},
-                            {},
-                            {},
-                            {}}};
+  BitleanWeight parts[] = {first.view, {}}, &plain = parts[1];
+  plain.kind = BITLEAN_FLOAT_ROWS, plain.rows = plain.stored_rows = outputs;
+  plain.columns = inputs, plain.rotation = 1, plain.codes = floats.data();
   for (int64_t is_transposed : {0, 1}) {
     const int64_t width = is_transposed ? inputs : 2 * outputs,
                   depth = is_transposed ? 2 * outputs : inputs;

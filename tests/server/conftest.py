@@ -1,13 +1,10 @@
 """Real servers on loopback, with tiny models."""
 
-import re
-import subprocess
-import sys
-from contextlib import contextmanager
+from functools import partial
 
-import httpx
 import pytest
 
+from tests import processes
 from tests.decoder.language_models import save_language_model
 from tests.tiny_models import save_encoder
 
@@ -27,26 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def serving(folder):
-    @contextmanager
-    def start(*arguments, env=None):
-        command = [sys.executable, "-m", "bitlean", "serve", *arguments, "--port", "0"]
-        with subprocess.Popen(
-            command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                said = ""
-                while not (found := re.search(r"Listening on (\S+)", said)):
-                    said += (line := process.stderr.readline())
-                    assert line, said
-                with httpx.Client(base_url=found[1], trust_env=False, timeout=60) as client:
-                    client.url, client.process = found[1], process
-                    yield client
-            finally:
-                process.terminate()
-            # Nothing is logged: no error, and no user's text.
-            assert (process.stderr.read(), process.wait(30)) == ("", 0)
-
-    return start
+    return partial(processes.serving, cwd=folder)
 
 
 @pytest.fixture(scope="session")

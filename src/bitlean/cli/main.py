@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import bitlean
 from bitlean.backends.cpu.library import select_kernels
-from bitlean.cli import chat, convert, embed, evaluate, finetune, info, predict, serve
+from bitlean.cli import bench, chat, convert, embed, evaluate, finetune, info, predict, serve
 from bitlean.cli.messages import note, report
 from bitlean.convert.files import CheckpointError
 from bitlean.errors import MissingExtra, UserError
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     chat.add_command(commands.add_parser)
     serve.add_command(commands.add_parser)
     convert.add_command(commands.add_parser)
+    bench.add_command(commands.add_parser)
     info.add_command(commands.add_parser)
     arguments = parser.parse_args(argv)
     try:

@@ -8,6 +8,7 @@ import socket
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -108,6 +109,7 @@ def _run(arguments: Namespace) -> None:
     )
     if settings.api_key is not None and not settings.api_key.strip():
         raise UserError("--api-key is empty, and would protect nothing: give one, or leave it out")
+    _allow_many_connections()
     # The kernels have the cores, and take the interpreter back between two batches.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with _bound(arguments.host, arguments.port) as listener, refusing():
@@ -124,6 +126,15 @@ def _run(arguments: Namespace) -> None:
         note(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         (server := uvicorn.Server(config)).run([listener])
+
+
+def _allow_many_connections() -> None:
+    """Past the usual 1,024 open files, a burst would be cut off and not answered with 429."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS a lower ceiling
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -19,7 +19,7 @@ from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, HubOptions, model_fold
 from bitlean.convert.new_folder import ADAPTER_FOLDER
 from bitlean.decoder.adapter import with_adapter
 from bitlean.encoder.chat_template import saved_template
-from bitlean.encoder.folders import naming
+from bitlean.encoder.folders import OPTIONS_KEY, naming
 from bitlean.errors import require_extra
 from bitlean.models import spec_of
 from bitlean.models.layout import Entry, entries_of
@@ -65,6 +65,23 @@ def is_gguf(name: str | os.PathLike[str]) -> bool:
 def is_language_model(config: dict[str, Any]) -> bool:
     names = config.get("architectures") or ["ForCausalLM"]
     return config.get("model_type") in FAMILIES and "ForCausalLM" in str(names)
+
+
+def generates(source: str, revision: str | None = None) -> bool:
+    """Whether it is a model for Decoder, and not for Encoder."""
+    if is_gguf(source):
+        return True
+    folder = model_folder(source, SIDE_FILES, HubOptions(revision))
+    config = optional_json(folder / "config.json")
+    # Only its name tells Qwen3-Reranker's first checkpoints from a language model.
+    if (
+        (folder / "modules.json").exists()
+        or OPTIONS_KEY in config
+        or "rerank" in Path(source).name.lower()
+    ):
+        return False
+    has_adapter = any((folder / sub / _ADAPTER_CONFIG).exists() for sub in ("", ADAPTER_FOLDER))
+    return is_language_model(config) if config else has_adapter
 
 
 def open_source(name: str | os.PathLike[str], hub: HubOptions | None = None) -> Source:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bitlean.backends.gloo import pause_at_exit
 from bitlean.formats.blocks import Storage, blocks_of
 from bitlean.formats.state_slots import tensor_specs
 from bitlean.optim.algorithm import Settings
@@ -51,6 +52,8 @@ def sharded_like(param: Any, state: State) -> State:
     """Undo `gathered`, without communication."""
     if not is_sharded(param):
         return state
+    if param.device.type == "cpu":
+        pause_at_exit()
     return {
         key: own_shard(value, param) if _is_split(key, value, param) else value
         for key, value in state.items()

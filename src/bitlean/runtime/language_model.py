@@ -1,6 +1,6 @@
 """A causal model on a backend: each step takes some sequences a few tokens further."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bitlean.backends.choice import new_engine
 from bitlean.backends.threads import safe_from_fork
-from bitlean.backends.transformer import Batch, Cache, Floats, NamedWeights, Rank
+from bitlean.backends.transformer import Batch, Cache, Floats, NamedWeights, Rank, Weight
 from bitlean.models.spec import ModelSpec
 from bitlean.runtime.cache import Pages
 
@@ -25,12 +25,26 @@ class Chunk(NamedTuple):
 
 class LanguageModel:
     def __init__(self, spec: ModelSpec, weights: NamedWeights, rounds_cache: bool) -> None:
+        sizes = dict[str, int]()
+
+        def counted() -> Iterator[tuple[str, Weight]]:
+            for name, weight in weights:
+                parts = [weight] if isinstance(weight, Tensor) else weight.parts.values()
+                sizes[name] = sum(part.nbytes for part in parts)
+                yield name, weight
+
         def build() -> None:
             with torch.inference_mode(False), torch.device("cpu"):
-                self._engine = new_engine(spec, weights, Rank(), torch.device("cpu"), torch.float32)
+                self._engine = new_engine(
+                    spec, counted(), Rank(), torch.device("cpu"), torch.float32
+                )
 
         safe_from_fork(build)
         self.spec, self._rounds_cache = spec, rounds_cache
+        # What a step reads. Of the table of words that is one row, unless it is the head too.
+        self.step_bytes = sum(sizes.values()) - sizes["words.weight"] * (
+            "vocabulary.weight" in sizes
+        )
         self.pages = Pages(self._engine.page_bytes(rounds_cache))
 
     def step(self, chunks: list[Chunk], of_all: bool = False) -> Floats:

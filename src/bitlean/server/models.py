@@ -3,15 +3,11 @@
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from bitlean.convert.files import optional_json
-from bitlean.convert.hub import SIDE_FILES, HubOptions, model_folder
 from bitlean.decoder import Decoder
-from bitlean.decoder.sources import is_gguf, is_language_model
+from bitlean.decoder.sources import generates
 from bitlean.encoder import Encoder, ranking, scores
-from bitlean.encoder.folders import OPTIONS_KEY
 from bitlean.encoder.texts import Reader
 from bitlean.errors import UserError
 from bitlean.runtime.batching import Sequence
@@ -114,28 +110,12 @@ Served = ServedEncoder | ServedDecoder
 
 
 def load(source: str, name: str, revision: str | None, pooling: str | None, **quant: Any) -> Served:
-    if not _generates(source, revision):
+    if not generates(source, revision):
         encoder = Encoder.from_pretrained(source, revision=revision, **quant)
         return ServedEncoder(name, encoder, pooling)
     if pooling:
         raise UserError(f"{source} is a language model: leave out --pooling")
     return ServedDecoder(name, Decoder.from_pretrained(source, revision=revision, **quant))
-
-
-def _generates(source: str, revision: str | None) -> bool:
-    if is_gguf(source):
-        return True
-    folder = model_folder(source, SIDE_FILES, HubOptions(revision))
-    config = optional_json(folder / "config.json")
-    # Only its name tells Qwen3-Reranker's first checkpoints from a language model.
-    if (
-        (folder / "modules.json").exists()
-        or OPTIONS_KEY in config
-        or "rerank" in Path(source).name.lower()
-    ):
-        return False
-    has_adapter = any((folder / sub / "adapter_config.json").exists() for sub in ("", "adapter"))
-    return is_language_model(config) if config else has_adapter
 
 
 def choose(models: list[Served], name: str | None, *tasks: str) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from bitlean.backends.matrix import PARTS
 from bitlean.formats.grouped_weights import LAYOUTS, Layout
 
-VERSION = 8
+VERSION = 9
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)
 KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 3}
@@ -143,6 +143,7 @@ ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "bitlean_rounded_backward": (_RUNTIME, _WEIGHT, _ROWS, c_void_p),
     "bitlean_weight_gradient": (_RUNTIME, _WEIGHT, _ROWS, _ROWS),
     "bitlean_quantize": (_RUNTIME, _ROWS, _WEIGHT),
+    "bitlean_run_at_peak": (_RUNTIME, c_int64),
     "bitlean_panel_width": (_RUNTIME,),
     "bitlean_forward": (_RUNTIME, POINTER(Model), POINTER(Batch), c_void_p, POINTER(c_int64)),
 }

@@ -15,9 +15,11 @@ from bitlean.backends import threads
 from bitlean.backends.cpu import abi, training_abi
 
 # Numbered as in api.h. "avx512" has VNNI and "neon" i8mm, which those before them have not.
-_X86 = ("avx2", "avxvnni", "avx512bw", "avx512", "avx512bf16")
+_X86 = ("avx2", "avxvnni", "avx512bw", "avx512", "avx512bf16", "amx")
 _ARM = ("neon-base", "neon-dot", "neon")
 _INSTRUCTION_SETS = ("scalar", *_X86, *_ARM)
+# These have run only under emulation, so they check themselves at first use.
+UNPROVEN = ("amx", *_ARM)
 # What each cap admits. That of another kind of processor leaves the scalar kernels.
 _CAPS: dict[str, tuple[str, ...]] = {"scalar": ("scalar",)} | {
     name: ("scalar", *family[: index + 1])
@@ -44,6 +46,15 @@ class Library:
         ]
         self.torch_threads = _address_of_parallel_for()
         self.new_threads = ctypes.cast(self.functions.bitlean_spawn_threads, ctypes.c_void_p).value
+
+    def failure_of(self, name: str) -> str | None:
+        """Why an instruction set that the CPU has cannot be used, if so."""
+        number = _INSTRUCTION_SETS.index(name)
+        if not self.functions.bitlean_request_isa(number):
+            return f"the operating system refuses {name}"
+        if name in UNPROVEN and not self.functions.bitlean_check_isa(number):
+            return f"{name} failed its self-check"
+        return None
 
 
 class Kernels(NamedTuple):
@@ -115,11 +126,21 @@ def _select(backend: str, cap: str) -> Kernels:
         remedy = "reinstall bitlean with g++ or clang++ at hand"
         reason = f"the native library did not load ({error}); {remedy}"
         return Kernels("reference", reason, failed=True)
-    best = library.instruction_sets[-1]
-    chosen = [name for name in library.instruction_sets if name in _CAPS[cap.lower() or best]][-1]
-    if chosen != best:
-        return Kernels(chosen, f"capped by BITLEAN_ISA={cap}; this CPU could run {best}", library)
-    return Kernels(best, "the best instruction set that both this CPU and this build have", library)
+    return _best_of(library, cap)
+
+
+def _best_of(library: Library, cap: str) -> Kernels:
+    best, reasons = library.instruction_sets[-1], list[str]()
+    allowed = [name for name in library.instruction_sets if name in _CAPS[cap.lower() or best]]
+    if allowed[-1] != best:
+        reasons.append(f"capped by BITLEAN_ISA={cap}; this CPU could run {best}")
+    while failure := library.failure_of(allowed[-1]):
+        reasons.append(failure)
+        allowed.pop()
+    reasons = reasons or ["the best instruction set that both this CPU and this build have"]
+    if allowed[-1] in UNPROVEN:
+        reasons.append("it has been tested only under emulation, and passed its self-check here")
+    return Kernels(allowed[-1], "; ".join(reasons), library)
 
 
 def _library_path() -> Path:

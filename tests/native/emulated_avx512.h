@@ -7,6 +7,8 @@
 #include <simde/x86/avx512.h>
 #include <string.h>
 
+#include "emulated_amx.h"
+
 namespace emulated {
 
 // Result lane i is function(lane i, i).
