@@ -36,8 +36,9 @@ VARIANTS = {
 SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2", "int4"]
 # Twice the relative error that each scheme's steps give on normal values.
 TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11, 0.16], strict=True))
-# From the product with the decoded weight. These two round their inputs, going forward.
-PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | {"int8": 0.012, "int4": 0.012}
+ROUND_INPUTS = ("int8", "int4")  # going forward
+# From the product with the decoded weight.
+PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | dict.fromkeys(ROUND_INPUTS, 0.012)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 

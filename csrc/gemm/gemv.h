@@ -7,6 +7,16 @@ namespace bitlean::BITLEAN_ISA {
 
 constexpr int kGemvRows = 4;
 
+template <class Decoder>
+BITLEAN_INLINE void decode_like_input(const Decoder& decoder, int64_t row, int64_t column,
+                                      Floats* group) {
+  decoder.decode(row, column, group);
+}
+BITLEAN_INLINE void decode_like_input(const NibbleDecoder<true>& decoder, int64_t row,
+                                      int64_t column, Floats* group) {
+  decoder.decode_shuffled(row, column, group);
+}
+
 // kStep columns share a scale.
 template <int kRows, int kStep = kGroup, class Decoder>
 void dot_rows(const PackedInput& input, const Decoder& decoder, int64_t depth,
@@ -28,7 +38,7 @@ void dot_rows(const PackedInput& input, const Decoder& decoder, int64_t depth,
       __builtin_prefetch((const void*)(uintptr_t(decoder.address(row, k)) + 2048));
       Floats weights[kVectors];
       BITLEAN_UNROLL for (int i = 0; i < kStep; i += kGroup) {
-        decoder.decode(row, k + i, weights + i / kLanes);
+        decode_like_input(decoder, row, k + i, weights + i / kLanes);
       }
       BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
         const float* values = inputs + r * stride + k;

@@ -35,7 +35,7 @@ class Gemm {
       row_codes_ = RowCodes(weight, capacity, runtime, arena);
       return;
     }
-    packed_ = PackedInput(weight, capacity, !uses_gemv_, arena,
+    packed_ = PackedInput(weight, capacity, uses_gemv_, arena,
                           uses_gemv_ ? int64_t(BITLEAN_FLOAT32) : dtype);
     scratches_ = arena.take<Scratch>(uses_gemv_ ? 0 : runtime.threads);
   }

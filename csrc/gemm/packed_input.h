@@ -3,6 +3,7 @@
 
 #include "gemm/lanes.h"
 #include "quant/int8_codes.h"
+#include "quant/nibble_format.h"
 #include "quant/rotation.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -24,14 +25,15 @@ class PackedInput {
  public:
   PackedInput() = default;
 
-  // Inputs that `weight` wants as int8 are kept as codes if `as_codes`, else as what they stand
+  // Inputs that `weight` wants as int8 are kept as codes, but for gemv as what they stand
   // for. Floats get the lanes of `dtype`.
-  PackedInput(const BitleanWeight& weight, int64_t rows, bool as_codes, Arena& arena,
+  PackedInput(const BitleanWeight& weight, int64_t rows, bool for_gemv, Arena& arena,
               int64_t dtype = BITLEAN_FLOAT32)
       : weight_(&weight),
         depth_(padded_columns(weight)),
         dtype_(dtype),
-        has_codes_(as_codes && weight.run_norm) {
+        has_codes_(!for_gemv && weight.run_norm),
+        shuffles_(for_gemv && Nibbles::shuffles(weight)) {
     if (has_codes_) {
       tiles_ = arena.take<CodeTile>(ceil_div(rows, kTileRows) * ceil_div(depth_, kBlock));
     } else {
@@ -87,6 +89,8 @@ class PackedInput {
       round_blocks(row, rows, column, blocks, Variable{count});
     }
     for (int64_t r = 0; !has_codes_ && r < rows; ++r) {
+      for (int i = 0; shuffles_ && i < count; i += kLanes)
+        store(blocks[r] + i, NibbleTable::shuffle(load(blocks[r] + i)));
       with_lanes(dtype_, [&](auto lanes) {
         pack<decltype(lanes)>(blocks[r], count,
                               floats_ + (row + r) * stride() + column / lanes.kPerLane);
@@ -147,7 +151,7 @@ class PackedInput {
 
   const BitleanWeight* weight_ = nullptr;
   int64_t depth_ = 0, dtype_ = BITLEAN_FLOAT32;
-  bool has_codes_ = false;
+  bool has_codes_ = false, shuffles_ = false;
   CodeTile* tiles_ = nullptr;
   float *floats_ = nullptr, *outliers_ = nullptr;
 };

@@ -45,7 +45,7 @@ class TrainingGemm {
   }
 
   void lay_out(Arena& arena) {
-    left_ = PackedInput(summed_, least(rows_, kRowsAtOnce), true, arena);
+    left_ = PackedInput(summed_, least(rows_, kRowsAtOnce), false, arena);
     right_ = arena.take<PanelBlock>(width_ / kPanel * blocks_);
     scratches_ = arena.take<Scratch>(runtime_.threads);
   }

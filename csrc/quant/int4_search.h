@@ -80,6 +80,11 @@ inline int32_t quantize_int4(const BitleanRuntime& runtime, const BitleanRows& s
           }
         }
       });
+  // The rows that fill up the last strip are all zeros, as in the reference.
+  const int64_t used = weight.rows % kStrip;
+  uint8_t* last = codes + weight.rows / kStrip * groups * 4 * kPlane;
+  for (int64_t plane = 0; used && plane < 4 * groups; ++plane)
+    memset(last + plane * kPlane + 4 * used, 0, kPlane - 4 * used);
   return ok ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
 }
 

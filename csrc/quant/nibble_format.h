@@ -29,6 +29,10 @@ class NibbleDecoder {
     for (int i = 0; i < kGroupVectors; ++i) group[i] = load(values + i * kLanes);
   }
 
+  BITLEAN_INLINE void decode_shuffled(int64_t row, int64_t column, Floats* group) const {
+    table_.look_up_shuffled(address(row, column), group);
+  }
+
   BITLEAN_INLINE Floats scale(int64_t row, int64_t column) const {
     return kWholeGroups ? block_scale(index(row, column)) : splat(1.0f);
   }
@@ -57,6 +61,10 @@ struct Nibbles {
   static constexpr BitleanCodes kKind = BITLEAN_NIBBLES;
   static constexpr int kBits = 4;
   static int64_t stored_columns(const BitleanWeight& weight) { return weight.columns; }
+  // Whether gemv's input must be shuffled as NibbleTable does it.
+  static bool shuffles(const BitleanWeight& weight) {
+    return weight.kind == kKind && weight.columns % kGroup == 0;
+  }
 
   template <class Body>
   BITLEAN_INLINE static void with_decoder(const BitleanWeight& weight, const Body& body) {

@@ -200,8 +200,20 @@ class NibbleTable {
                          2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
     const __m256i words =
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(codes)), order);
-    const __m256i nibbles =
-        _mm256_srli_epi16(_mm256_or_si256(words, _mm256_slli_epi16(words, 12)), 4);
+    floats_of(_mm256_srli_epi16(_mm256_or_si256(words, _mm256_slli_epi16(words, 12)), 4), result);
+  }
+  // High nibbles go to the lower half, and low nibbles to the upper.
+  BITLEAN_INLINE void look_up_shuffled(const uint8_t* codes, Floats* result) const {
+    const Ints twice{_mm256_broadcastsi128_si256(load_16_bytes(codes))};
+    const Ints shifts{_mm256_setr_epi32(4, 4, 4, 4, 0, 0, 0, 0)};
+    floats_of(((twice >> shifts) & splat(0x0F0F0F0Fu)).v, result);
+  }
+  BITLEAN_INLINE static Floats shuffle(Floats a) {
+    return {_mm256_permutevar8x32_ps(a.v, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7))};
+  }
+
+ private:
+  BITLEAN_INLINE void floats_of(__m256i nibbles, Floats* result) const {
     __m256i bytes[4];
     for (int i = 0; i < 4; ++i) bytes[i] = _mm256_shuffle_epi8(planes_[i], nibbles);
     const __m256i lower[] = {_mm256_unpacklo_epi8(bytes[0], bytes[1]),
@@ -214,7 +226,6 @@ class NibbleTable {
     }
   }
 
- private:
   __m256i planes_[4];
 };
 

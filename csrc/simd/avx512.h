@@ -211,6 +211,19 @@ class NibbleTable {
       result[i] = {_mm512_permutexvar_ps((spread >> shifts).v, values_.v)};
     }
   }
+  // Here the load alone spreads the bytes.
+  BITLEAN_INLINE void look_up_shuffled(const uint8_t* codes, Floats* result) const {
+    const Ints shifts{_mm512_setr_epi32(4, 4, 0, 0, 12, 12, 8, 8, 20, 20, 16, 16, 28, 28, 24, 24)};
+    for (int i = 0; i < 2; ++i) {
+      int64_t bytes;
+      memcpy(&bytes, codes + 8 * i, 8);
+      result[i] = {_mm512_permutexvar_ps((Ints{_mm512_set1_epi64(bytes)} >> shifts).v, values_.v)};
+    }
+  }
+  BITLEAN_INLINE static Floats shuffle(Floats a) {
+    const __m512i order = _mm512_setr_epi32(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+    return {_mm512_permutexvar_ps(order, a.v)};
+  }
 
  private:
   Floats values_;

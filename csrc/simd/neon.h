@@ -192,6 +192,10 @@ class NibbleTable {
       }
     }
   }
+  BITLEAN_INLINE void look_up_shuffled(const uint8_t* codes, Floats* result) const {
+    look_up(codes, result);
+  }
+  BITLEAN_INLINE static Floats shuffle(Floats a) { return a; }
 
  private:
   uint8x16x4_t planes_;

@@ -161,6 +161,11 @@ class NibbleTable {
   BITLEAN_INLINE void look_up(const uint8_t* codes, Floats* result) const {
     for (int i = 0; i < kGroup; ++i) result[i] = {values_[codes[i / 2] >> (i % 2 ? 0 : 4) & 15]};
   }
+  // The same with each vector's lanes as `shuffle` leaves them, in whatever order costs least.
+  BITLEAN_INLINE void look_up_shuffled(const uint8_t* codes, Floats* result) const {
+    look_up(codes, result);
+  }
+  BITLEAN_INLINE static Floats shuffle(Floats a) { return a; }
 
  private:
   const float* values_;

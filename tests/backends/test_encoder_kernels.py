@@ -10,7 +10,14 @@ from bitlean.formats.int8_codes import round_inputs, round_rows
 from bitlean.ops.linear import backward_now, linear_now
 from bitlean.runtime.batching import Sequence
 from bitlean.runtime.weights import quantized
-from tests.helpers import INSTRUCTION_SETS, SCHEMES, relative_error, use_kernels, use_threads
+from tests.helpers import (
+    INSTRUCTION_SETS,
+    ROUND_INPUTS,
+    SCHEMES,
+    relative_error,
+    use_kernels,
+    use_threads,
+)
 from tests.tiny_models import save_encoder, sentences
 
 SHAPES = {
@@ -59,7 +66,7 @@ def test_quantized_matches_the_reference(saved, quant):
     for name in INSTRUCTION_SETS:
         with use_kernels(name):
             states = Encoder.from_pretrained(saved[0], quant)(*inputs).last_hidden_state
-        if quant == "int8":  # a last bit can move a code, and the blocks magnify that
+        if quant in ROUND_INPUTS:  # a last bit can move a code, and the blocks magnify that
             assert relative_error(states, exact) < 1.25 * relative_error(expected, exact), name
         else:
             assert relative_error(states, expected) < 2e-5, name

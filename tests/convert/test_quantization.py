@@ -8,7 +8,14 @@ from torch import nn
 import bitlean
 from bitlean.nn import Linear4bit, Linear8bitLt, LinearFP8
 from bitlean.nn.quantized_weight import QuantizedWeight
-from tests.helpers import SCHEMES, assert_same, decoded, relative_error
+from tests.helpers import (
+    PRODUCT_TOLERANCES,
+    ROUND_INPUTS,
+    SCHEMES,
+    assert_same,
+    decoded,
+    relative_error,
+)
 from tests.tiny_models import TiedModel, tiny_config
 
 
@@ -47,10 +54,10 @@ def test_attention_modules(monkeypatch, scheme, training):
     expected = exact(source, target, **masks)
     with torch.inference_mode(not training):
         output = model(source, target, **masks)
-    assert relative_error(output, expected) < (0.015 if scheme == "int8" else 2e-6)
+    assert relative_error(output, expected) < (0.015 if scheme in ROUND_INPUTS else 2e-6)
     if training:
         gradients = [torch.autograd.grad(y, source, target)[0] for y in (output, expected)]
-        assert relative_error(*gradients) < (0.025 if scheme == "int8" else 5e-6)
+        assert relative_error(*gradients) < (0.025 if scheme in ROUND_INPUTS else 5e-6)
 
 
 def test_conv1d_is_converted_and_the_tied_head_is_not(monkeypatch):
@@ -141,12 +148,12 @@ def test_trainable_keeps_the_parameters():
     assert type(bitlean.dequantize(model).body) is nn.Linear
 
 
-@pytest.mark.parametrize("scheme", SCHEMES[1:])
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_dequantize_gives_an_ordinary_model_with_the_same_values(scheme):
     model, ids = bitlean.quantize(TiedModel(), scheme, embeddings=True), torch.tensor([1, 5, 9])
     expected = model(ids)
     bitlean.dequantize(model)
-    torch.testing.assert_close(model(ids), expected, atol=1e-4, rtol=1e-4)
+    assert relative_error(model(ids), expected) < PRODUCT_TOLERANCES[scheme]
     assert all(type(p) is nn.Parameter and p.requires_grad for p in model.parameters())
     assert type(model.body) is nn.Linear
     assert model.state_dict().keys() == TiedModel().state_dict().keys()

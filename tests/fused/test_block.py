@@ -19,7 +19,14 @@ from tests.fused.steps import (
     trainable,
     with_lora,
 )
-from tests.helpers import INSTRUCTION_SETS, SCHEMES, assert_same, use_kernels, use_threads
+from tests.helpers import (
+    INSTRUCTION_SETS,
+    ROUND_INPUTS,
+    SCHEMES,
+    assert_same,
+    use_kernels,
+    use_threads,
+)
 
 pytestmark = [needs_kernels, no_fallback]
 LENGTHS = (1, 70, 33)
@@ -76,7 +83,7 @@ def test_lora_over_every_scheme(family, scheme):
         parameter.requires_grad_("lora_" in name)
     expected = step(plain, inputs)
     assert all("lora_" in name for name in expected.keys() - {"result"})
-    if scheme != "int8":  # which rounds its inputs too
+    if scheme not in ROUND_INPUTS:
         assert_near(step(fused_copy(ours), inputs), expected, 1e-4)
     assert_near(step(fused_copy(ours, "int8"), inputs), expected, 0.08)
 

@@ -9,7 +9,7 @@ import bitlean
 from bitlean.integrations.transformers import BitleanConfig
 from bitlean.lora import get_loraconfig, merge, use_int8_matmuls
 from bitlean.nn.quantized_weight import QuantizedWeight
-from tests.helpers import SCHEMES, assert_same, relative_error
+from tests.helpers import ROUND_INPUTS, SCHEMES, assert_same, relative_error
 from tests.tiny_models import tiny_config
 
 IDS = torch.randint(4, 12, (4, 16), generator=torch.Generator().manual_seed(0))
@@ -69,7 +69,7 @@ def test_an_adapter_learns_saves_loads_and_merges(scheme, model_type, tmp_path):
     merged = merge(model)
     assert {type(param) for param in merged.parameters()} == {torch.nn.Parameter}
     assert merged.state_dict().keys() == base(None, model_type).state_dict().keys()
-    assert relative_error(logits(merged), expected) < (0.03 if scheme == "int8" else 1e-5)
+    assert relative_error(logits(merged), expected) < (0.03 if scheme in ROUND_INPUTS else 1e-5)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
