@@ -85,7 +85,7 @@ def test_lora_over_every_scheme(family, scheme):
     assert all("lora_" in name for name in expected.keys() - {"result"})
     if scheme not in ROUND_INPUTS:
         assert_near(step(fused_copy(ours), inputs), expected, 1e-4)
-    assert_near(step(fused_copy(ours, "int8"), inputs), expected, 0.08)
+    assert_near(step(fused_copy(ours, "int8"), inputs), expected, 0.13)  # 0.08 with VNNI
 
 
 def test_adapters_come_and_go_after_fusing():

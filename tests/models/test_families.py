@@ -182,8 +182,8 @@ def test_every_scheme_runs_saves_and_pickles(saved, scheme, tmp_path):
         expected = Encoder.from_pretrained(saved[0], scheme)(*inputs).last_hidden_state
     encoder = Encoder.from_pretrained(saved[0], scheme)
     states = encoder(*inputs).last_hidden_state
-    # With int8 inputs, a last bit can move a code by one; the GEMM has an exact test.
-    assert relative_error(states, expected) < (0.03 if scheme in ROUND_INPUTS else 2e-5)
+    # Without VNNI, inputs have coarser codes than the reference's. The GEMM has an exact test.
+    assert relative_error(states, expected) < (0.05 if scheme in ROUND_INPUTS else 2e-5)
     encoder.save_pretrained(tmp_path)
     for copy in (Encoder.from_pretrained(tmp_path), pickle.loads(pickle.dumps(encoder))):
         assert torch.equal(copy(*inputs).last_hidden_state, states)

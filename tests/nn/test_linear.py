@@ -148,7 +148,7 @@ def test_threshold_keeps_outliers_from_coarsening_the_rest(matrix_kernels, froze
 def test_the_columns_of_the_largest_weights_are_exact():
     floats = torch.randn(20, 512)
     floats[4, 100], floats[9, 7] = 50, -40
-    for scheme in SCHEMES:
+    for scheme in set(SCHEMES) - {"int4"}:  # which has the layout of GGUF's IQ4_NL
         assert_same(quantized(floats, scheme).dequantize()[:, [7, 100]], floats[:, [7, 100]])
 
 
@@ -340,7 +340,7 @@ def test_double_quantization_is_on_and_saves_bytes():
     [
         (lambda: Linear8bitLt(4, 4, threshold=-1), "threshold must be"),
         (lambda: Linear8bitLt(4, 4, index=0), "index has no effect"),
-        (lambda: Linear4bit(4, 4, quant_type="int4"), "'nf4' or 'fp4'"),
+        (lambda: Linear4bit(4, 4, quant_type="int3"), "'nf4' or 'fp4'"),
         (lambda: Linear4bit(4, 4, compute_dtype="bfloat16"), "compute_dtype"),
         (lambda: Linear4bit(4, 4, quant_storage=torch.bfloat16), "leave out quant_storage"),
         (lambda: LinearFP8(4, 4, quant_type="e3m4"), "'e4m3fn' or 'e5m2'"),
