@@ -18,7 +18,7 @@ TORCH ?= torch==2.13.0
 OLDEST = $(shell grep -oE '(torch|numpy|ml_dtypes|transformers|peft|accelerate)>=[0-9.]+' pyproject.toml | tr '>' '=')
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: test test-all run-tests lint demo bench run-benchmarks test-avx512 test-aarch64 test-sanitizers test-packages test-oldest gpu-check install
+.PHONY: test test-all run-tests lint demo bench run-benchmarks test-avx512 test-amx test-aarch64 test-sanitizers test-packages test-oldest gpu-check install
 
 test: lint run-tests
 
@@ -63,14 +63,19 @@ gpu-check:
 # For the x86 instruction sets that this CPU lacks. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512:
 	$(call build_checks,emulated,$(SANITIZE),-DBITLEAN_EMULATE_AVX512=ON)
-	build/emulated/check_kernels 6
+	build/emulated/check_kernels avx2 avxvnni avx512bw avx512 avx512bf16 amx
+
+# The part of that which fits into CI's time.
+test-amx:
+	$(call build_checks,amx,$(SANITIZE),-DBITLEAN_EMULATE_AVX512=ON -DBITLEAN_ONLY_AMX=ON)
+	build/amx/check_kernels avx512 amx
 
 # Needs a cross-compiler and an emulator (Debian: g++-aarch64-linux-gnu, qemu-user).
 test-aarch64:
 	$(call build_checks,aarch64,-Werror,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-	qemu-aarch64 -cpu max build/aarch64/check_kernels 3
-	qemu-aarch64 -cpu cortex-a53 build/aarch64/check_kernels 1
+	qemu-aarch64 -cpu max build/aarch64/check_kernels neon-dot neon
+	qemu-aarch64 -cpu cortex-a53 build/aarch64/check_kernels neon-base
 
 test-sanitizers:
 	$(call build_checks,sanitized,$(SANITIZE))

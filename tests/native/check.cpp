@@ -1,5 +1,6 @@
 #include "check.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -101,17 +102,21 @@ void compare(const std::string& name, float tolerance,
   ++comparisons;
 }
 
-// An argument is the number of vector instruction sets that must be found.
+// Checks the instruction sets that are named, or else all that this processor has.
 int main(int count, char** arguments) {
+  const char* const names[] = {"scalar",     "avx2", "avxvnni",   "avx512bw", "avx512",
+                               "avx512bf16", "amx",  "neon-base", "neon-dot", "neon"};
+  const std::vector<std::string> wanted(arguments + 1, arguments + count);
   for (int32_t isa = BITLEAN_AVX2; isa <= BITLEAN_NEON; ++isa) {
+    if (count > 1 && !std::count(wanted.begin(), wanted.end(), names[isa])) continue;
     if (!bitlean_supports_isa(isa) || !bitlean_request_isa(isa)) continue;
     instruction_sets.push_back(isa);
     const BitleanRuntime runtime{at_once, 2, isa};
     require_ok(bitlean_run_at_peak(&runtime, 1));
-    if (!bitlean_check_isa(isa)) return printf("set %d fails its self-check\n", isa), 1;
+    if (!bitlean_check_isa(isa)) return printf("%s fails its self-check\n", names[isa]), 1;
   }
-  if (count > 1 && instruction_sets.size() != size_t(atoi(arguments[1]))) {
-    printf("found %zu instruction sets, not %s\n", instruction_sets.size(), arguments[1]);
+  if (instruction_sets.size() < wanted.size()) {
+    printf("found only %zu of those instruction sets\n", instruction_sets.size());
     return 1;
   }
   check_optimizers();
