@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -102,6 +105,14 @@ def test_the_cache_serves_where_the_hub_does_not(hub, monkeypatch, mood, message
     assert len(hub.requests) <= 1
     with pytest.raises(FileNotFoundError, match=message):
         Encoder.from_pretrained("org/other")
+
+
+def test_a_process_that_has_imported_nothing_else_downloads(hub):
+    program = f"from bitlean.convert.hub import *; print(model_folder({NAME!r}, SIDE_FILES))"
+    settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    settings |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    folder = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings)
+    assert "modules.json" in os.listdir(folder.decode().strip())
 
 
 def test_a_gated_model(hub):

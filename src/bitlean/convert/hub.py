@@ -44,7 +44,7 @@ def model_folder(
         return folder
     if not isinstance(name, str) or folder.exists() or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"{name} is no folder: give a model's folder, or its hub name")
-    import huggingface_hub as hub  # slow to import
+    from huggingface_hub import HfApi, constants  # slow to import
 
     options = options or HubOptions()
     failure: Exception | None = None
@@ -52,8 +52,8 @@ def model_folder(
     if not options.local_files_only:
         try:
             # snapshot_download asks this too, but would wait for ever.
-            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-            hub.HfApi().model_info(
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            HfApi().model_info(
                 name, revision=options.revision, token=options.token, timeout=timeout
             )
             folder = _snapshot(name, patterns, options)
@@ -113,11 +113,11 @@ def _unknown_files(name: str, snapshot: Path) -> list[str]:
 
 def _look_for_missing(name: str, snapshot: Path, options: HubOptions) -> None:
     """An older client then notes in its cache that the hub has none either."""
-    import huggingface_hub as hub
+    from huggingface_hub import errors, hf_hub_download
 
     for file in _unknown_files(name, snapshot):
-        with suppress(hub.errors.EntryNotFoundError):
-            hub.hf_hub_download(name, file, **options._asdict())
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, file, **options._asdict())
 
 
 def _explained(name: str, error: BaseException) -> str:
