@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -112,7 +113,7 @@ def test_a_process_that_has_imported_nothing_else_downloads(hub):
     settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
     settings |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     folder = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings)
-    assert "modules.json" in os.listdir(folder.decode().strip())
+    assert Path(folder.decode().strip(), "modules.json").is_file()
 
 
 def test_a_gated_model(hub):

@@ -1,5 +1,6 @@
 """`bitlean serve`: its flags, which are also variables, and its socket."""
 
+import atexit
 import gc
 import ipaddress
 import os
@@ -118,7 +119,8 @@ def _run(arguments: Namespace) -> None:
         if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
             note(f"Warning: whoever can reach {host} can use these models. Give --api-key.")
         sys.setswitchinterval(0.0005)
-        gc.freeze()
+        gc.freeze()  # a full collection over the imported libraries would stall all requests
+        atexit.register(gc.unfreeze)  # or some of them would report leaks
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=75
         )
