@@ -47,7 +47,9 @@ def run(report, arguments):
             folder, "validation", "iq4_nl", "--calibration", valid
         ),
         "llama.cpp, Q4_0": theirs("Q4_0"),
-        "bitlean, q4_0": exported(folder, "own-text-q4_0", "q4_0"),
+        "bitlean, q4_0, --no-calibration": exported(
+            folder, "SmolLM2-135M-q4_0", "q4_0", "--no-calibration"
+        ),
         "llama.cpp, Q8_0": theirs("Q8_0"),
         "bitlean, q8_0": exported(folder, "SmolLM2-135M-q8_0", "q8_0"),
     }
