@@ -126,6 +126,7 @@ def test_an_empty_file_gives_no_vectors(model, tmp_path):
     assert np.load(tmp_path / "out.npy").shape == (0, 64)
 
 
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_input(model, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "_BLOCK_BYTES", 2**15)
     # The native workspace is bounded, but is larger than all else and varies with the last batch.

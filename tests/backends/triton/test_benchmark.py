@@ -7,6 +7,7 @@ from benchmarks.report import Report
 from tests.backends.triton.devices import DEVICE
 
 
+@pytest.mark.exhaustive
 def test_it_makes_every_table(unchecked, monkeypatch):
     monkeypatch.setattr("bitlean.backends.gpu.has_packed_attention", lambda *_: False)
     report = Report()
