@@ -1,5 +1,6 @@
 """`make gpu-check` is seldom run, so its benchmark is kept working here, at toy sizes."""
 
+import pytest
 import transformers
 
 from benchmarks import gpu_speed
