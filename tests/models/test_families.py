@@ -80,9 +80,10 @@ def test_a_long_text_is_shared_among_threads(saved):
 
 @pytest.mark.parametrize(("family", "settings"), SETTINGS, ids=str)
 def test_settings_are_followed(tmp_path, family, settings):
-    assert_same_states(
-        tmp_path, save_family(tmp_path, family, **settings), {KERNELS[0], KERNELS[-1]}
-    )
+    model = save_family(tmp_path, family, **settings)
+    # Older transformers saves a bidirectional Gemma with another window than it had.
+    model = type(model).from_pretrained(tmp_path).requires_grad_(False)
+    assert_same_states(tmp_path, model, {KERNELS[0], KERNELS[-1]})
 
 
 @pytest.mark.parametrize(

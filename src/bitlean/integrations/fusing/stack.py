@@ -26,15 +26,24 @@ _OUTPUTS = ("output_attentions", "output_hidden_states")
 _UNNAMED = (*_OUTPUTS, "is_causal", "cache", "past_key_values")
 
 
+def _config_values(body: Any) -> dict[str, Any]:
+    """As config.json has them."""
+    values: dict[str, Any] = body.config.to_dict() | {"architectures": None, "auto_map": None}
+    if values.get("use_bidirectional_attention"):
+        # Loading turns the window into a radius, and older transformers never turns it back.
+        for layer in body.layers:
+            if bound := layer.self_attn.sliding_window:
+                values["sliding_window"] = 2 * (bound - 1)
+    return values
+
+
 class StackForward(Forward):
     def __init__(self, body: Any, is_int8: bool) -> None:
         self._kernels_for(body.device)
         if not type(body).__module__.startswith(("transformers.", "torch.")):
             raise Obstacle(f"{type(body).__name__} is not transformers' own class")
         try:
-            self._spec = spec = spec_of(
-                body.config.to_dict() | {"architectures": None, "auto_map": None}
-            )
+            self._spec = spec = spec_of(_config_values(body))
             layers = [body.get_submodule(layer_path(spec, i)) for i in range(len(spec.blocks))]
         except (NotImplementedError, ValueError, AttributeError) as error:
             raise Obstacle(str(error).partition(": run ")[0]) from None
