@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from bitlean.convert.atomic import writing
@@ -39,10 +40,13 @@ def save_state(checkpoint: Path, optimizer: Any, step: int, losses: Losses) -> N
 
 def load_state(checkpoint: Path, optimizer: Any, device: torch.device) -> tuple[int, Losses]:
     """Restore the optimizer and the random state, and return the step and the losses."""
-    from transformers.trainer_pt_utils import safe_globals
-
     optimizer.load_state_dict(torch.load(checkpoint / _OPTIMIZER, "cpu", weights_only=True))
-    with safe_globals():  # version 1 has NumPy's state too
+    # Version 1 has NumPy's state too, under the names of whichever NumPy wrote it.
+    rebuild = np.empty(0).__reduce__()[0]
+    allowed: list[Any] = [
+        (rebuild, f"numpy.{c}.multiarray._reconstruct") for c in ("core", "_core")
+    ]
+    with torch.serialization.safe_globals([*allowed, np.ndarray, np.dtype, np.dtypes.UInt32DType]):
         name = _random_state_file(processes.rank(), processes.count())
         states = torch.load(checkpoint / name, "cpu", weights_only=True)
     torch.set_rng_state(states["cpu"])
