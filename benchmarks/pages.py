@@ -33,6 +33,7 @@ def drawing(name, plots, size):
 def _plot_jobs(readme, plots):
     jobs = re.findall(r"^\| (.+?) \| .+? \| (.+?), .* \| ([\d.]+)x \|$", readme, re.M)[::-1]
     with drawing("whole_jobs", plots, (8, 0.8 + 0.36 * len(jobs))) as figure:
+        figure.get_layout_engine().set(rect=(0.03, 0, 0.97, 1))  # a viewer's font may be wider
         axes = figure.subplots()
         bars = axes.barh([job for job, *_ in jobs], [float(ratio) for *_, ratio in jobs], 0.6)
         axes.bar_label(bars, [f"{ratio}x {peer}" for _, peer, ratio in jobs], padding=4)
