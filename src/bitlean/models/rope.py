@@ -21,7 +21,8 @@ def rope_settings(
     is_scaled: bool = True,
 ) -> Config:
     """`older_key` has the base in transformers 4, where `is_scaled` says if rope_scaling holds."""
-    given = config.get("rope_parameters", {})
+    # Some releases of transformers save a null base beside those of each type of layer.
+    given = {k: v for k, v in config.get("rope_parameters", {}).items() if v is not None}
     values = {
         "rope_theta": config.get(older_key, theta),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
