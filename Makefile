@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
 TORCH ?= torch==2.13.0
 # Those that have a floor in pyproject.toml and can be at it together. The newest pyarrow needs NumPy 2.
-OLDEST = $(shell grep -oE '"(torch|numpy|ml_dtypes|transformers|peft|accelerate)>=[0-9.]+' pyproject.toml | tr '">' ' =') pyarrow==24
+OLDEST = $(shell grep -oE '"(torch|numpy|ml_dtypes|transformers|peft)>=[0-9.]+' pyproject.toml | tr '">' ' =') pyarrow==24
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: test test-all run-tests lint demo bench run-benchmarks test-avx512 test-amx test-aarch64 test-sanitizers test-packages test-oldest gpu-check install

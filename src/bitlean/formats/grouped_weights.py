@@ -123,9 +123,7 @@ class GroupedFormat(WeightFormat):
             scales = scales.repeat_interleave(NEST, 1) * by_row["scale_codes"]
         if layout.has_minimum:
             return (values * scales[:, :, 0] + scales[:, :, 1]).flatten(1)
-        return (values.unflatten(2, (scales.shape[2], GROUP // scales.shape[2])) * scales).flatten(
-            1
-        )
+        return (values.view(*scales.shape[:3], GROUP // scales.shape[2]) * scales).flatten(1)
 
 
 def planes_of(codes: Tensor, bits: int) -> Tensor:
