@@ -74,8 +74,8 @@ test-amx:
 test-aarch64:
 	$(call build_checks,aarch64,-Werror,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-	qemu-aarch64 -cpu max build/aarch64/check_kernels neon-dot neon
-	qemu-aarch64 -cpu cortex-a53 build/aarch64/check_kernels neon-base
+	qemu-aarch64 -cpu max build/aarch64/check_kernels neon-base neon-dot neon
+	qemu-aarch64 -cpu cortex-a53 build/aarch64/check_kernels
 
 test-sanitizers:
 	$(call build_checks,sanitized,$(SANITIZE))

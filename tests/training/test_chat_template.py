@@ -22,9 +22,7 @@ def chat(*texts):
 def byte_tokenizer(template, special=SPECIAL):
     """The template is a text, or the name of one of TRL's."""
     if "{" not in template:
-        if not (path := Path(trl.__file__).parent / f"chat_templates/{template}.jinja").exists():
-            pytest.skip("this release of TRL lacks the template")
-        template = path.read_text()
+        template = (Path(trl.__file__).parent / f"chat_templates/{template}.jinja").read_text()
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
