@@ -67,7 +67,7 @@ test-avx512:
 
 # The part of that which fits into CI's time.
 test-amx:
-	$(call build_checks,amx,$(SANITIZE),-DBITLEAN_EMULATE_AVX512=ON -DBITLEAN_ONLY_AMX=ON)
+	$(call build_checks,amx,$(SANITIZE),-DBITLEAN_EMULATE_AVX512=ON -DBITLEAN_SETS=avx512)
 	build/amx/check_kernels avx512 amx
 
 # Needs a cross-compiler and an emulator (Debian: g++-aarch64-linux-gnu, qemu-user).
@@ -101,8 +101,8 @@ $(VENV)/.tools:
 	$(PIP_INSTALL) $(TORCH) scikit-build-core cmake ninja
 	touch $@
 
-# Without isolation, the build folder is reused and only changed sources are compiled.
+# Without isolation, the build folder is reused and only changed sources are compiled: for this CPU's sets.
 $(VENV)/.installed: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
-	PATH="$(abspath $(BIN)):$$PATH" $(PIP_INSTALL) --no-build-isolation \
+	PATH="$(abspath $(BIN)):$$PATH" BITLEAN_SETS=host $(PIP_INSTALL) --no-build-isolation \
 		--editable ".[$(EXTRAS)]" $(TORCH)
 	touch $@

@@ -4,30 +4,33 @@
 
 namespace bitlean {
 
-const OptimizerKernels& optimizer_kernels_for([[maybe_unused]] int32_t isa) {
-#ifdef BITLEAN_X86
-  if (isa >= BITLEAN_AVX512BW) return avx512bw::optimizer_kernels;
-  if (isa >= BITLEAN_AVX2) return avx2::optimizer_kernels;
-#elif defined(BITLEAN_ARM)
-  if (isa >= BITLEAN_NEON_BASE) return neon_base::optimizer_kernels;
-#endif
-  return scalar::optimizer_kernels;
+// CMake lists each set that it builds: its number, its name, and whose optimizers it takes.
+#define BITLEAN_SET(number, name, optimizers)      \
+  namespace name {                                 \
+  extern const OptimizerKernels optimizer_kernels; \
+  extern const MatrixKernels matrix_kernels;       \
+  }
+#include "built_sets.h"
+#undef BITLEAN_SET
+
+struct Kernels {
+  const OptimizerKernels* optimizer;
+  const MatrixKernels* matrix;
+};
+
+static Kernels kernels_for(int32_t isa) {
+  switch (isa == BITLEAN_AMX ? BITLEAN_AVX512 : isa) {
+#define BITLEAN_SET(number, name, optimizers) \
+  case number:                                \
+    return {&optimizers::optimizer_kernels, &name::matrix_kernels};
+#include "built_sets.h"
+  }
+  return {};
 }
 
-static const MatrixKernels& matrix_kernels_for([[maybe_unused]] int32_t isa) {
-#ifdef BITLEAN_X86
-  if (isa == BITLEAN_AVX512BF16) return avx512bf16::matrix_kernels;
-  if (isa == BITLEAN_AVX512 || isa == BITLEAN_AMX) return avx512::matrix_kernels;
-  if (isa == BITLEAN_AVX512BW) return avx512bw::matrix_kernels;
-  if (isa == BITLEAN_AVXVNNI) return avxvnni::matrix_kernels;
-  if (isa == BITLEAN_AVX2) return avx2::matrix_kernels;
-#elif defined(BITLEAN_ARM)
-  if (isa == BITLEAN_NEON) return neon::matrix_kernels;
-  if (isa == BITLEAN_NEON_DOT) return neon_dot::matrix_kernels;
-  if (isa == BITLEAN_NEON_BASE) return neon_base::matrix_kernels;
-#endif
-  return scalar::matrix_kernels;
-}
+bool is_built(int32_t isa) { return kernels_for(isa).matrix; }
+const OptimizerKernels& optimizer_kernels_for(int32_t isa) { return *kernels_for(isa).optimizer; }
+static const MatrixKernels& matrix_kernels_for(int32_t isa) { return *kernels_for(isa).matrix; }
 
 }  // namespace bitlean
 

@@ -54,22 +54,14 @@ struct MatrixKernels {
   BITLEAN_TRAINING_KERNELS(BITLEAN_MEMBER)
 };
 
-// Dot products of bytes add nothing to the optimizers, so those are built only without them.
-#define BITLEAN_DECLARE_KERNELS(isa)               \
-  namespace isa {                                  \
-  extern const OptimizerKernels optimizer_kernels; \
-  extern const MatrixKernels matrix_kernels;       \
-  }
-BITLEAN_DECLARE_KERNELS(scalar)
-BITLEAN_DECLARE_KERNELS(avx2)
-BITLEAN_DECLARE_KERNELS(avxvnni)
-BITLEAN_DECLARE_KERNELS(avx512bw)
-BITLEAN_DECLARE_KERNELS(avx512)
-BITLEAN_DECLARE_KERNELS(avx512bf16)
-BITLEAN_DECLARE_KERNELS(neon_base)
-BITLEAN_DECLARE_KERNELS(neon_dot)
-BITLEAN_DECLARE_KERNELS(neon)
+#ifdef BITLEAN_ISA
+namespace BITLEAN_ISA {
+extern const OptimizerKernels optimizer_kernels;
+extern const MatrixKernels matrix_kernels;
+}  // namespace BITLEAN_ISA
+#endif
 
+bool is_built(int32_t isa);
 const OptimizerKernels& optimizer_kernels_for(int32_t isa);
 
 }  // namespace bitlean

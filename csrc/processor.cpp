@@ -1,5 +1,5 @@
 // Which instruction sets this processor, and its operating system, can run.
-#include "api.h"
+#include "dispatch.h"
 
 #ifdef BITLEAN_X86
 #include <cpuid.h>
@@ -68,7 +68,9 @@ static bool supports(int32_t isa) {
 static bool supports(int32_t) { return false; }
 #endif
 
-int32_t bitlean_supports_isa(int32_t isa) { return isa == BITLEAN_SCALAR || supports(isa); }
+int32_t bitlean_supports_isa(int32_t isa) {
+  return bitlean::is_built(isa) && (isa == BITLEAN_SCALAR || supports(isa));
+}
 
 int32_t bitlean_request_isa([[maybe_unused]] int32_t isa) {
 #if defined(BITLEAN_X86) && defined(__linux__) && !defined(BITLEAN_EMULATE_AVX512)
