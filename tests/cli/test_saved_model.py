@@ -180,7 +180,7 @@ def test_generation_stops_where_training_did(finetune, tmp_path, special, flags,
     base = save_base(tmp_path, "llama", WRITER, eos_token_id=tokenizer.eos_token_id, **sizes)
     tokenizer.save_pretrained(base)
     (data := tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat("Ping", "Pong")}))
-    assert finetune("--task", "causal-lm", "--epochs", 60, "--lr", 0.01, *flags, data=data) == 0
+    assert finetune("--task", "causal-lm", "--epochs", 60, "--lr", 0.005, *flags, data=data) == 0
     prompt = tokenizer.apply_chat_template(chat("Ping"), return_tensors="pt")
     ids = WRITER.from_pretrained(tmp_path / "out").generate(**prompt, max_new_tokens=24)
     assert tokenizer.decode(ids[0, prompt.input_ids.shape[1] :]) == answer

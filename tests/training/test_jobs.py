@@ -8,11 +8,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 import transformers
 from safetensors.torch import load_file
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
+from sentence_transformers.sparse_encoder.evaluation import SparseInformationRetrievalEvaluator
 
 import bitlean
 from bitlean.cli.main import main
@@ -263,6 +265,20 @@ def test_bad_keywords_are_exceptions(finetune, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         finetune("regression", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_evaluating_splade(tmp_path):
+    save_encoder(tmp_path / "plain", "ForMaskedLM")
+    (model := SparseEncoder(str(tmp_path / "plain"))).save(folder := str(tmp_path / "splade"))
+    queries, corpus = ({str(i): r[key] for i, r in enumerate(PAIRS)} for key in PAIRS[0])
+    search = SparseInformationRetrievalEvaluator(queries, corpus, {key: {key} for key in queries})
+    found = bitlean.evaluate(folder, PAIRS)["ndcg_at_10"]
+    assert found == pytest.approx(search(model)["dot_ndcg@10"])
+
+    scores = model.similarity_pairwise(*(model.encode([*t.values()]) for t in (queries, corpus)))
+    rows = [{"text1": queries[key], "text2": corpus[key], "score": int(key)} for key in queries]
+    expected = scipy.stats.pearsonr(scores, range(len(rows))).statistic
+    assert bitlean.evaluate(folder, rows)["pearson"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_evaluating_other_models(tmp_path):

@@ -18,6 +18,10 @@ class Updater:
         from transformers.trainer_pt_utils import get_parameter_names
 
         trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        for param in trained.values():
+            # They lie as in their file, and MKL's sums depend on alignment: so would a resumed run.
+            if param.data_ptr() % 64:
+                param.data = param.data.clone()
         decaying = set(get_parameter_names(model, [nn.LayerNorm], _UNDECAYED))
         groups: list[dict[str, Any]] = [
             {"params": [trained[name] for name in trained if name in decaying]},
