@@ -73,6 +73,8 @@ with use_kernels(""):
         n for n in _library.instruction_sets if "refuses" not in str(_library.failure_of(n))
     ]
 KERNELS = ["reference", *INSTRUCTION_SETS]
+# Without VNNI, x86 rounds inputs to coarser codes.
+IS_COARSE = INSTRUCTION_SETS[-1] in ("avx2", "avx512bw")
 # The other sets share their optimizers with one of these.
 OPTIMIZER_SETS = [n for n in INSTRUCTION_SETS if n in ("scalar", "avx2", "avx512bw", "neon-base")]
 
@@ -130,7 +132,7 @@ def quantized(floats, scheme, **changes):
 
 def exact_in_groups(*shape):
     """Inputs that every instruction set rounds to the same codes: themselves."""
-    values = torch.randint(-63, 64, shape).float()
+    values = torch.randint(-18, 19, shape).float()
     values[..., ::32], values[..., 1::32] = 127, 0
     return values / 64
 

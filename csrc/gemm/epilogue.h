@@ -107,7 +107,8 @@ inline void apply_epilogue(const PackedInput& input, const BitleanWeight& weight
         prefetch_output(epilogue.output, epilogue.dtype,
                         place + kTileRows * epilogue.stride_for(weight), count);
       }
-      activate(block, padded, epilogue.activation);
+      (input.has_codes() ? activate<true> : activate<false>)(block, padded, epilogue.activation, 1,
+                                                             0);
       epilogue.write(block, count, place);
     }
   }

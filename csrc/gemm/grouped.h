@@ -2,6 +2,11 @@
 //
 // A group of some weight rows is unpacked into registers, and stays there while all input rows pass
 // it. So one loop serves every format, from one row to many, and a row's bits ignore the others.
+//
+// Where sums are narrow, widening each pair of products would take a third of the time. So half a
+// group adds up in 16 bits, 8 products to a sum. Weights of up to 6 bits are small enough for that.
+// IQ4_NL's values reach 127, so for them the magnitudes of those 8 input codes add up to 258 at
+// most.
 #pragma once
 
 #include "gemm/epilogue.h"
@@ -17,16 +22,20 @@ constexpr float kFloatStartValue = 0x1.8p23f;
 // One group of an input row.
 struct InputGroup {
   int8_t codes[kGroup];
-  uint32_t starts[3];  // of the whole and of each half; they cancel the 128 that weights have
-  float scale, bias;   // the bias takes off the start's value
-  float sum;           // which a minimum multiplies
+  // Of the whole and of each half; they cancel the 128 that weights have. Where sums are narrow,
+  // a half's is two of 16 bits.
+  uint32_t starts[3];
+  float scale, bias;  // the bias takes off the start's value
+  float sum;          // which a minimum multiplies
 };
 
 class GroupCodes {
  public:
   GroupCodes() = default;
   GroupCodes(const BitleanWeight& weight, int64_t rows, Arena& arena)
-      : columns_(weight.columns), groups_(padded_columns(weight) / kGroup) {
+      : columns_(weight.columns),
+        groups_(padded_columns(weight) / kGroup),
+        is_bounded_(kNarrowSums && weight.groups.is_nonlinear) {
     // A band's input stays in the second-level cache, and its sums in the first.
     const int64_t most =
         least(greatest((1 << 19) / (groups_ * int64_t(sizeof(InputGroup))), 32), kMostRows);
@@ -53,7 +62,7 @@ class GroupCodes {
   }
 
  private:
-  BITLEAN_INLINE static void round_group(const float* values, InputGroup& to) {
+  BITLEAN_INLINE void round_group(const float* values, InputGroup& to) const {
     Floats x[kGroupVectors];
     Ints absmaxes = splat(0u), codes[kGroupVectors], sums = splat(0u);
     BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) x[i] = load(values + i * kLanes);
@@ -61,6 +70,14 @@ class GroupCodes {
       absmaxes = max(absmaxes, magnitude_bits(x[i]));
       // Or a pair of products could saturate.
       if constexpr (kNarrowSums) absmaxes = max(absmaxes, magnitude_bits(x[i] + partners<1>(x, i)));
+    }
+    if (is_bounded_) {
+      Floats sizes[kGroupVectors];
+      BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+        sizes[i] = from_bits(magnitude_bits(x[i])) * splat(0.5f);  // to 254, and rounding adds 4
+      }
+      add_partners<8>(sizes), add_partners<4>(sizes), add_partners<1>(sizes);
+      BITLEAN_UNROLL for (Floats some : sizes) absmaxes = max(absmaxes, bits_of(some));
     }
     const float absmax = first_lane(from_bits(splat(reduce_max(absmaxes))));
     const Grid grid = full_grid(absmax);
@@ -73,12 +90,24 @@ class GroupCodes {
     const int32_t first = int16_t(both), second = int32_t(both - first) >> 16;
     const int32_t parts[] = {first + second, first, second};
     for (int i = 0; i < 3; ++i) to.starts[i] = kFloatStart - 128 * kSumsHaveOffset * parts[i];
+    if constexpr (kNarrowSums) {
+      const uint32_t lower =
+          reduce_sum(zero_where((lane_numbers() & splat(2u)) == splat(2u), sums));
+      const int32_t in_first = int16_t(lower), in_second = int32_t(lower - in_first) >> 16;
+      to.starts[1] = narrow_start(in_first, first - in_first);
+      to.starts[2] = narrow_start(in_second, second - in_second);
+    }
     // Two bits shorter, its product with the start's value is exact.
     to.scale = first_lane(from_bits(bits_of(splat(grid.scale)) & splat(~3u)));
     to.bias = -kFloatStartValue * to.scale, to.sum = to.scale * parts[0];
   }
 
+  static uint32_t narrow_start(uint32_t lower, uint32_t upper) {
+    return (lower * -128 & 0xFFFF) | upper * -128 << 16;
+  }
+
   int64_t columns_ = 0, groups_ = 0, height_ = 0;
+  bool is_bounded_ = false;
   InputGroup* inputs_ = nullptr;
 };
 
@@ -108,7 +137,7 @@ struct HeldGroup {
   }
 
   // Rows of `totals` are two strips wide.
-  template <Terms kTerms, int kRows>
+  template <Terms kTerms, bool kIsNarrow, int kRows>
   BITLEAN_INLINE void add(const InputGroup* inputs, float* totals) const {
     constexpr int kRuns = kTerms == Terms::kHalves ? 2 : 1;
     auto each = [](const auto& body) BITLEAN_INLINE_LAMBDA {
@@ -117,13 +146,19 @@ struct HeldGroup {
       }
     };
     BITLEAN_UNROLL for (int run = 0; run < kRuns; ++run) {
-      Ints sums[kRows][kHeldVectors];
-      each([&](int r, int v) { sums[r][v] = splat(inputs[r].starts[kRuns - 1 + run]); });
+      Ints sums[kRows][kHeldVectors], narrow[kRows][kHeldVectors];
+      each([&](int r, int v) {
+        sums[r][v] = splat(kIsNarrow ? kFloatStart : inputs[r].starts[kRuns - 1 + run]);
+      });
       BITLEAN_UNROLL for (int i = run * kQuads / kRuns; i < (run + 1) * kQuads / kRuns; ++i) {
         each([&](int r, int v) {
           uint32_t quad;
           memcpy(&quad, inputs[r].codes + 4 * i, 4);
-          if constexpr (kNarrowSums) {
+          if constexpr (kIsNarrow) {
+            if (i % 4 == 0) narrow[r][v] = splat(inputs[r].starts[1 + i / 4]);
+            narrow[r][v] = add_products(narrow[r][v], quads[v][i], splat(quad));
+            if (i % 4 == 3) sums[r][v] = sums[r][v] + widen_sums(narrow[r][v]);
+          } else if constexpr (kNarrowSums) {
             sums[r][v] = sums[r][v] + widen_sums(add_products(splat(0u), quads[v][i], splat(quad)));
             BITLEAN_KEEP_IN_REGISTER(sums[r][v].v);
           } else {
@@ -146,14 +181,16 @@ struct HeldGroup {
   }
 };
 
-// Adds the products of a band of rows with two strips.
-template <Terms kTerms>
+// Adds the products of a band of rows with two strips. kBits is theirs, or 0 for any from 4 to 6.
+template <Terms kTerms, int kBits = 0>
 __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int64_t height,
                                                    int64_t rows, const Strips strips,
                                                    const int64_t (&numbers)[2], float* totals) {
   constexpr int kAhead = 4;  // groups
+  constexpr bool kIsNarrow = kNarrowSums && kBits < 8;
+  constexpr int kRows = kIsNarrow ? 2 : 4;  // whose sums fit in the registers
   const ByteTable table = strips.table();
-  const int64_t bits = strips.bits(), first = numbers[0] * strips.groups(),
+  const int64_t bits = kBits ? kBits : strips.bits(), first = numbers[0] * strips.groups(),
                 apart = (numbers[1] - numbers[0]) * strips.groups();
   for (int64_t group = first; group < first + strips.groups(); ++group, inputs += height) {
     BITLEAN_UNROLL for (int side = 0; side < 2; ++side) {
@@ -174,10 +211,10 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
         if constexpr (kTerms != Terms::kScale) held.scales[v][1] = strips.scale(index, lane, 1);
       }
       int64_t row = 0;
-      for (; row + 4 <= rows; row += 4)
-        held.add<kTerms, 4>(inputs + row, totals + row * 2 * kStrip + column);
+      for (; row + kRows <= rows; row += kRows)
+        held.add<kTerms, kIsNarrow, kRows>(inputs + row, totals + row * 2 * kStrip + column);
       for (; row < rows; ++row)
-        held.add<kTerms, 1>(inputs + row, totals + row * 2 * kStrip + column);
+        held.add<kTerms, kIsNarrow, 1>(inputs + row, totals + row * 2 * kStrip + column);
     }
   }
 }
@@ -210,6 +247,8 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
     for (int64_t r = 0; r <= count; ++r) memcpy(totals[r], biases[0], sizeof biases[0]);
     const auto microkernel = strips.has_minimum()  ? grouped_microkernel<Terms::kMinimum>
                              : strips.has_halves() ? grouped_microkernel<Terms::kHalves>
+                             : strips.bits() == 8  ? grouped_microkernel<Terms::kScale, 8>
+                             : strips.bits() == 4  ? grouped_microkernel<Terms::kScale, 4>
                                                    : grouped_microkernel<Terms::kScale>;
     microkernel(input.band(band), height, count, strips, numbers, totals[0]);
     activate(totals[0], count * 2 * kStrip, epilogue.activation);

@@ -58,7 +58,7 @@ class Gemm {
   static bool take_the_same_input(const BitleanWeight& a, const BitleanWeight& b) {
     return a.kind == b.kind && a.outlier_columns == b.outlier_columns && a.rotation == b.rotation &&
            a.has_signs == b.has_signs && a.run_norm == b.run_norm &&
-           can_scale_rows(a) == can_scale_rows(b);
+           a.groups.is_nonlinear == b.groups.is_nonlinear && can_scale_rows(a) == can_scale_rows(b);
   }
 
   // `weight` takes the same input as the constructor's.

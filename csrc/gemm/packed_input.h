@@ -33,7 +33,7 @@ class PackedInput {
         depth_(padded_columns(weight)),
         dtype_(dtype),
         has_codes_(!for_gemv && weight.run_norm),
-        shuffles_(for_gemv && Nibbles::shuffles(weight)) {
+        shuffles_(for_gemv && Nibbles::has_whole_groups(weight)) {
     if (has_codes_) {
       tiles_ = arena.take<CodeTile>(ceil_div(rows, kTileRows) * ceil_div(depth_, kBlock));
     } else {
@@ -58,9 +58,20 @@ class PackedInput {
     alignas(64) float blocks[kTileRows][kBlock];
     const int64_t columns = weight_->columns;
     for (int64_t column = 0; column < depth_; column += kBlock) {
+      const int64_t count = least(kBlock, depth_ - column);
+      // Most blocks are rotated straight from where they lie.
+      bool is_direct =
+          dtype == BITLEAN_FLOAT32 && weight_->rotation > 1 && column + count <= columns;
+      for (int64_t i = 0; i < weight_->outlier_count; ++i)
+        is_direct &= uint64_t(weight_->outlier_columns[i] - column) >= uint64_t(count);
       for (int64_t r = 0; r < rows; ++r) {
-        read_floats(data, dtype, first + r * columns + column, least(kBlock, columns - column),
-                    blocks[r]);
+        const int64_t start = first + r * columns + column;
+        if (!is_direct) {
+          read_floats(data, dtype, start, least(kBlock, columns - column), blocks[r]);
+          set_outliers_aside(row + r, column, count, blocks[r]);
+        }
+        rotate(is_direct ? static_cast<const float*>(data) + start : blocks[r], count,
+               weight_->rotation, weight_->has_signs, blocks[r]);
       }
       put_blocks(row, rows, column, blocks);
     }
@@ -71,18 +82,18 @@ class PackedInput {
     int64_t value;
   };
 
-  // `row` starts a tile. The blocks are zero in the padding, and are used up.
-  void put_blocks(int64_t row, int64_t rows, int64_t column, float (*blocks)[kBlock]) const {
-    const int64_t count = least(kBlock, depth_ - column);
+  void set_outliers_aside(int64_t row, int64_t column, int64_t count, float* block) const {
     for (int64_t i = 0; i < weight_->outlier_count; ++i) {
       const uint64_t place = weight_->outlier_columns[i] - column;
-      for (int64_t r = 0; place < uint64_t(count) && r < rows; ++r) {
-        outliers_[(row + r) * weight_->outlier_count + i] = blocks[r][place];
-        blocks[r][place] = 0;
-      }
+      if (place >= uint64_t(count)) continue;
+      outliers_[row * weight_->outlier_count + i] = block[place];
+      block[place] = 0;
     }
-    for (int64_t r = 0; weight_->has_signs && r < rows; ++r) apply_signs(blocks[r], count);
-    for (int64_t r = 0; r < rows; ++r) rotate(blocks[r], count, weight_->rotation);
+  }
+
+  // `row` starts a tile. The blocks are rotated, and are used up.
+  void put_blocks(int64_t row, int64_t rows, int64_t column, float (*blocks)[kBlock]) const {
+    const int64_t count = least(kBlock, depth_ - column);
     if (weight_->run_norm && count == kBlock) {
       round_blocks(row, rows, column, blocks, Constant<kBlock>());
     } else if (weight_->run_norm) {

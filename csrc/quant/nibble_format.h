@@ -61,14 +61,14 @@ struct Nibbles {
   static constexpr BitleanCodes kKind = BITLEAN_NIBBLES;
   static constexpr int kBits = 4;
   static int64_t stored_columns(const BitleanWeight& weight) { return weight.columns; }
-  // Whether gemv's input must be shuffled as NibbleTable does it.
-  static bool shuffles(const BitleanWeight& weight) {
+  // If so, gemv's input must be shuffled as NibbleTable does it.
+  static bool has_whole_groups(const BitleanWeight& weight) {
     return weight.kind == kKind && weight.columns % kGroup == 0;
   }
 
   template <class Body>
   BITLEAN_INLINE static void with_decoder(const BitleanWeight& weight, const Body& body) {
-    if (weight.columns % kGroup == 0) return body(NibbleDecoder<true>(weight));
+    if (has_whole_groups(weight)) return body(NibbleDecoder<true>(weight));
     body(NibbleDecoder<false>(weight));
   }
 };

@@ -28,18 +28,6 @@ constexpr float normalizer_of(int size) {
   return size == 64 ? 0.125f : size == 32 ? 0.17677669529663687f : 1;
 }
 
-template <int kSize>
-void rotate_blocks(float* values, int64_t count) {
-  for (float* block = values; block < values + count; block += kSize) {
-    Floats x[kSize / kLanes];
-    BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) x[i] = load(block + i * kLanes);
-    butterflies<kSize / kLanes>(x);
-    BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) {
-      store(block + i * kLanes, x[i] * splat(normalizer_of(kSize)));
-    }
-  }
-}
-
 // The Rudin-Shapiro sequence, which the rotation takes to values of one size.
 struct alignas(64) Signs {
   float values[kBlock] = {};
@@ -56,10 +44,32 @@ inline void apply_signs(float* values, int64_t count) {
   }
 }
 
+template <int kSize>
+void rotate_blocks(const float* from, int64_t count, bool has_signs, float* to) {
+  for (int64_t first = 0; first < count; first += kSize) {
+    Floats x[kSize / kLanes];
+    BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) x[i] = load(from + first + i * kLanes);
+    if (has_signs) {
+      const float* signs = kSigns.values + first % kBlock;
+      BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) x[i] =
+          x[i] * load(signs + i * kLanes);
+    }
+    butterflies<kSize / kLanes>(x);
+    BITLEAN_UNROLL for (int i = 0; i < kSize / kLanes; ++i) {
+      store(to + first + i * kLanes, x[i] * splat(normalizer_of(kSize)));
+    }
+  }
+}
+
+// Any signs come first. Without a rotation, `from` must be `to`.
+inline void rotate(const float* from, int64_t count, int64_t size, bool has_signs, float* to) {
+  if (size == 128) return rotate_blocks<128>(from, count, has_signs, to);
+  if (size == 64) return rotate_blocks<64>(from, count, has_signs, to);
+  if (size == 32) return rotate_blocks<32>(from, count, has_signs, to);
+  if (has_signs) apply_signs(to, count);
+}
 inline void rotate(float* values, int64_t count, int64_t size) {
-  if (size == 128) rotate_blocks<128>(values, count);
-  if (size == 64) rotate_blocks<64>(values, count);
-  if (size == 32) rotate_blocks<32>(values, count);
+  rotate(values, count, size, false, values);
 }
 
 constexpr int64_t rotation_for(int64_t depth) {

@@ -153,7 +153,7 @@ def test_dequantize_gives_an_ordinary_model_with_the_same_values(scheme):
     model, ids = bitlean.quantize(TiedModel(), scheme, embeddings=True), torch.tensor([1, 5, 9])
     expected = model(ids)
     bitlean.dequantize(model)
-    assert relative_error(model(ids), expected) < PRODUCT_TOLERANCES[scheme]
+    assert relative_error(model(ids), expected) < 2**0.5 * PRODUCT_TOLERANCES[scheme]  # two layers
     assert all(type(p) is nn.Parameter and p.requires_grad for p in model.parameters())
     assert type(model.body) is nn.Linear
     assert model.state_dict().keys() == TiedModel().state_dict().keys()

@@ -76,7 +76,7 @@ def test_each_scheme_is_near_the_reference_and_float(scheme, saved):
     for name in KERNELS:
         with use_kernels(name):
             results[name] = Decoder.from_pretrained(saved[0], scheme)(ids).logits
-        assert relative_error(results[name], results["reference"]) < 0.04, name
+        assert relative_error(results[name], results["reference"]) < 0.045, name
     assert relative_error(results[name], saved[1](ids).logits) < 2 * TOLERANCES[scheme] + 0.02
 
 

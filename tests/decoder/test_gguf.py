@@ -73,6 +73,18 @@ def test_each_type_keeps_its_values_and_multiplies(kind):
                 assert relative_error(backward_now(grad, matrix), grad @ expected) < 2e-6, name
 
 
+@pytest.mark.parametrize("kind", SCHEME_OF)
+@pytest.mark.parametrize("pair", [(0, 0), (255, 255), (0, 255)])
+def test_the_greatest_sums_do_not_overflow(kind, pair):
+    matrix = from_blocks(kind, random_blocks(kind, 16, 256), 256)
+    matrix.parts["codes"].view(-1, 2)[:] = torch.tensor(pair)
+    input = torch.tensor([1.0, 1.0 if pair[0] == pair[1] else -1.0]).repeat(5, 128)
+    for name in KERNELS:
+        with use_kernels(name):
+            expected = input @ matrix.decode(torch.float32).T
+            assert relative_error(linear_now(input, matrix), expected) < 0.01, name
+
+
 @pytest.mark.parametrize(
     ("kind", "error"), [("IQ4_NL", 0.08), ("Q4_0", 0.09), ("Q6_K", 0.02), ("Q8_0", 0.006)]
 )

@@ -21,6 +21,7 @@ from tests.fused.steps import (
 )
 from tests.helpers import (
     INSTRUCTION_SETS,
+    IS_COARSE,
     ROUND_INPUTS,
     SCHEMES,
     assert_same,
@@ -85,7 +86,7 @@ def test_lora_over_every_scheme(family, scheme):
     assert all("lora_" in name for name in expected.keys() - {"result"})
     if scheme not in ROUND_INPUTS:
         assert_near(step(fused_copy(ours), inputs), expected, 1e-4)
-    assert_near(step(fused_copy(ours, "int8"), inputs), expected, 0.13)  # 0.08 with VNNI
+    assert_near(step(fused_copy(ours, "int8"), inputs), expected, 0.13 if IS_COARSE else 0.08)
 
 
 def test_adapters_come_and_go_after_fusing():

@@ -12,6 +12,7 @@ from bitlean.runtime.batching import Sequence
 from tests.families import DECODERS, FAMILIES, padded, save_family
 from tests.helpers import (
     INSTRUCTION_SETS,
+    IS_COARSE,
     KERNELS,
     ROUND_INPUTS,
     SCHEMES,
@@ -183,8 +184,8 @@ def test_every_scheme_runs_saves_and_pickles(saved, scheme, tmp_path):
         expected = Encoder.from_pretrained(saved[0], scheme)(*inputs).last_hidden_state
     encoder = Encoder.from_pretrained(saved[0], scheme)
     states = encoder(*inputs).last_hidden_state
-    # Without VNNI, inputs have coarser codes than the reference's. The GEMM has an exact test.
-    assert relative_error(states, expected) < (0.05 if scheme in ROUND_INPUTS else 2e-5)
+    rounding = 0.05 if IS_COARSE else 0.03  # the GEMM has an exact test
+    assert relative_error(states, expected) < (rounding if scheme in ROUND_INPUTS else 2e-5)
     encoder.save_pretrained(tmp_path)
     for copy in (Encoder.from_pretrained(tmp_path), pickle.loads(pickle.dumps(encoder))):
         assert torch.equal(copy(*inputs).last_hidden_state, states)
