@@ -28,7 +28,7 @@ def test_batches_are_shared_and_a_long_job_starves_none():
         worker, loop = Worker(Settings(max_batch_tokens=8), Metrics()), asyncio.get_running_loop()
         given = [(1, "L" * 20), (1, "a"), (2, "!"), (1, "x"), (1, "bb")]
         jobs = [
-            Job(key, run, [Sequence([ord(c)], [0]) for c in text], loop.create_future())
+            Job((key,), run, [Sequence([ord(c)], [0]) for c in text], loop.create_future())
             for key, text in given
         ]
         for job in jobs:

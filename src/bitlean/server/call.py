@@ -111,7 +111,10 @@ class Call:
                 raise Refusal(422, message, code="context_length_exceeded")
         self.has_cut, queued = reader.has_cut, time.perf_counter()
         done = asyncio.get_running_loop().create_future()
-        self.server.worker.submit(job := Job((model, task, prompt, options), run, sequences, done))
+        job, worker = Job((model, task, prompt, options), run, sequences, done), self.server.worker
+        if is_quick := self.server.requests == 1 and worker.is_quick(job):
+            await asyncio.sleep(0)  # requests that came with it then count too, and share its batch
+        worker.run_here(job) if is_quick and self.server.requests == 1 else worker.submit(job)
         await done
         self.seconds |= {
             "queue": job.started - queued,

@@ -17,10 +17,13 @@ from bitlean.server.settings import Settings
 Event = tuple[Generation, str, str | None] | Exception  # its new text, and why it has ended
 Delivery = tuple[Callable[..., None], Any, Any]
 
+# The seconds for which a lone job may hold up the event loop.
+_QUICK = 0.02
+
 
 @dataclass(eq=False)
 class Job:
-    key: Hashable  # jobs with equal keys can share a batch
+    key: tuple[Hashable, ...]  # its model comes first; jobs with equal keys can share a batch
     run: Run
     sequences: list[Sequence]
     done: "asyncio.Future[None]"  # cancelled, it costs no more work
@@ -44,6 +47,7 @@ class Worker:
         self._arrivals, self._jobs = deque[Job](), list[Job]()
         self._schedulers: dict[ServedDecoder, Scheduler] = {}
         self._listeners: dict[Generation, asyncio.Queue[Event]] = {}
+        self._paces: dict[Hashable, float] = {}  # the last batch's seconds per token, by model
         self._has_work, self._is_stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="bitlean", daemon=True)
         metrics.queue_size.set_function(lambda: len(self._arrivals) + len(self._jobs))
@@ -63,6 +67,14 @@ class Worker:
     def submit(self, job: Job) -> None:
         self._arrivals.append(job)
         self._has_work.set()
+
+    def is_quick(self, job: Job) -> bool:
+        tokens = sum(len(sequence.ids) for sequence in job.sequences)
+        return tokens * self._paces.get(job.key[0], _QUICK) < _QUICK
+
+    def run_here(self, job: Job) -> None:
+        """On the caller's thread: waking the worker and being woken take up to a millisecond."""
+        _finish(job.done, self._run({job: job.sequences}))
 
     def generate(
         self, model: ServedDecoder, generations: list[Generation]
@@ -118,17 +130,22 @@ class Worker:
             shares[job], budget = job.sequences[start:end], budget - used
         return shares
 
-    def _run_batch(self) -> list[Delivery]:
-        shares, error, now = self._shares(), None, time.perf_counter()
+    def _run(self, shares: dict[Job, list[Sequence]]) -> Exception | None:
+        first, started = next(iter(shares)), time.perf_counter()
         batch = [sequence for share in shares.values() for sequence in share]
+        self._metrics.batch(len(batch), tokens := sum(len(sequence.ids) for sequence in batch))
         try:
-            results = iter(self._jobs[0].run(batch))
+            results = iter(first.run(batch))
             for job, share in shares.items():
                 job.results += [next(results) for _ in share]
-                job.started = job.started or now
-        except Exception as failure:
-            error = failure
-        self._metrics.batch(len(batch), sum(len(sequence.ids) for sequence in batch))
+                job.started = job.started or started
+        except Exception as error:
+            return error
+        self._paces[first.key[0]] = (time.perf_counter() - started) / tokens
+        return None
+
+    def _run_batch(self) -> list[Delivery]:
+        error = self._run(shares := self._shares())
         going_on = [job for job in shares if not error and len(job.results) < len(job.sequences)]
         while self._arrivals:
             self._jobs.append(self._arrivals.popleft())
