@@ -45,6 +45,13 @@ LABEL_SETS = {
         "a.csv",
         table("id,text,film,very good", *[(i % 2, *r) for i, r in enumerate(FLAGS)]),
     ),
+    **{
+        f"a column in the format {form}": (
+            "a.csv",
+            table("text,film,very good", *[(t, format(int(a), form), b) for t, a, b in FLAGS]),
+        )
+        for form in (".2f", ".0E", ".18e")
+    },
     "columns with crosses": (
         "a.xlsx",
         workbook(

@@ -12,10 +12,11 @@ from bitlean.data.messages import listed, log, quoted
 from bitlean.data.table import Row, Table
 
 NUMBER = re.compile(r"[+-]?[0-9]{1,99}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
-TRUTHS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), False),
+_TRUTHS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "no", "n"), False),
 }
+_ONE_OR_ZERO = re.compile(r"[01](,00?|\.0*)?(e[+-]?0+)?")  # but 1,000 may be a thousand
 
 # What spreadsheets and data frames write where a value is missing.
 _NO_VALUE = re.compile(r"nan|[+-]?inf(inity)?|null|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
@@ -47,6 +48,12 @@ def plain_label(table: Table, line: int, label: str) -> str:
 
 def _narrow(text: str) -> str:
     return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+
+
+def truth_of(cell: str) -> bool | None:
+    """Of a flag, such as yes, 1, 1.00 or 1E+00. None if it is no flag."""
+    text = _narrow(cell.strip()[:99]).casefold()
+    return _TRUTHS.get(text[:1] if _ONE_OR_ZERO.fullmatch(text) else text)
 
 
 def label_key(label: str) -> str:
@@ -129,7 +136,7 @@ class Numbers:
         table, name = self._table, self._table.columns[self._column]
         text = _narrow(table.filled(row, self._column))
         if text.casefold() in ("true", "false", "yes", "no"):
-            return float(TRUTHS[text.casefold()])
+            return float(_TRUTHS[text.casefold()])
         mark = self._mark if isinstance(row.cells[self._column], str) else "."
         if _WITH_DECIMAL_MARK[mark].fullmatch(text):
             value = float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", "."))

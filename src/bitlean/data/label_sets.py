@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from bitlean.data.cells import TRUTHS, Spellings, in_order, label_key, list_in, plain_label
+from bitlean.data.cells import Spellings, in_order, label_key, list_in, plain_label, truth_of
 from bitlean.data.classes import text_columns
 from bitlean.data.columns import (
     LABELS,
@@ -77,7 +77,7 @@ def flag_columns(table: Table, named: ColumnNames, known: list[str]) -> list[int
     found = []
     for index, key in enumerate(keys):
         cells = [row.cells[index] for row in table.rows if row.cells[index] not in (None, "")]
-        flags = sum(str(cell).strip().casefold() in TRUTHS for cell in cells)
+        flags = sum(truth_of(str(cell)) is not None for cell in cells)
         if 2 * flags > len(cells) and key not in ROW_NUMBERS:
             found.append(index)
     others = {key for index, key in enumerate(keys) if index not in found}
@@ -86,13 +86,13 @@ def flag_columns(table: Table, named: ColumnNames, known: list[str]) -> list[int
 
 def _from_flags(table: Table, flags: list[int]) -> Callable[[Row], list[str]]:
     def is_set(row: Row, index: int) -> bool:
-        if (cell := table.text(row, index).casefold() or "0") not in TRUTHS:
+        if (truth := truth_of(cell := table.text(row, index) or "0")) is None:
             raise table.error(
                 row.line,
                 f"{table.columns[index]!r} holds {quoted(cell)}, and a label's column holds 1 or "
                 "0. Correct it, or name the labels' columns, as in --label-column a,b",
             )
-        return TRUTHS[cell]
+        return truth
 
     return lambda row: [table.columns[index] for index in flags if is_set(row, index)]
 
@@ -117,7 +117,7 @@ def _from_cell(table: Table, column: int, known: list[str]) -> Callable[[Row], l
     def labels_of(row: Row) -> list[str]:
         if (items := list_in(table, row, column)) is not None:
             if is_multi_hot:
-                return [str(place) for place, item in enumerate(items) if TRUTHS.get(item)]
+                return [str(place) for place, item in enumerate(items) if truth_of(item)]
             return items
         if label_key(text := table.text(row, column)) in alone and mark in text:
             return [text]
@@ -129,6 +129,8 @@ def _from_cell(table: Table, column: int, known: list[str]) -> Callable[[Row], l
 def _are_multi_hot(cells: list[object]) -> bool:
     """Lists of one length, of ones and zeros, that cannot be lists of the labels 0 and 1."""
     lists = [re.findall(r"[\w.]+", text.casefold()) for text in {*map(str, cells)} - {"None", ""}]
-    are_flags = all(item in TRUTHS and item not in "xyn" for items in lists for item in items)
+    are_flags = all(
+        truth_of(item) is not None and item not in "xyn" for items in lists for item in items
+    )
     has_repeat = any(len({*items}) < len(items) or items[:1] > items[1:2] for items in lists)
     return are_flags and len({*map(len, lists)}) == 1 and len(lists[0]) > 1 and has_repeat
