@@ -127,6 +127,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(
     assert_same(weights(out), weights(out.with_name("straight")))
 
 
+@pytest.mark.exhaustive
 def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatch):
     # torch's sums depend on the thread count, and importing Paddle sets this variable to 1.
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))

@@ -19,7 +19,7 @@ from bitlean.cli.main import main
 from bitlean.training.output_folder import OutputFolder
 from bitlean.training.tasks.task import Task
 from tests.cli.test_commands import signal_at, weights
-from tests.helpers import assert_same
+from tests.helpers import assert_same, sampled
 from tests.tiny_models import WORDS, save_tiny_model, sentences, tiny_config
 from tests.training.test_chat_template import byte_tokenizer, chat
 
@@ -98,10 +98,13 @@ def name_of(value):
 
 @pytest.mark.parametrize(
     ("model_type", "flags"),
-    [
-        *itertools.product(["bert"], FLAGS),
-        *itertools.product(["roberta", "distilbert", "modernbert", "gpt2", "llama"], [QLORA]),
-    ],
+    sampled(
+        [
+            *itertools.product(["bert"], FLAGS),
+            *itertools.product(["roberta", "distilbert", "modernbert", "gpt2", "llama"], [QLORA]),
+        ],
+        2,
+    ),
     ids=name_of,
 )
 def test_a_classifier(finetune, trained, tmp_path, capsys, model_type, flags):
@@ -127,7 +130,9 @@ def test_a_classifier(finetune, trained, tmp_path, capsys, model_type, flags):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "flags"), [*itertools.product(["llama"], FLAGS), ("gpt2", QLORA)], ids=name_of
+    ("model_type", "flags"),
+    sampled([*itertools.product(["llama"], FLAGS), ("gpt2", QLORA)], 3),
+    ids=name_of,
 )
 def test_a_language_model(finetune, trained, tmp_path, model_type, flags):
     save_base(tmp_path, model_type, WRITER)

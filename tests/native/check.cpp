@@ -10,7 +10,8 @@
 namespace {
 
 std::vector<int32_t> instruction_sets;
-int comparisons = 0;
+int comparisons = 0, every = 1;
+std::minstd_rand sampler;
 
 // Each worker in turn, the last first: it shows up a worker's buffers that are too few.
 int32_t in_turn(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
@@ -75,6 +76,7 @@ void require_ok(int32_t status) {
 
 void compare(const std::string& name, float tolerance,
              const std::function<Floats(const BitleanRuntime&)>& work) {
+  if (sampler() % every) return;
   const int32_t threads = one_of({1, 3});
   const BitleanParallelFor parallel_for = comparisons % 2 ? at_once : in_turn;
   const std::mt19937 start = generator;
@@ -102,8 +104,10 @@ void compare(const std::string& name, float tolerance,
   ++comparisons;
 }
 
-// Checks the instruction sets that are named, or else all that this processor has.
+// Checks the instruction sets that are named, or else all that this processor has. With EVERY=n in
+// the environment, on about one case in n.
 int main(int count, char** arguments) {
+  if (const char* given = getenv("EVERY")) every = std::max(atoi(given), 1);
   const char* const names[] = {"scalar",     "avx2", "avxvnni",   "avx512bw", "avx512",
                                "avx512bf16", "amx",  "neon-base", "neon-dot", "neon"};
   const std::vector<std::string> wanted(arguments + 1, arguments + count);

@@ -1,27 +1,27 @@
 """Long runs against 32-bit state. All backends give the same bits, so the default one will do."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 from benchmarks.gradient_streams import OUTLIER_STREAMS, STREAMS, drift
 from bitlean import optim
-from tests.helpers import VARIANTS, make, parameter, state_bytes, train
+from tests.helpers import VARIANTS, make, parameter, sampled, state_bytes, train
 
 # Without a signal, nothing averages out the noise of a second moment spread over four decades.
 LIMITS = {"steady": 0.02, "wide, no signal": 0.09, **dict.fromkeys(OUTLIER_STREAMS, 0.10)}
 
+OTHERS = sorted(VARIANTS.keys() - {"descent", "adam", "adamw"})
 
-@pytest.mark.parametrize("stream", STREAMS)
+
+@pytest.mark.parametrize("stream", sampled(zip(STREAMS), 4))
 def test_adamw_stays_near_torch(stream):
     assert drift(optim.AdamW8bit, torch.optim.AdamW, stream) <= LIMITS.get(stream, 0.07)
 
 
-@pytest.mark.parametrize(
-    "stream", ["wide", pytest.param("1e4 always", marks=pytest.mark.exhaustive)]
-)
-@pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - {"descent", "adam", "adamw"}))
+@pytest.mark.parametrize(("variant", "stream"), sampled(product(OTHERS, ["wide", "1e4 always"]), 5))
 def test_every_optimizer_stays_near_its_32_bit_form(variant, stream):
     build = partial(make, variant, weight_decay=0)
     assert drift(build, partial(build, optim_bits=32), stream, steps=1000) <= 0.10

@@ -4,6 +4,7 @@ import itertools
 import json
 import signal
 import warnings
+from itertools import product
 from xml.etree import ElementTree
 
 import numpy as np
@@ -22,7 +23,7 @@ from bitlean.encoder import Encoder
 from bitlean.training import ScoreWarning, checkpoints
 from bitlean.training.batches import generator_for, without_duplicates
 from bitlean.training.metrics import metrics_in
-from tests.helpers import assert_same
+from tests.helpers import assert_same, sampled
 from tests.tiny_models import WORDS, save_encoder, save_tiny_model, sentences, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitlean.training.ScoreWarning")
@@ -104,7 +105,7 @@ def check_in_its_own_library(task, folder, results):
         ]
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": 8, "lr": 1e-2}], ids=["whole", "LoRA"])
+@pytest.mark.parametrize("options", sampled(zip([{}, {"lora": 8, "lr": 1e-2}]), 2), ids=len)
 @pytest.mark.parametrize("task", DATA)
 def test_it_learns_and_its_folder_has_that_score(finetune, tmp_path, task, options):
     results = finetune(task, epochs=40 if task == "embedding" else 16, **options)
@@ -126,9 +127,9 @@ def test_a_family_that_the_engine_lacks(finetune, tmp_path, task):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"lora": 2, "quant": "nf4", "adapter_only": True}], ids=len
+    ("task", "options"),
+    sampled(product(DATA, [{"lora": 2, "quant": "nf4", "adapter_only": True}, {}]), 3),
 )
-@pytest.mark.parametrize("task", DATA)
 def test_it_resumes_to_the_same_bits(finetune, tmp_path, monkeypatch, task, options):
     options = options | {"batch_size": 8, "epochs": 1.5, "save_every": 0}
     straight, save = finetune(task, out="straight", **options), checkpoints.save_state

@@ -86,7 +86,8 @@ def compile_layers(turn):
     multiply(rounded(input, 128), rounded(weight, 128), input.dtype, None, None, sums_by_torch=True)
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(capability):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])

@@ -16,7 +16,7 @@ from bitlean.ops.linear import linear_now
 from tests.backends.test_matrix_kernels import forward_and_backward, unrotated
 from tests.backends.test_rounded_products import operands, products
 from tests.backends.triton.devices import DEVICE, assert_same_values
-from tests.helpers import DTYPES, SCHEMES, quantized, relative_error, use_kernels
+from tests.helpers import DTYPES, SCHEMES, quantized, relative_error, sampled, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -162,7 +162,7 @@ def test_zeros_nan_and_any_size_stay_in_their_rows(scheme, rows):
     assert relative_error(output[2], input[2] @ weight.dequantize().T) < 0.05
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", sampled(zip(SCHEMES), 4))
 def test_the_products_of_training(scheme):
     dtype = DTYPES[SCHEMES.index(scheme) % 3]
     arguments = operands(70, 258, 97, scheme, dtype)
