@@ -1,15 +1,18 @@
 import asyncio
+import itertools
 import json
 import os
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from bitlean.cli.main import main
 from bitlean.runtime.batching import Sequence
+from bitlean.server import worker as worker_module
 from bitlean.server.metrics import Metrics
 from bitlean.server.settings import Settings
 from bitlean.server.worker import Job, Worker
@@ -44,6 +47,27 @@ def test_batches_are_shared_and_a_long_job_starves_none():
         20,
     )
     assert batches == ["LLabb", "!", "L" * 8, "L" * 8, "LL"]
+
+
+def test_only_a_job_that_is_known_to_be_short_may_hold_up_the_event_loop(monkeypatch):
+    clock = itertools.count(step=0.002)  # so each batch takes 2 ms
+    monkeypatch.setattr(worker_module, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+
+    def job(model, tokens, run=lambda sequences: ["result"]):
+        done = asyncio.get_running_loop().create_future()
+        return Job((model,), run, [Sequence([1] * tokens, [0] * tokens)], done)
+
+    async def work():
+        worker = Worker(Settings(), Metrics())
+        assert not worker.is_quick(first := job("a", 2))
+        worker.run_here(first)
+        assert (first.done.result(), first.results) == (None, ["result"])
+        others = [job("a", 19), job("a", 21), job("b", 1)]
+        assert [*map(worker.is_quick, others)] == [True, False, False]
+        worker.run_here(failing := job("a", 1, lambda _: 1 / 0))
+        assert isinstance(failing.done.exception(), ZeroDivisionError)
+
+    asyncio.run(work())
 
 
 def connect(server, body, length=None):
