@@ -58,8 +58,8 @@ def test_only_a_job_that_is_known_to_be_short_may_hold_up_the_event_loop(monkeyp
         return Job((model,), run, [Sequence([1] * tokens, [0] * tokens)], done)
 
     async def work():
-        worker = Worker(Settings(), Metrics())
-        assert not worker.is_quick(first := job("a", 2))
+        worker, first = Worker(Settings(), Metrics()), job("a", 2)
+        assert not worker.is_quick(first)
         worker.run_here(first)
         assert (first.done.result(), first.results) == (None, ["result"])
         others = [job("a", 19), job("a", 21), job("b", 1)]
