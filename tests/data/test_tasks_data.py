@@ -144,6 +144,34 @@ TAGGED = {
 }
 
 
+LONG = pd.DataFrame(
+    [(f"s{i}", *pair) for i in (0, 1) for pair in zip(TOKENS[i], TAGS[i], strict=True)],
+    columns=["sentence_id", "token", "tag"],
+)
+FIRST_ONLY = LONG.assign(sentence_id=LONG.sentence_id.drop_duplicates())
+PER_TOKEN = {
+    "a frame": LONG.set_axis(["sentence_id", "words", "labels"], axis=1),
+    "CSV": ("a.csv", LONG.to_csv()),
+    "TSV": ("a.tsv", LONG.to_csv(sep="\t")),
+    "numbers": ("a.tsv", LONG.to_csv(sep="\t", index=False).replace("\ns", "\n")),
+    "no header": ("a.txt", LONG.to_csv(sep="\t", index=False, header=False)),
+    "an id in the first row": ("a.csv", FIRST_ONLY.to_csv(header=["Sentence #", "Word", "Tag"])),
+    "the same in TSV": ("a.tsv", FIRST_ONLY.to_csv(sep="\t", index=False)),
+    "empty rows": ("a.csv", "word,pos,tag\n" + conll('"{}",NN,{}', "\n,,\n")),
+    "xlsx": (
+        "a.xlsx",
+        workbook(Data=[line.split() for line in ("word tag\n" + conll()).splitlines()]),
+    ),
+}
+
+
+@pytest.mark.parametrize("form", PER_TOKEN)
+def test_a_row_per_token(tmp_path, form):
+    found = load(given(tmp_path, PER_TOKEN[form]), "tagging")
+    assert [example.texts[0] for example in found.train] == TEXTS
+    assert [example.label.entities for example in found.train] == ENTITIES
+
+
 @pytest.mark.parametrize("form", TAGGED)
 def test_entities(tmp_path, form):
     task, found = load_dataset(None, given(tmp_path, TAGGED[form]), None, Reading(), 0, 0)
@@ -248,6 +276,9 @@ REFUSED = [
     ("multi-label", ("a.csv", "text,labels\na,x\nb,x\n"), "has 1 labels"),
     ("tagging", ("a.conll", conll() + "word\n"), "line 10: 'word' is not 2 columns"),
     ("tagging", ("a.conll", conll() + "word\tper\n"), "line 10: the tag 'per' is not like"),
+    ("tagging", ("a.csv", LONG[["token", "tag"]].to_csv()), "nothing tells its sentences apart"),
+    ("tagging", ("a.csv", "id,text,class\n1,so very good,a\n"), "needs tokens and tags"),
+    ("tagging", ("a.csv", 'text,label\nab c,"[[0, 2, x]]"\n'), "a list, in JSON or Parquet"),
     ("tagging", [{"tokens": ["a"], "tags": ["O", "O"]}], "row 0: there are 1 tokens and 2 tags"),
     ("tagging", [{"tokens": ["a", "b"], "tags": [0, 1]}], "the tags are numbers"),
     ("tagging", [{"text": "abc", "spans": [[0, 2, "x"], [1, 3, "y"]]}], "'ab' and 'bc' overlap"),

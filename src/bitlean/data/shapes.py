@@ -10,7 +10,6 @@ from bitlean.data.classes import other_task, read_classes
 from bitlean.data.columns import SCORES, column_key, find_columns
 from bitlean.data.corpus import CHAT_KEYS
 from bitlean.data.dataset import Rows, names_for
-from bitlean.data.entities import SPANS, TOKENS, is_conll
 from bitlean.data.given import Given
 from bitlean.data.label_sets import LABEL_LISTS, flag_columns
 from bitlean.data.messages import DataError, log
@@ -18,6 +17,7 @@ from bitlean.data.pairs import ANCHORS, POSITIVES
 from bitlean.data.source import Source
 from bitlean.data.table import Table
 from bitlean.data.tags import OUTSIDE, split_tag
+from bitlean.data.token_rows import SPANS, TOKENS, is_conll
 
 _SHAPES = {
     "causal-lm": "text or chats",
