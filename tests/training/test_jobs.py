@@ -19,10 +19,12 @@ from sentence_transformers.sparse_encoder.evaluation import SparseInformationRet
 
 import bitlean
 from bitlean.cli.main import main
+from bitlean.data.dataset import Example
 from bitlean.encoder import Encoder
 from bitlean.training import ScoreWarning, checkpoints
 from bitlean.training.batches import generator_for, without_duplicates
 from bitlean.training.metrics import metrics_in
+from bitlean.training.tasks import classification, multi_label
 from tests.helpers import assert_same, sampled
 from tests.tiny_models import WORDS, save_encoder, save_tiny_model, sentences, tiny_config
 
@@ -266,6 +268,18 @@ def test_bad_keywords_are_exceptions(finetune, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         finetune("regression", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("task", "labels"),
+    [(classification, "aab"), (multi_label, [["a"], ["a"], ["b"]])],
+    ids=["one", "several"],
+)
+def test_macro_f1_is_over_the_labels_that_are_there(task, labels):
+    found = np.array([0, 2, 1])
+    found = found if task is classification else np.eye(3, dtype=bool)[found]
+    results = task._scores([Example(("t",), x, 1) for x in labels], found, [*"abc"])
+    assert results["macro_f1"] == pytest.approx((2 / 3 + 1) / 2)
 
 
 def test_evaluating_splade(tmp_path):

@@ -59,10 +59,12 @@ def _scores(examples: list[Example], found: Any, labels: list[str]) -> Results:
     ids = {label: index for index, label in enumerate(labels)}
     truth = np.array([ids[example.label] for example in examples])
     met = np.union1d(truth, found).tolist()
+    # Over the classes that are there, which are the same for a model and its baseline.
+    _, recall, f1 = metrics.averaged(truth, found, np.unique(truth), "macro")
     return {
         "accuracy": float(accuracy_score(truth, found)),
-        "macro_f1": metrics.averaged(truth, found, met, "macro")[2],
-        "balanced_accuracy": metrics.averaged(truth, found, np.unique(truth), "macro")[1],
+        "macro_f1": f1,
+        "balanced_accuracy": recall,
         "evaluated_rows": len(examples),
         **metrics.by_class(truth, found, met, labels),
         **metrics.confusion(truth, found, met, labels),

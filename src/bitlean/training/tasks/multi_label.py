@@ -71,8 +71,9 @@ def _scores(examples: list[Example], found: Any, labels: list[str]) -> Results:
 
     truth = _marks(examples, {label: index for index, label in enumerate(labels)})
     met = np.flatnonzero((truth | found).any(0)).tolist() or [0]
+    there = np.flatnonzero(truth.any(0)).tolist() or [0]  # the same for a model and its baseline
     return {
-        "macro_f1": metrics.averaged(truth, found, met, "macro")[2],
+        "macro_f1": metrics.averaged(truth, found, there, "macro")[2],
         "micro_f1": metrics.averaged(truth, found, met, "micro")[2],
         "exact_match": float(accuracy_score(truth, found)),
         "evaluated_rows": len(examples),
