@@ -64,6 +64,8 @@ def test_only_a_job_that_is_known_to_be_short_may_hold_up_the_event_loop(monkeyp
         assert (first.done.result(), first.results) == (None, ["result"])
         others = [job("a", 19), job("a", 21), job("b", 1)]
         assert [*map(worker.is_quick, others)] == [True, False, False]
+        worker._settings = Settings(max_batch_tokens=8)
+        assert [worker.is_quick(job("a", tokens)) for tokens in (8, 9)] == [True, False]
         worker.run_here(failing := job("a", 1, lambda _: 1 / 0))
         assert isinstance(failing.done.exception(), ZeroDivisionError)
 

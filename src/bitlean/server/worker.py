@@ -49,6 +49,7 @@ class Worker:
         self._listeners: dict[Generation, asyncio.Queue[Event]] = {}
         self._paces: dict[Hashable, float] = {}  # the last batch's seconds per token, by model
         self._has_work, self._is_stopping = threading.Event(), False
+        self._is_waiting = True  # not so while it ends the work of a client that has gone
         self._thread = threading.Thread(target=self._work, name="bitlean", daemon=True)
         metrics.queue_size.set_function(lambda: len(self._arrivals) + len(self._jobs))
 
@@ -70,7 +71,8 @@ class Worker:
 
     def is_quick(self, job: Job) -> bool:
         tokens = sum(len(sequence.ids) for sequence in job.sequences)
-        return tokens * self._paces.get(job.key[0], _QUICK) < _QUICK
+        is_free = self._is_waiting and tokens <= self._settings.max_batch_tokens
+        return is_free and tokens * self._paces.get(job.key[0], _QUICK) < _QUICK
 
     def run_here(self, job: Job) -> None:
         """On the caller's thread: waking the worker and being woken take up to a millisecond."""
@@ -95,6 +97,7 @@ class Worker:
 
     def _work(self) -> None:
         while not self._is_stopping:
+            self._is_waiting = False
             self._has_work.clear()
             while self._arrivals:
                 self._jobs.append(self._arrivals.popleft())
@@ -103,6 +106,7 @@ class Worker:
             if self._jobs:
                 self._hand_over(self._run_batch())
             elif not (busy or self._is_stopping):
+                self._is_waiting = True
                 self._has_work.wait()
             for scheduler in busy:
                 self._hand_over(self._step(scheduler))
