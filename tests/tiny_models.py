@@ -14,8 +14,10 @@ def tiny_config(model_type="bert"):
     extra = {"bos_token_id": 2, "eos_token_id": 3}
     if model_type != "gpt2":
         extra |= {"intermediate_size": 64, "pad_token_id": 1}
+    if model_type == "modernbert":  # transformers 5.6 needs a layer of each type
+        extra["num_hidden_layers"] = 2
     return transformers.AutoConfig.for_model(
-        model_type, vocab_size=4 + len(WORDS), max_position_embeddings=16, **SIZES, **extra
+        model_type, vocab_size=4 + len(WORDS), max_position_embeddings=16, **SIZES | extra
     )
 
 

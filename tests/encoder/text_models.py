@@ -79,6 +79,8 @@ def save_model(folder, head="", model_type="bert", tokenizer="Bert", **settings)
     tokenizer_of(tokenizer).save_pretrained(folder)
     if model_type in ("llama", "qwen2", "qwen3", "gemma3_text"):
         settings = {"num_key_value_heads": 1, "head_dim": 16} | settings
+    if model_type == "modernbert":  # transformers 5.6 needs a layer of each type
+        settings = {"num_hidden_layers": 2} | settings
     if model_type == "deberta-v2":
         settings = DEBERTA_V3 | settings
     ids = {"pad_token_id": tokenizer_of(tokenizer).pad_token_id}

@@ -173,7 +173,6 @@ def test_a_classifiers_trained_head_is_merged(scheme, how, tmp_path):
     model = bitlean.quantize(model, scheme, skip="pooler") if scheme else model
     config = peft.LoraConfig(task_type="SEQ_CLS", modules_to_save=["pooler", "classifier"])
     if how == "add_adapter":
-        pytest.importorskip("peft", "0.18.2")  # as transformers demands for this
         model.add_adapter(config)
     else:
         model = peft.get_peft_model(model, config)
