@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 # Idle threads must not spin, since the workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 SELECT ?= not exhaustive
-CHECK_FLAGS := -O1 -DBITLEAN_QUICK_BUILD
+OPTIMIZE ?= -O1
+CHECK_FLAGS := $(OPTIMIZE) -DBITLEAN_QUICK_BUILD
 # Traps compile much faster than UBSan's messages. ASan reports them, and null pointers, with a stack.
 SANITIZE := -O0 -fsanitize=address,undefined -fsanitize-undefined-trap-on-error -fno-sanitize=null
 export ASAN_OPTIONS ?= handle_sigill=1:handle_sigtrap=1

@@ -4,7 +4,6 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
 import torch
 
 import bitlean
@@ -40,17 +39,6 @@ ROUND_INPUTS = ("int8", "int4")  # going forward
 # From the product with the decoded weight.
 PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | dict.fromkeys(ROUND_INPUTS, 0.012)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def sampled(cases, every):
-    """Marks all but each n-th case as exhaustive.
-
-    To reach every value of a grid, n must share no factor with the length of an inner axis.
-    """
-    return [
-        pytest.param(*case, marks=[pytest.mark.exhaustive] if index % every else [])
-        for index, case in enumerate(cases)
-    ]
 
 
 def make(variant, params, **options):

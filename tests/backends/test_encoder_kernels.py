@@ -54,6 +54,7 @@ def test_activations(matrix_kernels, tmp_path, activation):
     torch.testing.assert_close(states, model(ids)[0], atol=2e-5, rtol=0)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "quant", [*SCHEMES, QuantConfig("FP8", exclude_modules=["mlp.proj"])], ids=str
 )

@@ -14,7 +14,6 @@ from tests.helpers import (
     VARIANTS,
     assert_same,
     make,
-    sampled,
     train,
     use_kernels,
     use_threads,
@@ -70,8 +69,9 @@ def outcome(
     return params, optimizer.state_dict()["state"]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
-    ("variant", "dtype", "options"), sampled(product(VARIANTS, DTYPES, OPTIONS), 4), ids=str
+    ("variant", "dtype", "options"), list(product(VARIANTS, DTYPES, OPTIONS)), ids=str
 )
 def test_kernels_match_reference(variant, dtype, options):
     expected = outcome("reference", variant, dtype, OPTIONS[options])

@@ -58,6 +58,7 @@ def test_kernels_match_the_reference(scheme, rows, inputs, outputs, dtype):
     assert_like_reference(operands(rows, inputs, outputs, scheme, dtype))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("sizes", [(1600, 32, 5), (5, 32, 1600), (7, 2208, 40), (2, 200, 33000)])
 def test_sizes_that_take_several_pieces(sizes):
     assert_like_reference(operands(*sizes))

@@ -56,6 +56,7 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "gpt2"])
 def test_the_model_learns_and_loads_in_plain_transformers(finetune, data, out, capsys, model_type):
     data.write_text(data.read_text() + "\n" + "great " * 40 + ",liked")
@@ -108,6 +109,7 @@ def signal_at(monkeypatch, step, kind=signal.SIGINT):
     monkeypatch.setattr(optim.AdamW8bit, "_step_parameters", counting)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("step", "kind"), [(2, signal.SIGINT), (6, signal.SIGTERM), (9, signal.SIGINT)]
 )
@@ -150,6 +152,7 @@ def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatc
     assert_same(weights(out), weights(out.with_name("straight")))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("epochs", [2, 1.5])
 def test_a_run_stopped_in_its_evaluation_loses_no_step(finetune, out, monkeypatch, epochs):
     finetune("--epochs", epochs, out=out.with_name("straight"))

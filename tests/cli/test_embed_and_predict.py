@@ -257,6 +257,7 @@ def test_a_redirected_input_is_not_written_to(model, tmp_path, monkeypatch, caps
     assert path.read_text() == "id,text\n1,so\n"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("header", "flags", "texts"),
     [

@@ -19,7 +19,7 @@ from bitlean.cli.main import main
 from bitlean.training.output_folder import OutputFolder
 from bitlean.training.tasks.task import Task
 from tests.cli.test_commands import signal_at, weights
-from tests.helpers import assert_same, sampled
+from tests.helpers import assert_same
 from tests.tiny_models import WORDS, save_tiny_model, sentences, tiny_config
 from tests.training.test_chat_template import byte_tokenizer, chat
 
@@ -96,15 +96,13 @@ def name_of(value):
     return value if isinstance(value, str) else " ".join(map(str, value))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("model_type", "flags"),
-    sampled(
-        [
-            *itertools.product(["bert"], FLAGS),
-            *itertools.product(["roberta", "distilbert", "modernbert", "gpt2", "llama"], [QLORA]),
-        ],
-        2,
-    ),
+    [
+        *itertools.product(["bert"], FLAGS),
+        *itertools.product(["roberta", "distilbert", "modernbert", "gpt2", "llama"], [QLORA]),
+    ],
     ids=name_of,
 )
 def test_a_classifier(finetune, trained, tmp_path, capsys, model_type, flags):
@@ -129,9 +127,10 @@ def test_a_classifier(finetune, trained, tmp_path, capsys, model_type, flags):
         torch.testing.assert_close(predicted, scores, atol=1e-4, rtol=0)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("model_type", "flags"),
-    sampled([*itertools.product(["llama"], FLAGS), ("gpt2", QLORA)], 3),
+    [*itertools.product(["llama"], FLAGS), ("gpt2", QLORA)],
     ids=name_of,
 )
 def test_a_language_model(finetune, trained, tmp_path, model_type, flags):
@@ -145,6 +144,7 @@ def test_a_language_model(finetune, trained, tmp_path, model_type, flags):
     assert saved.config.use_cache
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("auto_class", "is_tied", "flags"),
     [
@@ -170,6 +170,7 @@ def test_the_table_grows_to_fit_the_tokenizer(
         torch.testing.assert_close(adapted(IDS).logits, saved(IDS).logits, atol=2e-5, rtol=0)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("special", "flags", "answer"),
     [
@@ -198,6 +199,7 @@ def damage(path):
     path.write_bytes(content)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("version", [1, 2])
 def test_only_a_whole_checkpoint_resumes(finetune, tmp_path, monkeypatch, capsys, version):
     save_base(tmp_path, "bert")

@@ -70,6 +70,7 @@ def test_killed_in_mid_save_they_resume_to_the_same_bits(folder, capsys):
     assert "processes (2, now 1)" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("task", DATA)

@@ -95,6 +95,7 @@ def test_written_blocks_are_what_the_package_reads(kind, error):
     assert relative_error(torch.from_numpy(read), weight) < error
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("family", "backend", "more"),
     [
@@ -171,6 +172,7 @@ def test_a_file_of_mixed_types_runs_without_rounding_again(tmp_path):
             assert relative_error(decoder(IDS).logits, expected) < 0.03, name
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
 def test_calibration_helps_and_export_loses_nothing(family, tmp_path, monkeypatch):
     monkeypatch.setattr("bitlean.decoder.calibration.SEQUENCES", 8)

@@ -108,6 +108,7 @@ def test_the_cache_serves_where_the_hub_does_not(hub, monkeypatch, mood, message
         Encoder.from_pretrained("org/other")
 
 
+@pytest.mark.exhaustive
 def test_a_process_that_has_imported_nothing_else_downloads(hub):
     program = f"from bitlean.convert.hub import *; print(model_folder({NAME!r}, SIDE_FILES))"
     settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}

@@ -129,6 +129,7 @@ def test_a_damaged_folder_is_named(tmp_path, damage, error, message):
         Encoder.from_pretrained(tmp_path)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("scheme", [*SCHEMES, None])
 def test_a_saved_encoder_gives_the_same_bits(matrix_kernels, tmp_path, scheme):
     model = save_encoder(
@@ -196,6 +197,7 @@ def test_quant_config(tmp_path, algorithm, scheme):
         Encoder.from_pretrained(tmp_path, QuantConfig(algorithm, exclude_modules=["mpl"]))
 
 
+@pytest.mark.exhaustive
 def test_transformers_is_imported_only_for_a_bare_vocabulary(tmp_path):
     save_encoder(tmp_path)
     program = (

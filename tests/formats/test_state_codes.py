@@ -45,6 +45,7 @@ def test_values_round_to_their_neighbours_on_the_grid(code, values):
     assert (ends[:, values == 0] == 0).all()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("code", CODES, ids=str)
 @given(values=blocks, scales=st.lists(st.floats(0.01, 30), min_size=5, max_size=20))
 def test_an_unchanged_value_stays_within_one_step_of_the_coarsest_grid(code, values, scales):

@@ -71,6 +71,7 @@ def test_odd_sizes_and_long_texts(family, settings):
     assert overall_error(step(fused_copy(model, "int8"), inputs), expected) < 0.15
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("scheme", [None, *SCHEMES])
 @pytest.mark.parametrize("family", ["deberta-v2", "qwen2"])
 def test_lora_over_every_scheme(family, scheme):

@@ -34,6 +34,7 @@ def load(folder, scheme=None, **options):
     return AutoModelForCausalLM.from_pretrained(folder, **config)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_loading_quantizes_and_saving_is_exact(language_model, tmp_path, scheme):
     model = load(language_model, scheme)
@@ -215,6 +216,7 @@ print(bitlean.summary(AutoModelForCausalLM.from_pretrained(sys.argv[2])))
 """
 
 
+@pytest.mark.exhaustive
 def test_ours_fail_without_bitlean_and_theirs_load_without_bitsandbytes(tmp_path):
     AutoModelForCausalLM.from_config(tiny_config("llama")).save_pretrained(tmp_path / "float")
     load(tmp_path / "float", "int8").save_pretrained(tmp_path / "ours")

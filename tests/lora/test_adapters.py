@@ -50,6 +50,7 @@ def gradients(model):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("model_type", BODY)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_an_adapter_learns_saves_loads_and_merges(scheme, model_type, tmp_path):

@@ -177,6 +177,7 @@ def test_language_heads_and_their_saving(tmp_path, family, tied):
     np.testing.assert_allclose(ours.logits(states, [7, 2]), expected[:, [7, 2]], atol=1e-4)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_runs_saves_and_pickles(saved, scheme, tmp_path):
     inputs = padded(3, 40)

@@ -100,6 +100,7 @@ def test_a_weight_changed_before_backward_is_noticed():
         output.sum().backward()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("model_type", ["bert", "llama"])
 def test_a_real_architecture_converges_as_in_float(model_type):
     config = tiny_config(model_type)

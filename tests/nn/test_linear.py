@@ -284,6 +284,7 @@ def test_inference_mode(build):
         )
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["int8 with threshold", "trainable", "nf4", "e4m3fn"])
 def test_compile(name):
     torch.compiler.reset()

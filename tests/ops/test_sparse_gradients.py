@@ -12,6 +12,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("width", [7, 300])
 @pytest.mark.parametrize("variant", VARIANTS)

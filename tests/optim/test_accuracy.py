@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gradient_streams import OUTLIER_STREAMS, STREAMS, drift
 from bitlean import optim
-from tests.helpers import VARIANTS, make, parameter, sampled, state_bytes, train
+from tests.helpers import VARIANTS, make, parameter, state_bytes, train
 
 # Without a signal, nothing averages out the noise of a second moment spread over four decades.
 LIMITS = {"steady": 0.02, "wide, no signal": 0.09, **dict.fromkeys(OUTLIER_STREAMS, 0.10)}
@@ -16,12 +16,14 @@ LIMITS = {"steady": 0.02, "wide, no signal": 0.09, **dict.fromkeys(OUTLIER_STREA
 OTHERS = sorted(VARIANTS.keys() - {"descent", "adam", "adamw"})
 
 
-@pytest.mark.parametrize("stream", sampled(zip(STREAMS), 4))
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("stream", STREAMS)
 def test_adamw_stays_near_torch(stream):
     assert drift(optim.AdamW8bit, torch.optim.AdamW, stream) <= LIMITS.get(stream, 0.07)
 
 
-@pytest.mark.parametrize(("variant", "stream"), sampled(product(OTHERS, ["wide", "1e4 always"]), 5))
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize(("variant", "stream"), list(product(OTHERS, ["wide", "1e4 always"])))
 def test_every_optimizer_stays_near_its_32_bit_form(variant, stream):
     build = partial(make, variant, weight_decay=0)
     assert drift(build, partial(build, optim_bits=32), stream, steps=1000) <= 0.10

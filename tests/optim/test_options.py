@@ -15,7 +15,6 @@ from tests.helpers import (
     make,
     parameter,
     relative_error,
-    sampled,
     train,
     twin,
 )
@@ -132,9 +131,10 @@ def state_values(optimizer, param):
     return slots, as_floats(optimizer.state[param], param, slots)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("variant", "bits", "block_wise"),
-    sampled(itertools.product(VARIANTS, [8, 32], [True, False]), 3),
+    list(itertools.product(VARIANTS, [8, 32], [True, False])),
 )
 def test_skip_zeros_leaves_weights_and_state_alone(variant, bits, block_wise):
     param = parameter(4096, dtype=torch.bfloat16)
@@ -190,6 +190,7 @@ def test_a_loose_max_unorm_changes_nothing():
     )
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_combination_stays_near_32_bits(family):
     choices = {

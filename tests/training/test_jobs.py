@@ -25,7 +25,7 @@ from bitlean.training import ScoreWarning, checkpoints
 from bitlean.training.batches import generator_for, without_duplicates
 from bitlean.training.metrics import metrics_in
 from bitlean.training.tasks import classification, multi_label
-from tests.helpers import assert_same, sampled
+from tests.helpers import assert_same
 from tests.tiny_models import WORDS, save_encoder, save_tiny_model, sentences, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::bitlean.training.ScoreWarning")
@@ -107,7 +107,8 @@ def check_in_its_own_library(task, folder, results):
         ]
 
 
-@pytest.mark.parametrize("options", sampled(zip([{}, {"lora": 8, "lr": 1e-2}]), 2), ids=len)
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("options", [{}, {"lora": 8, "lr": 1e-2}], ids=len)
 @pytest.mark.parametrize("task", DATA)
 def test_it_learns_and_its_folder_has_that_score(finetune, tmp_path, task, options):
     results = finetune(task, epochs=40 if task == "embedding" else 16, **options)
@@ -121,6 +122,7 @@ def test_it_learns_and_its_folder_has_that_score(finetune, tmp_path, task, optio
     assert record["results"] == results
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("task", DATA)
 def test_a_family_that_the_engine_lacks(finetune, tmp_path, task):
     results = finetune(task, model=base(tmp_path / "other", "gpt2"), precision="fp32")
@@ -128,9 +130,10 @@ def test_a_family_that_the_engine_lacks(finetune, tmp_path, task):
     assert metrics_in(again) == pytest.approx(metrics_in(results), rel=1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("task", "options"),
-    sampled(product(DATA, [{"lora": 2, "quant": "nf4", "adapter_only": True}, {}]), 3),
+    list(product(DATA, [{"lora": 2, "quant": "nf4", "adapter_only": True}, {}])),
 )
 def test_it_resumes_to_the_same_bits(finetune, tmp_path, monkeypatch, task, options):
     options = options | {"batch_size": 8, "epochs": 1.5, "save_every": 0}
@@ -164,6 +167,7 @@ def test_long_texts_are_tagged_to_their_end(finetune, tmp_path):
     assert bitlean.evaluate(tmp_path / "out", rows)["f1"] == 1
 
 
+@pytest.mark.exhaustive
 def test_triplets_scores_and_bare_pairs(finetune):
     triplets = [row | {"negative": PAIRS[i - 1]["positive"]} for i, row in enumerate(PAIRS)]
     assert finetune("embedding", triplets, epochs=30)["recall_at_1"] > 0.6
@@ -217,6 +221,7 @@ def test_class_weights_find_the_rare_class(finetune, fraud):
     assert weighted["per_class"]["fraud"]["recall"] > 0.8
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("task", ["multi-label", "tagging", "reranking"])
 def test_class_weights_count_in_other_tasks(finetune, tmp_path, task):
     rows = [row for row in DATA[task] if row.get("label") != 1 or len(row["passage"]) < 20]

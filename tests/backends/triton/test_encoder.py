@@ -37,6 +37,7 @@ def _packed_attention(monkeypatch):
         monkeypatch.setattr(varlen, "varlen_attn", on_cpu)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("quant", "dtype", "limit"),
     [
@@ -91,6 +92,7 @@ def test_embed_takes_a_device(folder, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=0.1)
 
 
+@pytest.mark.exhaustive
 def test_info_reports_each_check(capsys):
     assert main(["info"]) == 0
     assert capsys.readouterr().out.count(": checked\n") == len(gpu.FAMILIES)

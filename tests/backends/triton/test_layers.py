@@ -16,7 +16,7 @@ from bitlean.ops.linear import linear_now
 from tests.backends.test_matrix_kernels import forward_and_backward, unrotated
 from tests.backends.test_rounded_products import operands, products
 from tests.backends.triton.devices import DEVICE, assert_same_values
-from tests.helpers import DTYPES, SCHEMES, quantized, relative_error, sampled, use_kernels
+from tests.helpers import DTYPES, SCHEMES, quantized, relative_error, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -52,6 +52,7 @@ def assert_near_exact(weight, rows, dtype=torch.float32):
     assert relative_error(actual[1].cpu(), exact[1]) < precision
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_products_and_gradients(scheme):
     for index, (rows, outputs, inputs) in enumerate(SIZES):
@@ -65,6 +66,7 @@ def test_other_blocks(changes):
         assert_near_exact(quantized(torch.randn(21, 96), "nf4", **changes), rows)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_some_rows_of_a_weight_decoded_in_pieces(scheme, monkeypatch):
     monkeypatch.setattr("bitlean.backends.triton.linear._DECODED_AT_ONCE", 288 * 20)
@@ -162,7 +164,8 @@ def test_zeros_nan_and_any_size_stay_in_their_rows(scheme, rows):
     assert relative_error(output[2], input[2] @ weight.dequantize().T) < 0.05
 
 
-@pytest.mark.parametrize("scheme", sampled(zip(SCHEMES), 4))
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_products_of_training(scheme):
     dtype = DTYPES[SCHEMES.index(scheme) % 3]
     arguments = operands(70, 258, 97, scheme, dtype)

@@ -10,7 +10,7 @@ from bitlean.backends.reference import optimizer_step as reference
 from tests.backends.test_kernels import OPTIONS, outcome
 from tests.backends.test_kernels import SHAPES as ALL_SHAPES
 from tests.backends.triton.devices import DEVICE, HAS_GPU, TRITON, assert_same_values, needs_gpu
-from tests.helpers import DTYPES, VARIANTS, make, sampled, train, use_kernels
+from tests.helpers import DTYPES, VARIANTS, make, train, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -32,7 +32,8 @@ def parameters(*shapes, dtype=torch.float32, device=DEVICE):
     ]
 
 
-@pytest.mark.parametrize(("variant", "options", "dtype"), sampled(CASES, 7), ids=str)
+@pytest.mark.sampled(7)
+@pytest.mark.parametrize(("variant", "options", "dtype"), CASES, ids=str)
 def test_kernels_match_reference(variant, options, dtype):
     assert_like_reference(variant, dtype, OPTIONS[options])
 
@@ -42,7 +43,8 @@ def test_four_bits(dtype):
     assert_like_reference("adamw", dtype, {"optim_bits": 4})
 
 
-@pytest.mark.parametrize("options", sampled(zip(["all", "8 bits"]), 2))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", ["all", "8 bits"])
 def test_many_shapes_in_one_launch(options):
     shapes = [(), (0, 4), (1,), (255,), (70, 7), (9000,), (2, 3, 11), (40, 32)]
     assert_like_reference("adamw", torch.bfloat16, OPTIONS[options], shapes)
@@ -102,7 +104,8 @@ def test_state_resumes_on_the_other_device():
     assert_same_values(run(["avx2", TRITON, "avx2"]), run(["reference"] * 3))
 
 
-@pytest.mark.parametrize("variant", sampled(zip([*VARIANTS, "muon"]), 3))
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("variant", [*VARIANTS, "muon"])
 def test_steps_counted_on_the_device_follow_a_tensor_rate(variant):
     results = []
     for capturable in (True, False):

@@ -50,6 +50,7 @@ def test_a_failed_check_warns_once_and_the_reference_runs(
     assert f"{family}: reference backend, after a failed check" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_sound_kernels_pass_once_and_leave_the_generator_alone(monkeypatch):
     before = torch.get_rng_state()
     for index, variant in enumerate(VARIANTS):
