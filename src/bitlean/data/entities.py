@@ -1,6 +1,5 @@
 """Texts with entities: a row for each token, lists of tokens and tags, or spans of characters."""
 
-import re
 from collections import Counter
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from bitlean.data.token_rows import (
     Sentence,
     are_placed,
     conll_sentences,
+    has_a_row_per_token,
     is_conll,
     is_placed,
     table_sentences,
@@ -68,7 +68,7 @@ def read_entities(given: Given, trained: Rows | None) -> Rows:
         sentences, columns = None, (table.columns[texts],) * has_spans
         if has_spans:
             examples = given.parsed(table.rows, lambda row: _from_spans(table, row, texts, marks))
-        elif _has_a_row_per_token(table, texts, marks):
+        elif has_a_row_per_token(table, texts, marks):
             sentences = table_sentences(given, table, texts, marks)
         else:
             sentences = given.parsed(table.rows, lambda row: _from_lists(table, row, texts, marks))
@@ -91,14 +91,6 @@ def read_entities(given: Given, trained: Rows | None) -> Rows:
     log.info(f"{given.name}: {len(examples):,} texts, {counts.total():,} of {listed(kinds)}")
     tags = [f"{place}-{kind}" for kind in kinds for place in "BI"] if has_places else kinds
     return Rows(examples, trained.labels if trained else [OUTSIDE, *tags], columns)
-
-
-def _has_a_row_per_token(table: Table, *columns: int) -> bool:
-    cells = (row.cells[i] for row in table.rows for i in columns)
-    singles = sum(
-        not isinstance(c, list) and not re.search(r"\S\s+\S|^\[.+", str(c)) for c in cells
-    )
-    return 10 * singles > 9 * len(columns) * len(table.rows)
 
 
 def _from_lists(table: Table, row: Row, *columns: int) -> Sentence:

@@ -100,6 +100,14 @@ def conll_sentences(given: Given, source: Source, table: Table) -> list[Sentence
     return given.parsed(chain.from_iterable(parts), sentence_of)
 
 
+def has_a_row_per_token(table: Table, *columns: int) -> bool:
+    cells = (row.cells[i] for row in table.rows for i in columns)
+    singles = sum(
+        not isinstance(c, list) and not re.search(r"\S\s+\S|^\[.+", str(c)) for c in cells
+    )
+    return 10 * singles > 9 * len(columns) * len(table.rows)
+
+
 def table_sentences(given: Given, table: Table, token: int, tag: int) -> list[Sentence]:
     """A sentence ends where its id changes, or else at an empty row."""
     names = [column_key(name) for name in table.columns]

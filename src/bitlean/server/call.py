@@ -112,9 +112,13 @@ class Call:
         self.has_cut, queued = reader.has_cut, time.perf_counter()
         done = asyncio.get_running_loop().create_future()
         job, worker = Job((model, task, prompt, options), run, sequences, done), self.server.worker
-        if is_quick := self.server.requests == 1 and worker.is_quick(job):
+        is_quick = self.server.requests == 1 and worker.is_quick(job)
+        if is_quick:
             await asyncio.sleep(0)  # requests that came with it then count too, and share its batch
-        worker.run_here(job) if is_quick and self.server.requests == 1 else worker.submit(job)
+        if is_quick and self.server.requests == 1:
+            worker.run_here(job)
+        else:
+            worker.submit(job)
         await done
         self.seconds |= {
             "queue": job.started - queued,
