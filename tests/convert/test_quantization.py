@@ -9,6 +9,7 @@ import bitlean
 from bitlean.nn import Linear4bit, Linear8bitLt, LinearFP8
 from bitlean.nn.quantized_weight import QuantizedWeight
 from tests.helpers import (
+    IS_COARSE,
     PRODUCT_TOLERANCES,
     ROUND_INPUTS,
     SCHEMES,
@@ -153,7 +154,8 @@ def test_dequantize_gives_an_ordinary_model_with_the_same_values(scheme):
     model, ids = bitlean.quantize(TiedModel(), scheme, embeddings=True), torch.tensor([1, 5, 9])
     expected = model(ids)
     bitlean.dequantize(model)
-    assert relative_error(model(ids), expected) < 2**0.5 * PRODUCT_TOLERANCES[scheme]  # two layers
+    tolerance = 0.015 if IS_COARSE and scheme == "int4" else PRODUCT_TOLERANCES[scheme]
+    assert relative_error(model(ids), expected) < tolerance
     assert all(type(p) is nn.Parameter and p.requires_grad for p in model.parameters())
     assert type(model.body) is nn.Linear
     assert model.state_dict().keys() == TiedModel().state_dict().keys()
