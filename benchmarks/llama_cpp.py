@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from bitlean.cli.main import main
-from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
+from bitlean.files.hub import SIDE_FILES, WEIGHT_FILES, model_folder
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = Path(__file__).parents[1] / "build" / "gguf"  # they take minutes to make, so they stay

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.pages import drawing, markdown_table
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.native.library import select_kernels
 
 LIBRARIES = [
     "torch",

@@ -1,4 +1,4 @@
-// The whole C ABI. backends/cpu/abi.py mirrors it, and its callers check every argument.
+// The whole C ABI. native/abi.py mirrors it, and its callers check every argument.
 #pragma once
 
 #include <stdint.h>
@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 9 };
+enum { BITLEAN_ABI_VERSION = 10 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -36,7 +36,9 @@ enum BitleanStatus {
 
 enum { BITLEAN_MAX_SLOTS = 3, BITLEAN_MAX_COEFFICIENTS = 8, BITLEAN_MAX_DIMS = 64 };
 
-// The signature of torch_parallel_for, which lends us torch's threads.
+enum { BITLEAN_MAX_THREADS = 256 };  // of the pool, with the calling one
+
+// The signature of torch_parallel_for, which lends torch's threads to its layers and optimizers.
 typedef int32_t (*BitleanParallelFor)(int64_t begin, int64_t end, int64_t grain,
                                       void (*body)(int64_t begin, int64_t end, void* context),
                                       void* context);
@@ -103,7 +105,7 @@ enum BitleanActivation {
 
 enum { BITLEAN_MAX_OUTLIERS = 8 };
 
-// The Layout of formats/grouped_weights.py. Such a weight's scales are float16.
+// The Layout of formats/layouts.py. Such a weight's scales are float16.
 struct BitleanGroups {
   int64_t bits, least, is_nonlinear, has_minimum, scale_codes;
 };
@@ -363,10 +365,11 @@ BITLEAN_API int32_t bitlean_check_isa(int32_t isa);
 // Does about that many multiply-adds of int8, as fast as the processor can.
 BITLEAN_API int32_t bitlean_run_at_peak(const BitleanRuntime* runtime, int64_t products);
 
-// A BitleanParallelFor that starts a thread for each index, for where torch's cannot serve.
-BITLEAN_API int32_t bitlean_spawn_threads(int64_t begin, int64_t end, int64_t grain,
-                                          void (*body)(int64_t begin, int64_t end, void* context),
-                                          void* context);
+// A BitleanParallelFor on the library's own threads, with one call of `body` for each index.
+BITLEAN_API int32_t bitlean_pool_parallel_for(int64_t begin, int64_t end, int64_t grain,
+                                              void (*body)(int64_t begin, int64_t end,
+                                                           void* context),
+                                              void* context);
 
 // Returns -1 if the update rule has no kernel.
 BITLEAN_API int32_t bitlean_find_rule(const char* name);
@@ -397,9 +400,13 @@ BITLEAN_API int32_t bitlean_rounded_backward(const BitleanRuntime* runtime,
 BITLEAN_API int32_t bitlean_weight_gradient(const BitleanRuntime* runtime,
                                             const BitleanWeight* input, const BitleanRows* grad,
                                             const BitleanRows* output);
-// Fills in the codes, scales and outlier columns of a whole int8 or int4 weight.
+// Fills in the codes, scales and outlier columns of a whole weight, in int8 or in the groups of
+// int4, q4_0, q8_0 or q6_k.
 BITLEAN_API int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* source,
                                      const BitleanWeight* weight);
+// Writes the floats that a weight stands for, row after row.
+BITLEAN_API int32_t bitlean_dequantize(const BitleanRuntime* runtime, const BitleanWeight* weight,
+                                       float* output);
 
 BITLEAN_API int32_t bitlean_panel_width(const BitleanRuntime* runtime);
 // Runs the model if *bytes of workspace are enough. If not, it sets *bytes to what is, and

@@ -1,7 +1,5 @@
 #include "dispatch.h"
 
-#include "thread_team.h"
-
 namespace bitlean {
 
 // CMake lists each set that it builds: its number, its name, and whose optimizers it takes.
@@ -76,6 +74,11 @@ int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* sourc
   return bitlean::matrix_kernels_for(runtime->isa).quantize(*runtime, *source, *weight);
 }
 
+int32_t bitlean_dequantize(const BitleanRuntime* runtime, const BitleanWeight* weight,
+                           float* output) {
+  return bitlean::matrix_kernels_for(runtime->isa).dequantize(*runtime, *weight, output);
+}
+
 int32_t bitlean_run_at_peak(const BitleanRuntime* runtime, int64_t products) {
   return bitlean::matrix_kernels_for(runtime->isa).run_at_peak(*runtime, products);
 }
@@ -86,13 +89,8 @@ int32_t bitlean_panel_width(const BitleanRuntime* runtime) {
 
 int32_t bitlean_forward(const BitleanRuntime* runtime, const BitleanModel* model,
                         const BitleanBatch* batch, void* workspace, int64_t* bytes) {
-  auto forward = [&](const BitleanRuntime& threads) {
-    return bitlean::matrix_kernels_for(runtime->isa)
-        .forward(threads, *model, *batch, workspace, *bytes);
-  };
-  // A sum over ranks calls back into torch, and waits for other processes.
-  return model->sum_over_ranks ? forward(*runtime)
-                               : bitlean::with_thread_team(*runtime, std::cref(forward));
+  return bitlean::matrix_kernels_for(runtime->isa)
+      .forward(*runtime, *model, *batch, workspace, *bytes);
 }
 
 #define BITLEAN_DEFINE(name, Job)                                          \

@@ -46,6 +46,7 @@ struct MatrixKernels {
   int32_t (*weight_gradient)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
                              const BitleanRows&);
   int32_t (*quantize)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
+  int32_t (*dequantize)(const BitleanRuntime&, const BitleanWeight&, float*);
   int32_t (*forward)(const BitleanRuntime&, const BitleanModel&, const BitleanBatch&, void*,
                      int64_t&);
   int32_t (*run_at_peak)(const BitleanRuntime&, int64_t);

@@ -12,10 +12,16 @@
 namespace bitlean::BITLEAN_ISA {
 
 #define BITLEAN_NAME(name, Job) name,
-const MatrixKernels matrix_kernels = {linear,          linear_backward,
-                                      rounded_linear,  rounded_backward,
-                                      weight_gradient, quantize,
-                                      forward,         run_at_peak,
-                                      kPanel,          BITLEAN_TRAINING_KERNELS(BITLEAN_NAME)};
+const MatrixKernels matrix_kernels = {linear,
+                                      linear_backward,
+                                      rounded_linear,
+                                      rounded_backward,
+                                      weight_gradient,
+                                      quantize,
+                                      dequantize,
+                                      forward,
+                                      run_at_peak,
+                                      kPanel,
+                                      BITLEAN_TRAINING_KERNELS(BITLEAN_NAME)};
 
 }  // namespace bitlean::BITLEAN_ISA

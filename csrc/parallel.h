@@ -1,4 +1,4 @@
-// Runs work on torch's threads.
+// Shares tasks out among a runtime's threads: the pool's, or torch's.
 #pragma once
 
 #include "api.h"
@@ -6,7 +6,7 @@
 namespace bitlean {
 
 // Calls body(i, worker) for each i below count, where worker is below runtime.threads and is never
-// in two calls at once. Returns false if torch reports a failure.
+// in two calls at once. Returns false if the threads fail.
 //
 // A thread goes through a run of its own, so that what it prefetches is what it needs next. Then it
 // helps with the others, since items differ in size.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from bitlean.backends.cpu import library
+from bitlean.native import library
 from tests.helpers import KERNELS, OPTIMIZER_SETS, use_kernels
 
 # Tests build their own tiny models, so any download is a bug.

@@ -8,9 +8,9 @@ import torch
 
 import bitlean
 from bitlean import optim
-from bitlean.backends.cpu.library import select_kernels
-from bitlean.formats.schemes import format_for
+from bitlean.native.library import select_kernels
 from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.numerics.schemes import format_for
 
 FAMILIES = ["Adam", "AdamW", "Lion", "SGD", "RMSprop", "Adagrad", "LAMB", "LARS", "AdEMAMix"]
 

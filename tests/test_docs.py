@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 from bitlean.cli.main import main
-from bitlean.decoder import calibration
+from bitlean.convert import calibration
 from tests.decoder.language_models import save_language_model
 from tests.processes import run_ranks, serving
 from tests.tiny_models import save_encoder, save_tiny_model, tiny_config

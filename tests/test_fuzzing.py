@@ -15,10 +15,11 @@ from torch import nn
 
 import bitlean
 from bitlean.cli.main import main
-from bitlean.convert.files import CheckpointError
 from bitlean.data.messages import DataError
 from bitlean.encoder import Encoder
-from bitlean.formats.schemes import format_for, from_record, to_record
+from bitlean.errors import CheckpointError
+from bitlean.formats.schemes import to_record
+from bitlean.numerics.schemes import format_for, from_record
 from bitlean.training.options import TRAINED_TASKS
 from tests.data.files import load, read, rows_of, texts_of, workbook, write
 from tests.helpers import SCHEMES, TOLERANCES, assert_same, parameter, relative_error, train

@@ -169,7 +169,7 @@ class TransposedPanelWriter {
     }
   }
 
-  // The greatest squared norm of a run of formats/int8_codes.py, in each lane.
+  // The greatest squared norm of a run of numerics/int8_codes.py, in each lane.
   Floats run_norms(const float* values, Floats inverses) const {
     Floats most = splat(0.0f);
     for (int64_t group = 0; group < depth_; group += kGroup) {

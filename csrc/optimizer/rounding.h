@@ -1,4 +1,4 @@
-// Random bits, and rounding to 16-bit floats. formats/rounding.py is the specification.
+// Random bits, and rounding to 16-bit floats. numerics/rounding.py is the specification.
 #pragma once
 
 #include "dispatch.h"

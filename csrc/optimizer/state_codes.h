@@ -1,4 +1,4 @@
-// The block codes of optimizer state. formats/state_codes.py is the specification and gives the
+// The block codes of optimizer state. numerics/state_codes.py is the specification and gives the
 // layouts. A code is constructed from one block's grid, and then converts that block's values.
 #pragma once
 

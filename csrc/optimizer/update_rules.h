@@ -8,7 +8,7 @@ namespace bitlean::BITLEAN_ISA {
 
 constexpr int kNoSlot = -1;
 
-// `Slot` in formats/state_slots.py: a value is coded as it is, as its square root, or divided by
+// `Slot` in numerics/state_slots.py: a value is coded as it is, as its square root, or divided by
 // the square root of another slot.
 template <class CoderType, bool kIsRoot = false, int kDivisorSlot = kNoSlot>
 struct Slot {

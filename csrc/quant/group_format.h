@@ -1,4 +1,4 @@
-// int4 and GGUF's block types, in the one layout of formats/grouped_weights.py. 16 rows make a
+// int4 and GGUF's block types, in the one layout of numerics/grouped_weights.py. 16 rows make a
 // strip, in which a group of 32 columns is `bits` planes of four bytes for each row.
 #pragma once
 

@@ -1,7 +1,6 @@
-// Quantizing a matrix to int4, a lane for each row. formats/group_rounding.py is the specification.
+// Rounding a group to int4, a lane for each row. numerics/group_rounding.py is the specification.
 #pragma once
 
-#include "parallel.h"
 #include "quant/group_format.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -23,12 +22,23 @@ BITLEAN_INLINE Ints nearest_codes(const ByteTable& edges, Floats x) {
   return codes;
 }
 
-inline void search_group(const Floats (&x)[kGroup], Float16* scales, uint8_t* planes) {
+// The first of the greatest magnitude, with its sign.
+BITLEAN_INLINE Floats peak_of(const Floats* x, int count) {
+  Floats peak = x[0];
+  for (int i = 1; i < count; ++i)
+    peak = select(signed_less(magnitude_bits(peak), magnitude_bits(x[i])), x[i], peak);
+  return peak;
+}
+
+BITLEAN_INLINE Floats inverse_of(Floats scale) {
+  return select(scale == splat(0.0f), splat(0.0f), splat(1.0f) / scale);
+}
+
+inline void search_group(const Floats* x, Float16* scales, uint8_t* planes) {
   const ByteTable edges(kFirstNearest), table(kNonlinear);
   const Floats zero = splat(0.0f);
-  Floats peak = x[0], levels[kGroup];
-  for (Floats value : x)
-    peak = select(signed_less(magnitude_bits(peak), magnitude_bits(value)), value, peak);
+  const Floats peak = peak_of(x, kGroup);
+  Floats levels[kGroup];
   const Floats factor = select(signed_less(magnitude_bits(peak), bits_of(splat(0x1p-100f))), zero,
                                splat(kSearchLevels) / peak);
   for (int i = 0; i < kGroup; ++i) levels[i] = signed_to_float(round_to_signed(x[i] * factor));
@@ -47,7 +57,7 @@ inline void search_group(const Floats (&x)[kGroup], Float16* scales, uint8_t* pl
     best = select(is_better, gain, best), scale = select(is_better, fitted, scale);
   }
   store(scales, scale * peak / splat(kSearchLevels));
-  const Floats inverse = select(load(scales) == zero, zero, splat(1.0f) / load(scales));
+  const Floats inverse = inverse_of(load(scales));
   for (int quad = 0; quad < 4; ++quad) {
     Ints bytes = splat(0u);
     for (int i = 0; i < 8; ++i)
@@ -55,37 +65,6 @@ inline void search_group(const Floats (&x)[kGroup], Float16* scales, uint8_t* pl
                           << (i % 4 * 8 + i / 4 * 4);
     store(reinterpret_cast<float*>(planes + quad * kPlane), from_bits(bytes));
   }
-}
-
-inline int32_t quantize_int4(const BitleanRuntime& runtime, const BitleanRows& source,
-                             const BitleanWeight& weight) {
-  const int64_t groups = padded_columns(weight) / kGroup;
-  auto* scales = reinterpret_cast<Float16*>(const_cast<float*>(weight.scales));
-  auto* codes = static_cast<uint8_t*>(const_cast<void*>(weight.codes));
-  const bool ok =
-      for_each_index(runtime, ceil_div(weight.rows, kStrip), [&](int64_t strip, int64_t) {
-        for (int64_t column = 0; column < weight.columns; column += kGroup) {
-          for (int64_t lane = 0, index = strip * groups + column / kGroup; lane < kStrip;
-               lane += kLanes) {
-            Floats x[kGroup];
-            for (int64_t r = 0, row = strip * kStrip + lane; r < kLanes; ++r, ++row) {
-              float values[kGroup] = {};
-              if (row < weight.rows)
-                read_floats(source.data, source.dtype, row * weight.columns + column,
-                            least(kGroup, weight.columns - column), values);
-              for (int i = 0; i < kGroup; i += kLanes) x[i + r] = load(values + i);
-            }
-            for (int i = 0; i < kGroup; i += kLanes) transpose(x + i);
-            search_group(x, scales + index * kStrip + lane, codes + index * 4 * kPlane + 4 * lane);
-          }
-        }
-      });
-  // The rows that fill up the last strip are all zeros, as in the reference.
-  const int64_t used = weight.rows % kStrip;
-  uint8_t* last = codes + weight.rows / kStrip * groups * 4 * kPlane;
-  for (int64_t plane = 0; used && plane < 4 * groups; ++plane)
-    memset(last + plane * kPlane + 4 * used, 0, kPlane - 4 * used);
-  return ok ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
 }
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -1,4 +1,4 @@
-// Rounding floats to int8 so that no sum of products overflows. formats/int8_codes.py is the
+// Rounding floats to int8 so that no sum of products overflows. numerics/int8_codes.py is the
 // specification, and says why.
 #pragma once
 

@@ -1,8 +1,9 @@
-// Quantizing a matrix to int8. formats/int8_weights.py is the specification.
+// Quantizing a matrix, and decoding one. For int8, numerics/int8_weights.py is the specification.
 #pragma once
 
 #include "gemm/linear.h"
-#include "quant/int4_search.h"
+#include "quant/group_rounding.h"
+#include "quant/source.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -86,7 +87,22 @@ inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& s
 
 inline int32_t quantize(const BitleanRuntime& runtime, const BitleanRows& source,
                         const BitleanWeight& weight) {
-  return (weight.kind == BITLEAN_GROUPS ? quantize_int4 : quantize_int8)(runtime, source, weight);
+  return (weight.kind == BITLEAN_GROUPS ? quantize_groups : quantize_int8)(runtime, source, weight);
+}
+
+inline int32_t dequantize(const BitleanRuntime& runtime, const BitleanWeight& weight,
+                          float* output) {
+  const Source source(&weight, 1);
+  if (!source.is_readable()) return BITLEAN_UNKNOWN_FORMAT;
+  const bool ok = for_each_row(runtime, weight.rows, [&](int64_t row, int64_t) {
+    alignas(64) float room[kBlock];
+    for (int64_t column = 0; column < weight.columns; column += kBlock) {
+      const int64_t count = least(kBlock, weight.columns - column);
+      memcpy(output + row * weight.columns + column, source.read(row, column, count, room),
+             count * sizeof(float));
+    }
+  });
+  return ok ? BITLEAN_OK : BITLEAN_THREADS_FAILED;
 }
 
 }  // namespace bitlean::BITLEAN_ISA

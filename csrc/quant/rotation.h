@@ -1,4 +1,4 @@
-// The block-diagonal Hadamard rotation. formats/rotation.py is the specification.
+// The block-diagonal Hadamard rotation. numerics/rotation.py is the specification.
 #pragma once
 
 #include "simd/rows.h"

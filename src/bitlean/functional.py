@@ -6,6 +6,8 @@ Each reads the scalars that its rule has: `beta1` is the momentum, or RMSprop's 
 format, which is less exact and far slower than that of `bitlean.optim`.
 """
 
+import bitlean.needs_torch  # noqa: F401  # isort: skip
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,10 +16,10 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
-from bitlean.formats import dynamic_map
-from bitlean.formats.blocks import Storage
-from bitlean.formats.dynamic_map import create_dynamic_map
-from bitlean.formats.state_codes import zero_unstorable
+from bitlean.numerics import dynamic_map
+from bitlean.numerics.blocks import Storage
+from bitlean.numerics.dynamic_map import create_dynamic_map
+from bitlean.numerics.state_codes import zero_unstorable
 from bitlean.ops.clipping import Clipping
 from bitlean.ops.optimizer_step import check_operands, optimizer_step
 from bitlean.optim.algorithm import Settings

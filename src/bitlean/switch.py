@@ -4,13 +4,15 @@ The variables are read once, on import. Each choice is also a constant of this m
 variable without the prefix BITSANDBYTES_.
 """
 
+import bitlean.needs_torch  # noqa: F401  # isort: skip
+
 import os
 import warnings
 
 import torch
 
 from bitlean import nn, optim
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.native.library import select_kernels
 
 __all__ = [
     "OVERRIDE_ADAM",

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from bitlean.backends.choice import DenseLayer
-from bitlean.backends.cpu import abi
-from bitlean.backends.transformer import POOLINGS
 from bitlean.encoder import Encoder, QuantConfig
-from bitlean.formats.int8_codes import round_inputs, round_rows
+from bitlean.engine.choice import DenseLayer
+from bitlean.engine.interface import POOLINGS
+from bitlean.engine.rounding import quantized
+from bitlean.native import abi
+from bitlean.numerics.int8_codes import round_inputs, round_rows
 from bitlean.ops.linear import backward_now, linear_now
-from bitlean.runtime.batching import Sequence
-from bitlean.runtime.weights import quantized
+from bitlean.text.tokenizer import Sequence
 from tests.helpers import (
     INSTRUCTION_SETS,
     ROUND_INPUTS,

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from bitlean import optim
-from bitlean.backends.cpu import library
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.native import library
+from bitlean.native.library import select_kernels
 from tests.helpers import INSTRUCTION_SETS, parameter, train, use_kernels
 
 

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
-from bitlean.formats import int8_codes
-from bitlean.formats.fp8_weights import FP8_DTYPES, saturate
 from bitlean.nn.weight_state import from_tensors
+from bitlean.numerics import int8_codes
+from bitlean.numerics.fp8_weights import FP8_DTYPES, saturate
 from tests.helpers import (
     DTYPES,
     INSTRUCTION_SETS,

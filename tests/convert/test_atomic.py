@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from bitlean.convert.atomic import replacing
-from bitlean.convert.new_folder import check_replaceable, new_model_folder
+from bitlean.files.atomic import replacing
+from bitlean.files.new_folder import check_replaceable, new_model_folder
 
 OLD = {"config.json": "old", "model.safetensors": "old", "adapter/adapter_config.json": "old"}
 NEW = {"config.json": "new", "encoder.safetensors": "new", "1_Pooling/config.json": "new"}

@@ -11,7 +11,7 @@ from bitlean.cli.main import main
 from bitlean.decoder import Decoder
 from bitlean.decoder.sampling import Sampler, Sampling
 from bitlean.decoder.scheduler import Scheduler
-from bitlean.decoder.text import TextStream
+from bitlean.text.stream import TextStream
 from tests.decoder.language_models import TEXT, byte_level, save_language_model, sentencepiece
 from tests.families import DECODERS, save_family
 from tests.helpers import (
@@ -95,7 +95,7 @@ def test_weights_of_16_bits_stay_exact(tmp_path):
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_bits_ignore_steps_neighbours_and_threads(scheme, name, saved):
-    from bitlean.runtime.language_model import Chunk
+    from bitlean.engine.language_model import Chunk
 
     ids = torch.randint(5, 290, (150,)).tolist()
     with use_kernels(name):

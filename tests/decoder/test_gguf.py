@@ -8,16 +8,16 @@ import peft
 import pytest
 import torch
 import transformers
+from bitlean.decoder.weights import in_groups
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bitlean
+from bitlean.checkpoints.gguf.blocks import SCHEME_OF, from_blocks, to_blocks
+from bitlean.checkpoints.opening import open_decoder
 from bitlean.cli.main import main
-from bitlean.convert.files import CheckpointError
 from bitlean.decoder import Decoder
-from bitlean.decoder.sources import open_source
-from bitlean.decoder.weights import in_groups
-from bitlean.gguf.blocks import SCHEME_OF, from_blocks, to_blocks
+from bitlean.errors import CheckpointError
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.ops.linear import backward_now, linear_now
 from tests.decoder.language_models import (
@@ -118,7 +118,7 @@ def test_a_model_comes_back_from_its_file(family, backend, more, tmp_path):
     assert relative_error(decoder(IDS).logits, model(IDS).logits) < 3e-3
     for text in (TEXT, " two  spaces<|im_end|>", ""):
         assert decoder._prompts.of_text(text) == tokenizer(text).input_ids
-    assert open_source(path).tokenization.template == tokenizer.chat_template
+    assert open_decoder(path).tokenization.template == tokenizer.chat_template
     assert decoder._end_ids == [3]
     if not more.get("attention_bias"):  # which transformers' reader lacks
         theirs = transformers.AutoModelForCausalLM.from_pretrained(
@@ -175,7 +175,7 @@ def test_a_file_of_mixed_types_runs_without_rounding_again(tmp_path):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
 def test_calibration_helps_and_export_loses_nothing(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("bitlean.decoder.calibration.SEQUENCES", 8)
+    monkeypatch.setattr("bitlean.convert.calibration.SEQUENCES", 8)
     model, tokenizer = save_language_model(
         source := tmp_path / "m", family, **STORABLE[family] | {"num_hidden_layers": 2}
     )
@@ -188,14 +188,14 @@ def test_calibration_helps_and_export_loses_nothing(family, tmp_path, monkeypatc
         )
     assert errors[1] < errors[0] / 3
     assert convert(tmp_path / "q", tmp_path / "q.gguf", "iq4_nl") == 0
-    before, after = (open_source(tmp_path / name).checkpoint.tensors for name in ("q", "q.gguf"))
+    before, after = (open_decoder(tmp_path / name).checkpoint.tensors for name in ("q", "q.gguf"))
     key = "model.layers.1.self_attn.k_proj.weight"
     assert_same(after[key].matrix.parts, before[key].matrix.parts)
 
 
 @pytest.mark.parametrize("kind", ["iq4_nl", "q4_0"])
 def test_calibration_on_the_models_own_text(kind, saved, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("bitlean.decoder.calibration.LENGTH", 48)
+    monkeypatch.setattr("bitlean.convert.calibration.LENGTH", 48)
     errors, path = [], tmp_path / "m.gguf"
     for flags in (["--no-calibration"], ["--overwrite"]):
         assert convert(saved[0], path, kind, *flags) == 0

@@ -110,7 +110,7 @@ def test_the_cache_serves_where_the_hub_does_not(hub, monkeypatch, mood, message
 
 @pytest.mark.exhaustive
 def test_a_process_that_has_imported_nothing_else_downloads(hub):
-    program = f"from bitlean.convert.hub import *; print(model_folder({NAME!r}, SIDE_FILES))"
+    program = f"from bitlean.files.hub import *; print(model_folder({NAME!r}, SIDE_FILES))"
     settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
     settings |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     folder = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings)

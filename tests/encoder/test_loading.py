@@ -11,8 +11,8 @@ import torch
 
 from bitlean.backends.matrix import Matrix
 from bitlean.cli.main import main
-from bitlean.convert.files import CheckpointError
 from bitlean.encoder import Encoder, Mapping, QuantConfig
+from bitlean.errors import CheckpointError
 from tests.helpers import SCHEMES, TOLERANCES, assert_same, relative_error
 from tests.tiny_models import save_encoder, sentences
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer as Splitter
 from tokenizers import processors
 
 from bitlean.encoder import Encoder, spans
-from bitlean.encoder.tokenizer import Tokenizer, windows
+from bitlean.text.tokenizer import Tokenizer, windows
 from tests.encoder.text_models import edit_json
 from tests.tiny_models import save_encoder, save_tiny_model, sentences
 

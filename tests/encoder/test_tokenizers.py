@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from bitlean.encoder import tokenizer as loading
 from bitlean.encoder.texts import Reader
-from bitlean.encoder.tokenizer import Tokenizer
+from bitlean.text.tokenizer import Tokenizer
 from tests.encoder.text_models import CORPUS, PAIRS, TEXTS, edit_json, tokenizer_of
 
 # The class, and the model's type.

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bitlean.formats.rounding import NEAREST, noise_like
-from bitlean.formats.state_codes import LinearCode, LogCode, MinifloatCode
+from bitlean.numerics.rounding import NEAREST, noise_like
+from bitlean.numerics.state_codes import LinearCode, LogCode, MinifloatCode
 from tests.helpers import assert_same
 
 CODES = [LinearCode(), LogCode(8), LogCode(16), MinifloatCode(8), MinifloatCode(16)]

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from bitlean.convert.files import CheckpointError
 from bitlean.encoder import Encoder
-from bitlean.runtime.batching import Sequence
+from bitlean.errors import CheckpointError
+from bitlean.text.tokenizer import Sequence
 from tests.families import DECODERS, FAMILIES, padded, save_family
 from tests.helpers import (
     INSTRUCTION_SETS,

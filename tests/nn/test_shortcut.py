@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import bitlean
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.native.library import select_kernels
 
 pytestmark = pytest.mark.skipif(not select_kernels().library, reason="needs the native kernels")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bitlean import optim
-from bitlean.formats import dynamic_map
+from bitlean.numerics import dynamic_map
 from tests.helpers import assert_same, parameter, relative_error, train, twin
 
 OPTIONS = {

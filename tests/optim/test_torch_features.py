@@ -8,8 +8,8 @@ import torch
 
 from bitlean import optim
 from bitlean.backends.step import Rule, Update
-from bitlean.formats.state_codes import MinifloatCode
-from bitlean.formats.state_slots import Slot
+from bitlean.numerics.state_codes import MinifloatCode
+from bitlean.numerics.state_slots import Slot
 from bitlean.optim.algorithm import Algorithm
 from bitlean.optim.base import FusedOptimizer
 from tests.helpers import assert_same, is_quantized, parameter, relative_error, train, twin

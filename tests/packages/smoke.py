@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import bitlean
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.native.library import select_kernels
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 

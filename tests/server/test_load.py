@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from bitlean.cli.main import main
-from bitlean.runtime.batching import Sequence
 from bitlean.server import worker as worker_module
 from bitlean.server.metrics import Metrics
 from bitlean.server.settings import Settings
 from bitlean.server.worker import Job, Worker
+from bitlean.text.tokenizer import Sequence
 
 ENDLESS = {"prompt": "a", "max_tokens": 3900, "logit_bias": {"3": -100}}
 

@@ -1,6 +1,5 @@
-"""The one place where work is given to a backend: native, Triton, or the reference."""
+"""The one place where a layer or an optimizer step is given to a backend: native, Triton, or the reference."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
@@ -8,21 +7,15 @@ import torch
 from torch import Tensor
 
 from bitlean.backends import gpu
-from bitlean.backends.cpu.abi import DTYPES, KINDS
-from bitlean.backends.cpu.library import Kernels, kernels_in_use
 from bitlean.backends.cpu.linear import NativeLinear
 from bitlean.backends.cpu.optimizer_step import NativeStep
-from bitlean.backends.cpu.transformer import NativeDense, NativeEngine
+from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference import linear as reference
-from bitlean.backends.reference.transformer import ReferenceDense, ReferenceEngine
 from bitlean.backends.step import Job
-from bitlean.backends.threads import safe_from_fork
-from bitlean.backends.transformer import Engine, Floats, NamedWeights, Rank, Weight
-from bitlean.formats.weight_format import Parts, WeightFormat
-from bitlean.models.spec import ModelSpec
-
-_CPU = torch.device("cpu")
+from bitlean.native.abi import KINDS
+from bitlean.native.library import Kernels, kernels_in_use
+from bitlean.numerics.weight_format import Parts, WeightFormat
 
 
 class LinearBackend(Protocol):
@@ -57,34 +50,3 @@ def step_backend(job: Job) -> Any:
     if (kernels := native_kernels(job.param.device)) and _native_step(kernels).accepts(job):
         return _native_step(kernels)
     return gpu.optimizer_backend(job)
-
-
-def new_engine(
-    spec: ModelSpec, weights: NamedWeights, rank: Rank, device: torch.device, dtype: torch.dtype
-) -> Engine:
-    if kernels := native_kernels(device):
-        return NativeEngine(spec, weights, rank, kernels)
-    if not gpu.wants_triton(device):
-        return ReferenceEngine(spec, weights, rank, device, dtype)
-    from bitlean.backends.gpu_transformer import GpuEngine  # its attention is slow to import
-
-    return GpuEngine(spec, weights, rank, device, dtype)
-
-
-class DenseLayer:
-    """A layer of a head, on the CPU. Unpickled, it takes the kernels of its new machine."""
-
-    def __init__(self, weight: Weight, bias: Tensor | None, activation: str = "identity") -> None:
-        def build() -> NativeDense | ReferenceDense:
-            offsets = None if bias is None else bias.to(torch.float32, copy=True)
-            if kernels := native_kernels(_CPU):
-                return NativeDense(weight, offsets, activation, kernels)
-            return ReferenceDense(weight, offsets, activation)
-
-        self._layer = safe_from_fork(build)
-
-    def __call__(self, rows: Floats) -> Floats:
-        return self._layer(rows)
-
-    def __reduce__(self) -> tuple[Callable[..., "DenseLayer"], tuple[Any, ...]]:
-        return DenseLayer, safe_from_fork(self._layer.arguments)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from bitlean.backends import gpu_checks
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.backends.step import Job
 from bitlean.backends.uploads import is_capturing
 from bitlean.formats.schemes import SCHEMES
-from bitlean.formats.weight_format import WeightFormat
+from bitlean.native.library import select_kernels
+from bitlean.numerics.weight_format import WeightFormat
 
 FAMILIES = ("optimizers", "layers", "attention")
 

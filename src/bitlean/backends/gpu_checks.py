@@ -9,9 +9,9 @@ from torch import Tensor
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.backends.reference import optimizer_step as reference
 from bitlean.backends.step import Job, Rule, Update
-from bitlean.formats import state_slots
-from bitlean.formats.blocks import Storage
-from bitlean.formats.schemes import format_for
+from bitlean.numerics import state_slots
+from bitlean.numerics.blocks import Storage
+from bitlean.numerics.schemes import format_for
 
 
 def _random(dtype: torch.dtype, *shape: int) -> Tensor:

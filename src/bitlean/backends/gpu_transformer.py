@@ -9,8 +9,8 @@ from bitlean.backends import gpu
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference.attention import Distances
 from bitlean.backends.reference.transformer import ReferenceEngine
-from bitlean.backends.transformer import Batch
 from bitlean.backends.uploads import upload
+from bitlean.engine.interface import Batch
 from bitlean.models.spec import BlockSpec
 
 

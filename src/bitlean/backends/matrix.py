@@ -5,13 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
+from bitlean.formats.layouts import tiles_of
+from bitlean.numerics.weight_format import Parts, WeightFormat
 
-# In the order in which kernels take them.
-PARTS = (
-    *("codes", "scales", "float_columns", "float_values"),
-    *("table", "scale_codes", "scale_table", "scale_offset"),
-)
 # For fewer rows, rounding a weight anew takes longer than its product in float.
 MIN_ROWS_TO_ROUND = 48
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from bitlean.formats.blocks import Storage
-from bitlean.formats.state_slots import Slot
+from bitlean.numerics.blocks import Storage
+from bitlean.numerics.state_slots import Slot
 
 Direction = Callable[[Sequence[float], Tensor, list[Tensor]], Tensor]
 

@@ -1,22 +1,20 @@
 """`bitlean bench`: a model's speed on this machine, beside plain PyTorch."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 
 import torch
 
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.cli.allocator import keep_freed_memory
-from bitlean.cli.inputs import add_quant_argument, quant_of, refusing
+from bitlean.cli.engine_options import add_quant_argument, quant_of
+from bitlean.cli.messages import refusing
 from bitlean.errors import UserError, require_hf_extra
+from bitlean.native.library import select_kernels
 
 _JOBS = ("embedding", "generation", "training")
 _TURNS = 10  # that a job is sized for
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "time a model on this machine's CPU, beside plain PyTorch"
-    parser = add_parser("bench", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a hub name or a GGUF file")

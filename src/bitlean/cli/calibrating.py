@@ -3,15 +3,15 @@
 from argparse import Namespace
 from pathlib import Path
 
-from bitlean.backends.matrix import Matrix
+from bitlean.checkpoints.source import Source
 from bitlean.cli.allocator import keep_freed_memory
 from bitlean.cli.messages import note, noting
+from bitlean.convert import calibration
 from bitlean.data.columns import ColumnNames
 from bitlean.data.corpus import read_documents
 from bitlean.data.given import Reading, opened_data
-from bitlean.decoder import calibration
-from bitlean.decoder.sources import Source
-from bitlean.encoder.chat_template import rendered
+from bitlean.formats.quantized import Quantized
+from bitlean.text.template import rendered
 
 
 def tokens_for(source: Source, arguments: Namespace) -> list[list[int]] | None:
@@ -31,7 +31,9 @@ def tokens_for(source: Source, arguments: Namespace) -> list[list[int]] | None:
     return calibration.tokens_of(source, text, str(path))
 
 
-def fitted(source: Source, scheme: str, tokens: list[list[int]] | None) -> dict[str, list[Matrix]]:
+def fitted(
+    source: Source, scheme: str, tokens: list[list[int]] | None
+) -> dict[str, list[Quantized]]:
     keep_freed_memory()
     if tokens is None:
         note("Calibrating on the model's own text. --no-calibration is quicker, and less accurate.")

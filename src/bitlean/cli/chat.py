@@ -2,24 +2,22 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from bitlean.cli.inputs import add_quant_argument, quant_of, refusing
-from bitlean.cli.messages import note
+from bitlean.cli.engine_options import add_engine_arguments, engine_options
+from bitlean.cli.messages import note, refusing
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "seed")
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {*b"\t\n"})
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "talk to a language model; each line of standard input is a turn"
-    parser = add_parser("chat", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a hub name, a GGUF file or an adapter")
-    add_quant_argument(parser)
+    add_engine_arguments(parser)
     add("--system", metavar="TEXT", help="the system's message")
     add("--prompt", metavar="TEXT", help="answer this, and end")
     add("--max-new-tokens", metavar="N", type=int, default=1024, help="of each reply (1024)")
@@ -31,16 +29,14 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
 
 def _run(arguments: Namespace) -> None:
     from bitlean.decoder import Decoder
-    from bitlean.decoder.text import ContextError
+    from bitlean.text.prompts import ContextError
 
     options: dict[str, Any] = {name: getattr(arguments, name) for name in _SAMPLING}
-    start = [{"role": "system", "content": arguments.system}] * bool(arguments.system)
+    start = [{"role": "system", "content": arguments.system}] if arguments.system else []
     is_live = arguments.prompt is None and sys.stdin.isatty()
     with refusing():
-        decoder, turns = (
-            Decoder.from_pretrained(arguments.model, **quant_of(arguments)),
-            list[Any](),
-        )
+        decoder = Decoder.from_pretrained(arguments.model, **engine_options(arguments))
+        turns: list[dict[str, str]] = []
         # Whatever is wrong with the template or the flags shows before anything is typed.
         decoder.chat([*start, {"role": "user", "content": "Hello"}], stream=True, **options)
         for line in _lines(is_live) if arguments.prompt is None else [arguments.prompt]:
@@ -65,14 +61,14 @@ def _lines(is_live: bool) -> Iterator[str]:
             import readline  # noqa: F401  (input then has editing and a history)
         note("Ctrl-C stops a reply, /clear forgets the chat, and Ctrl-D or /exit ends it.")
     with suppress(EOFError):
-        while (line := input("> " * is_live)).strip() != "/exit":
+        while (line := input("> " if is_live else "")).strip() != "/exit":
             if line.strip():
                 yield line
 
 
 def _shown(pieces: Iterator[str], is_live: bool) -> str:
     reply = ""
-    with suppress(*[KeyboardInterrupt] * is_live):
+    with suppress(KeyboardInterrupt) if is_live else nullcontext():
         for piece in pieces:
             reply += piece
             # A terminal would obey control characters.

@@ -2,22 +2,20 @@
 
 import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from bitlean.cli.devices import add_device_argument
-from bitlean.cli.inputs import refusing
-from bitlean.cli.messages import note
-from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder
-from bitlean.convert.new_folder import check_replaceable, new_model_folder
+from bitlean.cli.messages import note, noting, refusing
 from bitlean.convert.report import readable_bytes
 from bitlean.errors import UserError, require_extra, require_hf_extra
+from bitlean.files.hub import ADAPTER_FILES, SIDE_FILES, WEIGHT_FILES, model_folder
+from bitlean.files.new_folder import check_replaceable, new_model_folder
 from bitlean.formats.schemes import SCHEMES
 
 _CALIBRATION = ("calibration", "no_calibration")
-_GGUF_TYPES = {"iq4_nl": "int4", "q4_0": "q4_0", "q8_0": "q8_0", "f16": "f16"}
+_GGUF_TYPES = {"iq4_nl": "int4", "q4_0": "q4_0", "q8_0": "q8_0", "f16": "float16"}
 # What each layout takes.
 _OPTIONS = {
     "transformers": ("quant", "skip", "embeddings", "heads", *_CALIBRATION),
@@ -27,9 +25,7 @@ _OPTIONS = {
 }
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "write a quantized copy of a Hugging Face model, or one in another layout"
-    parser = add_parser("convert", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a hub name; for gguf also an adapter or a GGUF")
@@ -77,7 +73,7 @@ def _run(arguments: Namespace) -> None:
                 f"--layout {arguments.layout} takes no --{name.replace('_', '-')}: leave out one "
                 "of the two"
             )
-    if arguments.device.type != "cpu" and arguments.layout != "transformers":
+    if arguments.device != "cpu" and arguments.layout != "transformers":
         raise UserError(f"--layout {arguments.layout} is written on the CPU: leave out --device")
     if Path(arguments.model).expanduser().resolve() == arguments.output.resolve():
         raise UserError("converting in place would lose the original: give -o another name")
@@ -89,7 +85,7 @@ def _run(arguments: Namespace) -> None:
     if arguments.quant in _GGUF_TYPES:
         raise UserError(f"{arguments.quant} is a type of GGUF: add --layout gguf")
     check_replaceable(arguments.output, arguments.overwrite)
-    source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES, whole=True)
+    source = model_folder(arguments.model, SIDE_FILES + WEIGHT_FILES + ADAPTER_FILES, whole=True)
     if arguments.layout == "transformers":
         require_hf_extra("convert", "transformers", "accelerate")
         from bitlean.cli.quantized_copy import write_quantized_copy  # slow to import
@@ -106,9 +102,9 @@ def _run(arguments: Namespace) -> None:
 
 def _write_gguf(arguments: Namespace) -> None:
     require_extra("gguf", "--layout gguf", "gguf")
+    from bitlean.checkpoints.opening import open_decoder
     from bitlean.cli.calibrating import fitted, tokens_for
-    from bitlean.decoder.export import export, modelfile_path
-    from bitlean.decoder.sources import open_source
+    from bitlean.convert.gguf_export import export, modelfile_path
 
     if (kind := arguments.quant or "q8_0") not in _GGUF_TYPES:
         raise UserError(f"GGUF has no {kind}: choose --quant {', '.join(_GGUF_TYPES)}")
@@ -117,30 +113,32 @@ def _write_gguf(arguments: Namespace) -> None:
             raise UserError(f"{path} is a folder: name a file, such as model.gguf")
         if path.exists() and not arguments.overwrite:
             raise UserError(f"{path} exists: choose another name, or add --overwrite")
-    source, scheme = open_source(arguments.model), _GGUF_TYPES[kind]
-    is_quantized, tokens = source.checkpoint.is_quantized(), tokens_for(source, arguments)
-    if is_quantized and scheme != "f16":
+    source, scheme = open_decoder(arguments.model), _GGUF_TYPES[kind]
+    is_quantized, tokens = source.is_quantized, tokens_for(source, arguments)
+    if is_quantized and scheme != "float16":
         note(f"{arguments.model} is quantized already. What is not {kind} is rounded again.")
     fits = (
         scheme in ("int4", "q4_0") and not arguments.no_calibration and (tokens or not is_quantized)
     )
-    export(source, output, scheme, lambda: fitted(source, scheme, tokens) if fits else {})
+    with noting("convert"):
+        export(source, output, scheme, lambda: fitted(source, scheme, tokens) if fits else {})
     print(f"{output}: {kind}, {readable_bytes(output.stat().st_size)}")
     note(f"for Ollama: ollama create NAME -f {shlex.quote(str(modelfile_path(output)))}")
 
 
 def _write_encoder(source: Path, arguments: Namespace) -> str:
-    from bitlean.encoder import Encoder, tensorrt_llm
-    from bitlean.encoder.folders import ModelFolder
-    from bitlean.encoder.weights import Quantization
+    from bitlean.checkpoints.opening import open_encoder
+    from bitlean.convert import tensorrt_llm
+    from bitlean.encoder import Encoder
+    from bitlean.encoder.quantization import Quantization
 
     note(f"converting {arguments.model}")
     if arguments.layout == "tensorrt-llm":
         ranks = 1 if arguments.tp is None else arguments.tp
         if ranks < 1:
             raise UserError("--tp must be 1 or more")
-        tensorrt_llm.export(ModelFolder(source), arguments.output, ranks, arguments.dtype)
-        return f"{ranks} rank{'s' * (ranks > 1)} in TensorRT-LLM's layout"
+        tensorrt_llm.export(open_encoder(source), arguments.output, ranks, arguments.dtype)
+        return f"{ranks} {'ranks' if ranks > 1 else 'rank'} in TensorRT-LLM's layout"
     quant: Any = arguments.quant or "int8"
     if arguments.skip:
         quant = Quantization(quant, tuple(arguments.skip))

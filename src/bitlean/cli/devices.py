@@ -2,9 +2,8 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 
-import torch
-
-from bitlean.backends.gpu import checked_device
+from bitlean.errors import MissingExtra
+from bitlean.torch_edge import torch_side
 
 
 def add_device_argument(parser: ArgumentParser, default: str | None, described: str) -> None:
@@ -13,10 +12,13 @@ def add_device_argument(parser: ArgumentParser, default: str | None, described: 
     )
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str) -> str:
+    if name == "cpu":
+        return name
     try:
-        if (device := checked_device(name)).type == "meta":
-            raise ValueError("meta holds no values: name a device such as cpu or cuda")
-    except ValueError as error:
+        device: str = torch_side(f"the device {name}").device_name(name, has_ranks=False)
+    except (ValueError, MissingExtra) as error:
         raise ArgumentTypeError(str(error)) from None
+    if device == "meta":
+        raise ArgumentTypeError("meta holds no values: name a device such as cpu or cuda")
     return device

@@ -1,7 +1,6 @@
 """`bitlean embed`: a vector for each text of a file."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -13,9 +12,7 @@ from bitlean.cli.messages import note
 from bitlean.cli.output_file import check_extension, check_output, new_file
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "write a vector for each text of a file"
-    parser = add_parser("embed", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run, text_pair_column=None, keep_column=[])
     add_input_arguments(parser)
     parser.add_argument(

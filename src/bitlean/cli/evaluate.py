@@ -2,7 +2,6 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from bitlean.cli.devices import add_device_argument
@@ -14,9 +13,7 @@ from bitlean.data.given import Reading
 from bitlean.training.options import CHOICES, TRAINED_TASKS
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "measure a model on labelled data, beside a baseline"
-    parser = add_parser("evaluate", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model's folder or hub name")

@@ -13,7 +13,7 @@ from bitlean.cli.allocator import collecting_seldom, keep_freed_memory
 from bitlean.cli.devices import add_device_argument
 from bitlean.cli.messages import noting
 from bitlean.cli.scores import print_scores, print_warnings
-from bitlean.convert.new_folder import ADAPTER_FOLDER, CARD_NAMES, is_own_card
+from bitlean.files.new_folder import ADAPTER_FOLDER, CARD_NAMES, is_own_card
 from bitlean.training import processes
 from bitlean.training.options import CHOICES, RANGES, Options
 
@@ -37,9 +37,7 @@ def add_data_arguments(group: Any) -> None:
     add("--skip-bad-rows", action="store_true", help="count them and go on, rather than stop")
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "train a Hugging Face model to classify, score, tag, embed, rerank or write texts"
-    parser = add_parser("finetune", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")

@@ -3,45 +3,23 @@
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
 from bitlean.cli.devices import add_device_argument
-from bitlean.cli.messages import noting
+from bitlean.cli.engine_options import add_engine_arguments, engine_options
+from bitlean.cli.messages import noting, refusing, report
 from bitlean.data.columns import ColumnNames
 from bitlean.data.source import Source, opened
 from bitlean.data.texts import Input, read_lines, read_texts
 from bitlean.errors import UserError
-from bitlean.formats.schemes import SCHEMES
 
 if TYPE_CHECKING:
     from bitlean.encoder import Encoder
 
 _ROWS_AT_ONCE = 512  # the reader's blocks bound their characters
-
-
-def add_quant_argument(parser: ArgumentParser) -> None:
-    help = "the scheme (int8, or as the model was saved)"
-    parser.add_argument("--quant", choices=[*SCHEMES, "none"], help=help)
-
-
-def quant_of(arguments: Namespace) -> dict[str, Any]:
-    """As a keyword, which is left out if the flag is."""
-    quant = arguments.quant
-    return {"quant": None if quant == "none" else quant} if quant else {}
-
-
-@contextmanager
-def refusing() -> Iterator[None]:
-    """The library's refusals become the command's."""
-    try:
-        yield
-    except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
-        raise UserError(str(error)) from error
 
 
 def add_input_arguments(parser: ArgumentParser) -> None:
@@ -53,7 +31,7 @@ def add_input_arguments(parser: ArgumentParser) -> None:
         type=Path,
         help="a text per line, CSV, TSV, JSON Lines, Parquet or xlsx; - is standard input",
     )
-    add_quant_argument(parser)
+    add_engine_arguments(parser)
     add("--max-length", metavar="N", type=int, help="the tokens read of a text (the model's limit)")
     add(
         "--lines",
@@ -72,7 +50,6 @@ def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
     from bitlean.encoder import Encoder
     from bitlean.encoder.texts import TruncationWarning
 
-    quant = quant_of(arguments)
     show, noted = warnings.showwarning, list[Warning | str]()
 
     def show_once(message: Warning | str, category: type[Warning], *place: Any) -> None:
@@ -80,12 +57,15 @@ def encoder_for(arguments: Namespace) -> Iterator["Encoder"]:
             show(message, category, *place)
         elif not noted:
             noted.append(message)
-            tqdm.write(str(message), sys.stderr)
+            report(f"\r{message}" if sys.stderr.isatty() else str(message))  # over any bar
 
     with refusing(), warnings.catch_warnings(action="always", category=TruncationWarning):
         warnings.showwarning = show_once  # type: ignore[assignment]
         encoder = Encoder.from_pretrained(
-            arguments.model, device=arguments.device, max_length=arguments.max_length, **quant
+            arguments.model,
+            device=arguments.device,
+            max_length=arguments.max_length,
+            **engine_options(arguments),
         )
         encoder.progress = False  # the command has a bar of its own
         yield encoder
@@ -108,8 +88,20 @@ def read_inputs(
     named = ColumnNames(arguments.text_column, arguments.text_pair_column, trained=trained)
     kept = arguments.keep_column
     blocks = read_lines(source) if arguments.lines else read_texts(source, named, pairs, kept)
-    with tqdm(unit=" texts", disable=None, leave=False) as progress:
+    with _progress() as count:
         for inputs in blocks:
             for start in range(0, len(inputs), _ROWS_AT_ONCE):
                 yield (batch := inputs[start : start + _ROWS_AT_ONCE])
-                progress.update(len(batch))
+                count(len(batch))
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int], object]]:
+    """A counter of texts, on a terminal."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda count: None
+        return
+    from tqdm import tqdm  # slow to import
+
+    with tqdm(unit=" texts", leave=False) as bar:
+        yield bar.update

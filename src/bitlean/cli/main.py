@@ -7,32 +7,49 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 
 import bitlean
-from bitlean.backends.cpu.library import select_kernels
-from bitlean.cli import bench, chat, convert, embed, evaluate, finetune, info, predict, serve
 from bitlean.cli.messages import note, report
-from bitlean.convert.files import CheckpointError
-from bitlean.errors import MissingExtra, UserError
+from bitlean.errors import CheckpointError, MissingExtra, UserError, require_extra
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
+# Each is a module of this package, which is imported only if it is the one that runs.
+_COMMANDS = {
+    "finetune": "train a Hugging Face model to classify, score, tag, embed, rerank or write texts",
+    "evaluate": "measure a model on labelled data, beside a baseline",
+    "predict": "classify, tag or answer from each text of a file, as the model's head does",
+    "embed": "write a vector for each text of a file",
+    "chat": "talk to a language model; each line of standard input is a turn",
+    "serve": "serve embeddings, reranking, labels and chat, as OpenAI, TEI and Cohere do",
+    "convert": "write a quantized copy of a Hugging Face model, or one in another layout",
+    "bench": "time a model on this machine's CPU, beside plain PyTorch",
+    "info": "print versions, and which kernels run and why",
+}
+_EXTRAS = {
+    "finetune": "hf",
+    "evaluate": "hf",
+    "bench": "hf",
+    "convert": "torch",
+}  # these need torch
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bitlean", description=bitlean.__doc__)
     parser.add_argument("--version", action="version", version=f"bitlean {bitlean.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    finetune.add_command(commands.add_parser)
-    evaluate.add_command(commands.add_parser)
-    predict.add_command(commands.add_parser)
-    embed.add_command(commands.add_parser)
-    chat.add_command(commands.add_parser)
-    serve.add_command(commands.add_parser)
-    convert.add_command(commands.add_parser)
-    bench.add_command(commands.add_parser)
-    info.add_command(commands.add_parser)
-    arguments = parser.parse_args(argv)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            if name in _EXTRAS:
+                require_extra(_EXTRAS[name], name, "torch")
+            import_module(f"bitlean.cli.{name}").add_arguments(command)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
+        arguments = _parse(sys.argv[1:] if argv is None else argv)
         _check_environment()
         with _tidy_on_termination():
             arguments.run(arguments)
@@ -63,6 +80,8 @@ def _tidy_on_termination() -> Iterator[None]:
 
 
 def _check_environment() -> None:
+    from bitlean.native.library import select_kernels  # --help needs no NumPy
+
     try:
         select_kernels()
     except ValueError as error:

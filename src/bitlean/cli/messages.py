@@ -1,15 +1,17 @@
 """What commands tell the user, apart from their results."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bitlean.training import processes
+from bitlean.errors import UserError
 
 
 def note(message: str) -> None:
-    if not processes.rank():
+    """Of the processes that torchrun starts, only the first tells it."""
+    if "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0":
         report(message)
 
 
@@ -37,3 +39,12 @@ def noting(name: str) -> Iterator[None]:
         log.removeHandler(notes)
         log.setLevel(level)
         log.propagate = propagates
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """The library's refusals become the command's."""
+    try:
+        yield
+    except (ValueError, NotImplementedError, ModuleNotFoundError) as error:
+        raise UserError(str(error)) from error

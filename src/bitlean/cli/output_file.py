@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from bitlean.convert.atomic import replacing
 from bitlean.errors import UserError
+from bitlean.files.atomic import replacing
 
 # Other extensions, such as .bin or .out, promise nothing.
 _FORMATS = (

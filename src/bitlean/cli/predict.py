@@ -2,7 +2,6 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,20 +11,18 @@ from bitlean.cli.inputs import add_input_arguments, encoder_for, open_inputs, re
 from bitlean.cli.messages import note
 from bitlean.cli.output_file import check_extension, check_output, check_standard_output, new_file
 from bitlean.cli.records import CsvWriter, write_json_lines
-from bitlean.convert.files import read_json
-from bitlean.convert.hub import HubOptions, model_folder
-from bitlean.convert.new_folder import FINETUNE_RECORD
 from bitlean.data.columns import COLUMNS_KEY
 from bitlean.data.texts import Input
 from bitlean.errors import UserError
+from bitlean.files.hub import HubOptions, model_folder
+from bitlean.files.json_files import read_json
+from bitlean.files.new_folder import FINETUNE_RECORD
 
 if TYPE_CHECKING:
     from bitlean.encoder import Encoder
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "classify, tag or answer from each text of a file, as the model's head does"
-    parser = add_parser("predict", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add_input_arguments(parser)
     add = parser.add_argument

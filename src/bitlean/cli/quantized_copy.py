@@ -9,17 +9,17 @@ import transformers
 
 import bitlean
 from bitlean.backends.matrix import Matrix
+from bitlean.checkpoints.opening import is_language_model, open_decoder
+from bitlean.checkpoints.tensors import weight_files
 from bitlean.cli.calibrating import fitted, tokens_for
-from bitlean.cli.inputs import refusing
-from bitlean.cli.messages import note
-from bitlean.convert.atomic import writing
-from bitlean.convert.files import CheckpointError, read_json, weight_files
-from bitlean.convert.hub import side_files
-from bitlean.convert.new_folder import copy_files, new_model_folder
+from bitlean.cli.messages import note, refusing
 from bitlean.convert.sites import sites_of
 from bitlean.data.messages import listed
-from bitlean.decoder.sources import FAMILIES, is_language_model, open_source
-from bitlean.errors import UserError
+from bitlean.errors import CheckpointError, UserError
+from bitlean.files.atomic import writing
+from bitlean.files.hub import side_files
+from bitlean.files.json_files import read_json
+from bitlean.files.new_folder import copy_files, new_model_folder
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 from bitlean.integrations.transformers.model_sizes import check_sizes
@@ -59,17 +59,15 @@ def _calibrated(folder: Path, arguments: Namespace) -> dict[str, Matrix]:
     config = read_json(folder / "config.json")
     is_plain = not (arguments.skip or config.get("quantization_config"))
     if not (is_plain and is_language_model(config) and (folder / "tokenizer.json").is_file()):
-        limit = (
-            f"only float language models of {', '.join(FAMILIES)} are calibrated, without --skip"
-        )
+        limit = f"only float language models of {', '.join(LANGUAGE_FAMILIES)} are calibrated, without --skip"
         if arguments.calibration:
             raise UserError(f"{limit}: leave out --calibration")
         note(f"Each weight is rounded alone: {limit}.")
         return {}
-    source = open_source(folder)
+    source = open_decoder(folder)
     matrices = fitted(source, "int4", tokens_for(source, arguments))
     return {
-        f"model.{name}.weight": matrix
+        f"model.{name}.weight": to_matrix(matrix)
         for entry in entries_of(source.spec)
         for name, matrix in zip(entry.module.sources[0], matrices.get(entry.name, ()), strict=False)
     }
@@ -79,7 +77,7 @@ def _load_quantized(source: Path, arguments: Namespace) -> Any:
     config = read_json(source / "config.json")
     existing = config.get("quantization_config") or {}
     options: dict[str, Any] = NO_REMOTE_CODE | {"output_loading_info": True}
-    if arguments.device.type != "cpu":
+    if arguments.device != "cpu":
         options["device_map"] = arguments.device
     # transformers raises many kinds of error for a model that it cannot read.
     try:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from bitlean.cli.inputs import add_quant_argument, quant_of, refusing
-from bitlean.cli.messages import note
+from bitlean.cli.engine_options import add_engine_arguments, engine_options
+from bitlean.cli.messages import note, refusing
 from bitlean.errors import UserError, require_extra
 from bitlean.server.settings import Settings
 
@@ -51,10 +51,9 @@ def _one_of(**choices: Any) -> Callable[[str], Any]:
     return parse
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "serve embeddings, reranking, labels and chat, as OpenAI, TEI and Cohere do"
+def add_arguments(parser: ArgumentParser) -> None:
     notes = "Each flag from --port on may be a variable: MAX_BATCH_TOKENS for --max-batch-tokens."
-    parser = add_parser("serve", help=summary, description=summary, epilog=notes)
+    parser.epilog = notes
     parser.set_defaults(run=_run)
     parser.add_argument(
         "models", metavar="MODEL", nargs="*", help="a folder, hub name or GGUF file"
@@ -63,7 +62,7 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
     parser.add_argument(
         "--host", "--hostname", default="127.0.0.1", help="to listen on (127.0.0.1)"
     )
-    add_quant_argument(parser)
+    add_engine_arguments(parser)
 
     def add(name: str, metavar: str, help: str, default: Any = None, **options: Any) -> None:
         flag, default = f"--{name.replace('_', '-')}", os.environ.get(name.upper()) or default
@@ -167,7 +166,7 @@ def _models(arguments: Namespace) -> list[Any]:
     for source, name in zip(sources, names, strict=True):
         models.append(
             model := load(
-                source, name, arguments.revision, arguments.pooling, **quant_of(arguments)
+                source, name, arguments.revision, arguments.pooling, **engine_options(arguments)
             )
         )
         note(f"{name}: {', '.join(model.tasks)} ({model.quant or 'float32'})")

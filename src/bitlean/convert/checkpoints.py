@@ -8,10 +8,12 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from bitlean.convert.files import Checkpoint, CheckpointError, weight_files, write_tensors
+from bitlean.checkpoints.tensors import weight_files
+from bitlean.convert.files import Checkpoint, write_tensors
 from bitlean.convert.hosts import update_config
 from bitlean.convert.quantization import Model, install
 from bitlean.convert.sites import Site, tied_sites
+from bitlean.errors import CheckpointError
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_state import with_threshold
 

@@ -6,12 +6,14 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from bitlean.convert.hosts import update_config
-from bitlean.convert.selection import Selection, as_patterns, forget_reasons
+from bitlean.convert.selection import Selection, forget_reasons
 from bitlean.convert.sites import Site, tied_sites
-from bitlean.formats.schemes import check_scheme, format_for
+from bitlean.formats.schemes import check_scheme
+from bitlean.models.patterns import as_patterns
 from bitlean.nn.linear import Linear8bitLt
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_state import with_threshold
+from bitlean.numerics.schemes import format_for
 from bitlean.ops.linear import is_finite
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -1,32 +1,19 @@
 """Which of a model's weights to quantize, and why not the others."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from bitlean.convert.sites import Site, sites_of, tied_sites
-from bitlean.formats.weight_format import MAX_SIDE
+from bitlean.formats.layouts import MAX_SIDE
+from bitlean.models.patterns import name_matches
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.ops.linear import FLOAT_DTYPES
 
 _ADAPTER_PATTERNS = ("lora_*", "modules_to_save")
 _REASONS = "_bitlean_reasons"
-
-
-def name_matches(name: str, pattern: str) -> bool:
-    """A pattern is a glob for any run of a name's dotted pieces."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def as_patterns(skip: str | Iterable[str] | None) -> tuple[str, ...]:
-    patterns = (skip,) if isinstance(skip, str) else tuple(skip or ())
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError("skip takes the names of modules, as model.named_modules() gives them")
-    return patterns
 
 
 class Plan(NamedTuple):

@@ -4,45 +4,58 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from bitlean.backends.threads import safe_from_fork
-from bitlean.convert.hub import HubOptions
+from bitlean.checkpoints.opening import open_decoder
+from bitlean.checkpoints.source import Source
+from bitlean.decoder.generation import Generation, Generator
 from bitlean.decoder.sampling import Sampling
-from bitlean.decoder.scheduler import Generation, Scheduler
-from bitlean.decoder.sources import Source, open_source
-from bitlean.decoder.text import Prompts, TextStream
-from bitlean.decoder.weights import AS_STORED, read_weights
-from bitlean.encoder.loading import DEFAULT_QUANT
+from bitlean.decoder.scheduler import Scheduler
+from bitlean.engine.default_quant import DEFAULT_QUANT
+from bitlean.engine.interface import Page
+from bitlean.engine.language_model import Chunk, LanguageModel
+from bitlean.engine.rounding import table_scheme
+from bitlean.engine.weights import Plan
 from bitlean.errors import UserError
+from bitlean.files.hub import HubOptions
+from bitlean.formats.floats import as_numpy
 from bitlean.formats.schemes import check_scheme
-from bitlean.runtime.language_model import Chunk, LanguageModel
-from bitlean.runtime.memory import release_freed_memory
+from bitlean.native.threads import checked_threads
+from bitlean.torch_edge import torch_side
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Prompt = str | Sequence[int]
 Chat = Sequence[Mapping[str, Any]]
 _TOKENS_AT_ONCE = 512
+_AS_STORED = "as stored"  # the `quant` of a GGUF file, which may have several types
 
 
 class Output(NamedTuple):
-    logits: Tensor
+    logits: "Tensor"
+
+
+class _ChatIds(list[int]):
+    """A prompt whose reply is a text of its own, and not its continuation."""
+
+
+def plan_for(source: Source, scheme: str | None, keeps_stored: bool = False) -> Plan:
+    table = scheme and table_scheme(scheme, source.spec.hidden)
+    return Plan(None if keeps_stored else scheme, table, generates=True, keeps_stored=keeps_stored)
 
 
 class Decoder:
     """A language model on the native kernels, on a CPU. Threads may share one."""
 
-    def __init__(self, source: Source, scheme: str | None) -> None:
-        """Use `from_pretrained`."""
-        self.quant, self.max_length = scheme, source.spec.max_length
-        self._model = LanguageModel(source.spec, read_weights(source, scheme), scheme is not None)
-        self._tokenization = source.tokenization
-        self._prompts = Prompts(source.tokenization, self.max_length)
-        self._end_ids = [
-            id for id in source.tokenization.end_ids if 0 <= id < source.spec.vocabulary
-        ]
+    generator: Generator
+    quant: str | None
+    max_length: int
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        raise TypeError("a Decoder is made by Decoder.from_pretrained(name)")
 
     @classmethod
     def from_pretrained(
@@ -50,6 +63,7 @@ class Decoder:
         name: str | os.PathLike[str],
         quant: str | None = DEFAULT_QUANT,
         *,
+        threads: int | None = None,
         revision: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         token: str | bool | None = None,
@@ -60,21 +74,28 @@ class Decoder:
         Args:
             quant: a scheme, or None for float. Left out, it is int8, but a quantized model runs as
                 it is stored.
+            threads: by default one for each CPU that the process may use.
+            revision, cache_dir, token, local_files_only: for a hub name, as in transformers.
         """
         if quant is not None:
             check_scheme(quant)
-        hub = HubOptions(revision, cache_dir, token, local_files_only)
-        source = safe_from_fork(lambda: open_source(name, hub))
-        scheme = None if quant is None else str(quant)
-        stored = source.config.get("quantization_config", {}).get("scheme")
-        if source.checkpoint.is_quantized() and quant is DEFAULT_QUANT:
-            scheme = stored or AS_STORED
-        elif source.checkpoint.is_quantized() and quant not in (None, stored):
+        threads = checked_threads(threads)
+        source = open_decoder(name, HubOptions(revision, cache_dir, token, local_files_only))
+        stored = (source.config.get("quantization_config") or {}).get("scheme")
+        keeps_stored = (
+            source.is_quantized
+            and quant is not None
+            and (quant is DEFAULT_QUANT or quant == stored)
+        )
+        scheme = (stored or _AS_STORED) if keeps_stored else quant and str(quant)
+        if source.is_quantized and quant and not keeps_stored:
             message = f"{name} is quantized already, and {quant} rounds it again: leave out quant"
             warnings.warn(message, stacklevel=2)
-        decoder = cls(source, scheme)
-        del source
-        release_freed_memory()
+        tokenization = source.tokenization  # which fails sooner than the weights would
+        model = LanguageModel(source, plan_for(source, scheme, keeps_stored), threads)
+        decoder = cls.__new__(cls)
+        decoder.generator = Generator(model, tokenization)
+        decoder.quant, decoder.max_length = scheme, source.spec.max_length
         return decoder
 
     def generate(
@@ -117,7 +138,7 @@ class Decoder:
         )
         if stream and are_many:
             raise UserError("only one prompt can stream: leave out stream, or give one")
-        scheduler = Scheduler(self._model)
+        scheduler = Scheduler(self.generator.model)
         scheduler.waiting += [
             self._start(one, sampling) for one in (given if are_many else [given])
         ]
@@ -145,48 +166,29 @@ class Decoder:
         given: Any = messages
         are_many = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
         chats, variables = given if are_many else [given], chat_template_kwargs or {}
-        prompts = [self._prompts.of_chat(chat, variables) for chat in chats]
+        prompts = [_ChatIds(self.generator.prompts.of_chat(chat, variables)) for chat in chats]
         return self.generate(prompts if are_many else prompts[0], **options)
 
     def __call__(self, input_ids: Any, attention_mask: Any = None) -> Output:
         """As a transformers model does. Padding is left out, and its logits are zeros."""
-        ids = torch.as_tensor(input_ids, device="cpu")
-        mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask)
+        torch = torch_side("a call that returns a Tensor")
+        ids = as_numpy(input_ids)
+        mask = np.ones_like(ids) if attention_mask is None else as_numpy(attention_mask)
         if ids.ndim != 2 or mask.shape != ids.shape:
             raise UserError("input_ids and any attention_mask must be [sequences, tokens]")
-        logits = torch.zeros(
-            *ids.shape, self._model.spec.vocabulary, dtype=torch.float32, device="cpu"
-        )
-        for row, kept, output in zip(ids, mask.cpu().bool(), logits, strict=True):
-            tokens, places, pages = (
-                self._checked(row[kept].tolist(), 0),
-                kept.nonzero()[:, 0],
-                list[Tensor](),
+        model = self.generator.model
+        logits = np.zeros((*ids.shape, model.spec.vocabulary), np.float32)
+        for row, kept, output in zip(ids, mask.astype(bool), logits, strict=True):
+            tokens, places = (
+                self.generator.checked(row[kept].tolist(), room=0),
+                np.flatnonzero(kept),
             )
+            pages: list[Page] = []
             for first in range(0, len(tokens), _TOKENS_AT_ONCE):
                 some = slice(first, first + _TOKENS_AT_ONCE)
-                found = self._model.step([Chunk(tokens[some], first, pages)], of_all=True)
-                output[places[some]] = torch.from_numpy(found)
-        return Output(logits)
-
-    def _checked(self, ids: Any, room: int) -> list[int]:
-        vocabulary = self._model.spec.vocabulary
-        if not isinstance(ids, list | tuple):
-            raise TypeError(f"a prompt is a text or a list of token ids, not {type(ids).__name__}")
-        if len(ids) + room > self.max_length:
-            raise self._prompts.too_long(f"{len(ids):,} tokens")
-        for id in ids:
-            if not (isinstance(id, int | Integral) and 0 <= int(id) < vocabulary):
-                raise UserError(
-                    f"{id!r} is none of the model's token ids, 0 to {vocabulary - 1:,}: use its "
-                    "own tokenizer"
-                )
-        return [*map(int, ids)]
+                output[places[some]] = model.step([Chunk(tokens[some], first, pages)], of_all=True)
+        return Output(torch.as_tensor(logits))
 
     def _start(self, prompt: Any, sampling: Sampling) -> Generation:
-        ids = self._checked(self._prompts.of_text(prompt) if isinstance(prompt, str) else prompt, 1)
-        if not ids:
-            raise UserError("the prompt is empty: give at least one token")
-        self._checked([*sampling.logit_bias], -len(sampling.logit_bias))
-        stream = TextStream(self._tokenization.tokenizer, ids, sampling.stop)
-        return Generation(ids, sampling, self._end_ids, stream, self.max_length)
+        start = self.generator.start_reply if isinstance(prompt, _ChatIds) else self.generator.start
+        return start(prompt, sampling)

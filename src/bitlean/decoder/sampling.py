@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from bitlean.backends.transformer import Floats
 from bitlean.errors import UserError
+from bitlean.formats.floats import Floats
 
 
 def check_number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:
@@ -23,6 +23,8 @@ def check_number(name: str, value: Any, kind: type, least: float, most: float = 
 
 @dataclass(frozen=True)
 class Sampling:
+    """What a caller asks of a reply."""
+
     max_new_tokens: int
     min_new_tokens: int = 0
     temperature: float = 0.0
@@ -74,6 +76,7 @@ class Sampler:
         return token
 
     def _draw(self, weights: Floats) -> int:
+        """`weights` are in proportion to the probabilities, and the greatest is 1."""
         top_k, top_p = self._sampling.top_k, self._sampling.top_p
         tokens = None
         if 0 < top_k < len(weights):

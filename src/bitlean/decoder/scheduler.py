@@ -3,44 +3,12 @@
 from collections import deque
 from collections.abc import Iterator
 
-from torch import Tensor
-
-from bitlean.backends.transformer import PAGE_TOKENS, Floats
-from bitlean.decoder.sampling import Sampler, Sampling
-from bitlean.decoder.text import TextStream
-from bitlean.runtime.language_model import Chunk, LanguageModel
+from bitlean.decoder.generation import Generation
+from bitlean.engine.interface import PAGE_TOKENS
+from bitlean.engine.language_model import Chunk, LanguageModel
 
 # Tokens of prompts in one step. Others' streams pause for that long.
 _ALONE, _BESIDE_STREAMS = 512, 128
-
-
-class Generation:
-    def __init__(
-        self,
-        prompt: list[int],
-        sampling: Sampling,
-        end_ids: list[int],
-        stream: TextStream,
-        context: int,
-    ) -> None:
-        self.ids, self.prompt_tokens, self.sampling = list(prompt), len(prompt), sampling
-        self.cached, self.pages = 0, list[Tensor]()
-        self.finish_reason = None if sampling.max_new_tokens else "length"
-        self._limit = min(len(prompt) + sampling.max_new_tokens, context)
-        self._sampler, self._end_ids, self._stream = Sampler(sampling, end_ids), end_ids, stream
-
-    @property
-    def pending(self) -> int:
-        return len(self.ids) - self.cached
-
-    def advance(self, logits: Floats) -> str:
-        self.ids.append(token := self._sampler.choose(logits))
-        text = "" if token in self._end_ids else self._stream.add(token)
-        if token in self._end_ids or self._stream.has_stopped:
-            self.finish_reason = "stop"
-        elif len(self.ids) == self._limit:
-            self.finish_reason = "length"
-        return text + self._stream.finish() if self.finish_reason else text
 
 
 class Scheduler:
@@ -80,6 +48,7 @@ class Scheduler:
         return events
 
     def _admit(self) -> None:
+        """Let those that wait start, each from what the cache has of its prompt."""
         deferred: list[Generation] = []
         while self.waiting and len(self.running) < self._most and len(deferred) < self._most:
             if (new := self.waiting.popleft()).finish_reason:

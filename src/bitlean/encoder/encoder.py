@@ -3,25 +3,29 @@
 import os
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-import torch
-
-from bitlean.backends.transformer import Floats
-from bitlean.convert.hub import HubOptions, transformer_folder
-from bitlean.convert.new_folder import new_model_folder
+from bitlean.checkpoints.encoder_folder import OWN_FILE, SavedOptions, write_weights
 from bitlean.encoder import ranking, windowed
-from bitlean.encoder.folders import OWN_FILE
-from bitlean.encoder.loading import DEFAULT_QUANT, Loaded, load
-from bitlean.encoder.mapping import Mapping
+from bitlean.encoder.loading import Loaded, load
 from bitlean.encoder.padded import Output, run_padded
-from bitlean.encoder.quant_config import QuantConfig
 from bitlean.encoder.sentence_methods import SentenceMethods
 from bitlean.encoder.sentence_transformers import SCORES
 from bitlean.encoder.texts import Reader, check_count, check_readable, checked_texts, with_progress
 from bitlean.encoder.vectors import Embedder
-from bitlean.encoder.weights import write_weights
+from bitlean.engine.default_quant import DEFAULT_QUANT
+from bitlean.files.hub import HubOptions, transformer_folder
+from bitlean.files.new_folder import new_model_folder
+from bitlean.formats.floats import Floats
+from bitlean.models.config import Config
+from bitlean.tensorrt_llm.config import BERTConfig, config_of
+from bitlean.tensorrt_llm.mapping import Mapping
+from bitlean.tensorrt_llm.quant_config import QuantConfig
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Encoder(SentenceMethods):
@@ -33,10 +37,11 @@ class Encoder(SentenceMethods):
 
     def __init__(self, loaded: Loaded) -> None:
         """Use `from_pretrained`."""
-        self.config, self.quant, self._model, self._head, self._metadata, self._max_length = loaded
+        self._model, self._metadata, self._max_length, self._mapping, self._quant_config = loaded
+        self.quant, self._head = self._model.options.scheme, self._model.head
         self.labels = self._metadata.labels
         self.similarity_fn_name = self._metadata.recipe.similarity
-        self.progress: bool | None = False if self.config.mapping.rank else None
+        self.progress: bool | None = False if self._mapping.rank else None
         self._embedder = Embedder(self._model, self._metadata.recipe)
 
     @classmethod
@@ -46,8 +51,9 @@ class Encoder(SentenceMethods):
         quant: str | QuantConfig | None = DEFAULT_QUANT,
         mapping: Mapping | None = None,
         *,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype | None = None,
+        device: "torch.device | str" = "cpu",
+        dtype: "torch.dtype | None" = None,
+        threads: int | None = None,
         max_length: int | None = None,
         token_budget: int = 8192,
         revision: str | None = None,
@@ -62,18 +68,29 @@ class Encoder(SentenceMethods):
                 folder of `save_pretrained` keeps the scheme that it was saved in.
             mapping: for tensor parallelism, on every process that torchrun starts.
             dtype: of the activations on a GPU; by default the config's. A CPU uses float32.
+            threads: on a CPU; by default one for each that the process may use.
             max_length: the tokens that are read of a text, if not as many as the model says.
             token_budget: the tokens of one batch. It bounds memory, and changes no result.
             revision, cache_dir, token, local_files_only: for a hub name, as in transformers.
         """
         hub = HubOptions(revision, cache_dir, token, local_files_only)
         return cls(
-            load(name_or_folder, hub, quant, mapping, device, dtype, max_length, token_budget)
+            load(
+                name_or_folder,
+                hub,
+                quant,
+                mapping,
+                device,
+                dtype,
+                threads,
+                max_length,
+                token_budget,
+            )
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `from_pretrained` loads as it is. It replaces an earlier one."""
-        if self.config.mapping.world_size > 1:
+        if self._mapping.world_size > 1:
             raise ValueError("a rank has only its shard: save from a single process")
         target = Path(folder)
         if (transformer_folder(target) / "config.json").exists() and not (
@@ -83,13 +100,18 @@ class Encoder(SentenceMethods):
                 f"{target} holds another kind of model, which would be lost: choose another folder"
             )
         with new_model_folder(target) as written:
-            write_weights(written / OWN_FILE, self._model.weights())
-            quant = self.config.quantization
-            options = {
-                "quant": quant.quant_algo and quant.to_dict(),
-                "max_length": self._max_length,
-            }
-            self._metadata.write(written, options)
+            write_weights(written, self._model.weights())
+            quant = (
+                self._quant_config if self._quant_config and self._quant_config.quant_algo else None
+            )
+            self._metadata.write(written, SavedOptions(quant, self._max_length))
+
+    @cached_property
+    def config(self) -> BERTConfig:
+        """The model in TensorRT-LLM's fields."""
+        config = config_of(self._metadata.saved_config, self._model.spec)
+        config.mapping, config.quantization = self._mapping, self._quant_config or QuantConfig()
+        return config
 
     @property
     def max_length(self) -> int:
@@ -104,7 +126,8 @@ class Encoder(SentenceMethods):
     ) -> Output:
         """Run padded token ids, as a transformers model does."""
         head = None if self._head == "lm" else self._head
-        width = {None: self.config.hidden_size, "answer": 2}.get(head, self.config.num_labels or 2)
+        labels = Config(self._metadata.config).labels
+        width = {None: self._model.spec.hidden, "answer": 2}.get(head, labels)
         return run_padded(self._model, head, width, input_ids, attention_mask, token_type_ids)
 
     def embed(

@@ -3,41 +3,34 @@
 import os
 import warnings
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-
-from bitlean.backends.gpu import checked_device, wants_triton
-from bitlean.backends.threads import safe_from_fork
-from bitlean.backends.transformer import Weights
-from bitlean.convert.hub import HubOptions
-from bitlean.encoder.config import DTYPES, BERTConfig
-from bitlean.encoder.folders import ModelFolder
-from bitlean.encoder.mapping import Mapping, check_mapping
+from bitlean.checkpoints.encoder_folder import SavedEncoder
+from bitlean.checkpoints.opening import open_encoder
 from bitlean.encoder.metadata import Metadata
-from bitlean.encoder.quant_config import QuantConfig
-from bitlean.encoder.weights import Quantization
-from bitlean.runtime.model import Model, Options
-from bitlean.runtime.ranks import Ranks, local_rank
-from bitlean.runtime.weights import read_weights
+from bitlean.encoder.quantization import Quantization
+from bitlean.engine.default_quant import DEFAULT_QUANT
+from bitlean.engine.interface import Placement
+from bitlean.engine.model import Model, Options
+from bitlean.engine.weights import Plan
+from bitlean.files.hub import HubOptions
+from bitlean.formats.floats import KERNEL_DTYPES
+from bitlean.native.library import select_kernels
+from bitlean.native.threads import checked_threads
+from bitlean.tensorrt_llm.config import automatic_dtype
+from bitlean.tensorrt_llm.mapping import Mapping, check_mapping
+from bitlean.tensorrt_llm.quant_config import QuantConfig
+from bitlean.torch_edge import torch_side
 
-
-class _Unspoken(str):
-    """A default that can be told from the same value, given."""
-
-
-DEFAULT_QUANT = _Unspoken("int8")
 _LEAST_LENGTH = 8
 
 
 class Loaded(NamedTuple):
-    config: BERTConfig
-    scheme: str | None
     model: Model
-    head: str | None
     metadata: Metadata
     max_length: int
+    mapping: Mapping
+    quant_config: QuantConfig | None  # if the scheme was given as one
 
 
 def load(
@@ -45,63 +38,79 @@ def load(
     hub: HubOptions,
     quant: str | QuantConfig | None,
     mapping: Mapping | None,
-    device: torch.device | str,
-    dtype: torch.dtype | None,
+    device: Any,
+    dtype: Any,
+    threads: int | None,
     max_length: int | None,
     token_budget: int,
 ) -> Loaded:
     quantization = Quantization.of(quant)
     check_mapping(mapping := mapping or Mapping())
-    device = checked_device(device, local_rank() if mapping.world_size > 1 else None)
-    allowed = [torch.float32] + [torch.float16, torch.bfloat16] * (
-        device.type != "cpu" or wants_triton(device)
-    )
-    if dtype not in (None, *allowed):
-        raise ValueError(f"on {device}, dtype must be None or one of {allowed}, not {dtype!r}")
+    placement = _placement(device, dtype, threads, has_ranks=mapping.world_size > 1)
     for name, value in (("token_budget", token_budget), ("max_length", max_length or 1)):
         if type(value) is not int or value < 1:
             raise ValueError(f"{name} must be a whole number from 1 on, not {value!r}")
-    folder = safe_from_fork(partial(ModelFolder, name_or_folder, hub))
-    saved_length = None
-    if folder.is_own:
-        saved, saved_length = folder.saved_options()
-        scheme = folder.own_scheme
-        agrees = quant is DEFAULT_QUANT or quant in (saved, scheme)
-        if scheme and (not agrees or mapping.tp_size > 1):
+    source = open_encoder(name_or_folder, hub)
+    if dtype is None and placement.device != "cpu":
+        own = automatic_dtype(source.config, source.spec)
+        placement = placement._replace(dtype=own if own in KERNEL_DTYPES else "float32")
+    metadata = Metadata(source, placement.threads)
+    stored = source.scheme if isinstance(source, SavedEncoder) else None
+    if isinstance(source, SavedEncoder):
+        saved = metadata.saved.quant or stored
+        agrees = quant is DEFAULT_QUANT or quant in (saved, stored)
+        if stored and (not agrees or mapping.tp_size > 1):
             raise ValueError(
-                f"{folder.path} was saved in {scheme}, for one process: leave out quant and "
+                f"{source.path} was saved in {stored}, for one process: leave out quant and "
                 "mapping, or load the float model that it came from"
             )
         if agrees:
-            quant, quantization = saved, Quantization(scheme)
-    config, spec = folder.config, folder.spec
-    spec.shard(mapping.tp_size)  # which refuses a size that does not fit
-    quantization.check(spec)
-
-    ranks = Ranks(mapping.world_size, mapping.rank, device) if mapping.world_size > 1 else None
-    config.mapping = mapping = replace(mapping, rank=ranks.own) if ranks else mapping
-    config.quantization = quant if isinstance(quant, QuantConfig) else QuantConfig()
-    # What a quantized folder has in float was left so on purpose.
-    scheme_of = partial((Quantization(None) if folder.own_scheme else quantization).scheme_of, spec)
-
-    def read() -> tuple[Weights, dict[str, torch.Tensor]]:
-        with torch.inference_mode(False), torch.device("cpu"):
-            return read_weights(
-                spec, folder.tensor, scheme_of, quantization.block, mapping.rank, mapping.tp_size
-            )
-
-    dtype = dtype or (torch.float32 if device.type == "cpu" else DTYPES[config.dtype])
-    options = Options(quantization.scheme, device, dtype, token_budget)
-    model = Model(spec, *safe_from_fork(read), options, ranks)
-    metadata = Metadata(folder, kind := model.head)
-    if max_length is None:
-        wanted = metadata.saved_length(saved_length) if saved_length else metadata.max_length
-        if 0 < wanted < _LEAST_LENGTH:
-            message = f"{folder.path} asks for {wanted} tokens, and {_LEAST_LENGTH} are read"
-            warnings.warn(message, stacklevel=3)
-        max_length = min(max(wanted or model.max_length, _LEAST_LENGTH), model.max_length)
-    elif not _LEAST_LENGTH <= max_length <= model.max_length:
-        raise ValueError(
-            f"for this model, max_length must be from {_LEAST_LENGTH} to {model.max_length}"
+            quant, quantization = saved, Quantization(stored)
+    source.spec.shard(mapping.tp_size)  # which refuses a size that does not fit
+    in_float, ranks = quantization.in_float(source.spec), None
+    max_length = _max_length(max_length, metadata, source.spec.max_length)
+    if mapping.world_size > 1:
+        ranks = torch_side("tensor parallelism").Ranks(
+            mapping.world_size, mapping.rank, placement.device
         )
-    return Loaded(config, quantization.scheme, model, kind, metadata, max_length)
+        mapping = replace(mapping, rank=ranks.own)
+
+    # What a quantized folder has in float was left so on purpose.
+    scheme = None if stored else quantization.scheme
+    plan = Plan(
+        scheme,
+        table=scheme and "float16",
+        keeps_stored=bool(stored),
+        in_float=in_float,
+        block=quantization.block,
+        rank=mapping.rank,
+        ranks=mapping.tp_size,
+    )
+    model = Model.load(source, plan, Options(quantization.scheme, placement, token_budget), ranks)
+    return Loaded(
+        model, metadata, max_length, mapping, quant if isinstance(quant, QuantConfig) else None
+    )
+
+
+def _placement(device: Any, dtype: Any, threads: int | None, has_ranks: bool) -> Placement:
+    name = "cpu"
+    if str(device) != "cpu":
+        name = torch_side(f"the device {device}").device_name(device, has_ranks)
+    allowed = KERNEL_DTYPES if name != "cpu" or select_kernels().name == "triton" else ("float32",)
+    if (dtype_name := str(dtype or "float32").removeprefix("torch.")) not in allowed:
+        choices = ", ".join(f"torch.{one}" for one in allowed)
+        raise ValueError(f"on {name}, dtype must be None or one of [{choices}], not {dtype!r}")
+    if threads is not None and name != "cpu":
+        raise ValueError(f"threads are for the CPU, and not for {name}: leave them out")
+    return Placement(name, dtype_name, checked_threads(threads))
+
+
+def _max_length(given: int | None, metadata: Metadata, most: int) -> int:
+    if given is not None:
+        if not _LEAST_LENGTH <= given <= most:
+            raise ValueError(f"for this model, max_length must be from {_LEAST_LENGTH} to {most}")
+        return given
+    if 0 < (wanted := metadata.wanted_length()) < _LEAST_LENGTH:
+        message = f"{metadata.path} asks for {wanted} tokens, and {_LEAST_LENGTH} are read"
+        warnings.warn(message, stacklevel=4)
+    return min(max(wanted or most, _LEAST_LENGTH), most)

@@ -3,36 +3,44 @@
 import json
 import warnings
 from pathlib import Path
-from typing import Any
 
-from bitlean.convert.hub import side_files, transformer_folder
+from bitlean.checkpoints.encoder_folder import SavedEncoder, SavedOptions
+from bitlean.checkpoints.opening import config_path
+from bitlean.checkpoints.source import Source
 from bitlean.encoder import scores
-from bitlean.encoder.chat_template import QWEN3_RERANKER, ChatTemplate
-from bitlean.encoder.folders import OPTIONS_KEY, VERSION, ModelFolder, naming
+from bitlean.encoder.chat_inputs import QWEN3_RERANKER, ChatInputs
 from bitlean.encoder.sentence_transformers import SCORES, VECTOR, SentenceRecipe
 from bitlean.encoder.text_settings import TextSettings
-from bitlean.encoder.tokenizer import Tokenizer
+from bitlean.errors import naming
+from bitlean.files.hub import side_files, transformer_folder
+from bitlean.files.json_files import read_json
+from bitlean.models.config import Config
+from bitlean.text.tokenizer import Tokenizer
 
 # The tokenizer writes its own files.
 _KEPT_FILES = ("modules.json", "*_config.json", "config_*.json", "*/config.json", "*/*.safetensors")
 
 
 class Metadata:
-    def __init__(self, folder: ModelFolder, head: str | None) -> None:
-        self._path, self._values = folder.path, folder.values
-        self._inner = transformer_folder(folder.path).relative_to(folder.path)
-        values, config = folder.values, folder.config
-        self.text = TextSettings(folder.path / self._inner, values)
-        with naming(folder.path / "config.json"):
-            # Folders that we saved without this key have always run without such settings.
-            self._is_lenient = folder.is_own and not values.get(OPTIONS_KEY, {}).get("strict")
+    """A model's labels, tokenizer and sentence-transformers modules."""
+
+    def __init__(self, source: Source, threads: int | None) -> None:
+        self.path, self.config = folder, values = source.path, source.config
+        self._inner = transformer_folder(folder).relative_to(folder)
+        self.text = TextSettings(folder / self._inner, values)
+        self.saved_config = read_json(config_path(folder))  # which may be TensorRT-LLM's
+        with naming(folder / "config.json"):
+            is_saved = isinstance(source, SavedEncoder)
+            self.saved = SavedOptions.read(values) if is_saved else SavedOptions()
+            self.architecture, count = Config(values).architecture, Config(values).labels
             names = {int(i): str(name) for i, name in (values.get("id2label") or {}).items()}
             saved_function = (values.get("sentence_transformers") or {}).get("activation_fn")
-        self.is_causal = config.architecture.endswith("ForCausalLM")
+        self.is_causal = self.architecture.endswith("ForCausalLM")
         pooling = "lasttoken" if self.is_causal and values.get("is_causal", True) else "mean"
-        count = config.num_labels or 2
-        widths = {VECTOR: config.hidden_size} | ({SCORES: count} if head == "sequence" else {})
-        self.recipe = recipe = SentenceRecipe(folder.path, widths, pooling)
+        widths = {VECTOR: source.spec.hidden}
+        if source.spec.head and source.spec.head.kind == "sequence":
+            widths[SCORES] = count
+        self.recipe = recipe = SentenceRecipe(folder, widths, pooling, threads)
         if recipe.is_pooled and self.text.task in ("fill-mask", "text-generation"):
             recipe.refused.append(f"Pooling of transformer_task={self.text.task!r}")
         count = recipe.widths.get(SCORES, 1 if self.is_causal else count)
@@ -44,7 +52,7 @@ class Metadata:
         )
 
         self._tokenizer = Tokenizer.find(
-            folder.path, self.text.tokenizer_keywords, lenient=self._is_lenient
+            folder, self.text.tokenizer_keywords, lenient=not self.saved.is_strict
         )
         if self._tokenizer and self.text.lower_case:
             self._tokenizer.add_lowercasing()
@@ -54,23 +62,26 @@ class Metadata:
             self._tokenizer.max_length if self._tokenizer else 0
         )
         self._refused = ", ".join(self.text.refused + recipe.refused)
-        if self._refused and self._is_lenient:
+        if self._refused and not self.saved.is_strict:
             warnings.warn(
-                f"{folder.path} runs without {self._refused}, as it always has: its results may "
+                f"{folder} runs without {self._refused}, as it always has: its results may "
                 "differ from sentence-transformers'",
                 stacklevel=4,
             )
-        kept = [name for name in side_files(folder.path) if any(map(name.match, _KEPT_FILES))]
-        self._files = {name: (folder.path / name).read_bytes() for name in kept}
+        kept = [name for name in side_files(folder) if any(map(name.match, _KEPT_FILES))]
+        self._files = {name: (folder / name).read_bytes() for name in kept}
         self._files.pop(self._inner / "config.json", None)
 
-    def saved_length(self, saved: int) -> int:
-        """The max_length of a folder of ours, which may be older than our reading of its own."""
-        if self._is_lenient and self.text.overrules_length and saved != self.max_length:
+    def wanted_length(self) -> int:
+        """The tokens that the folder says to read, or 0."""
+        if not (saved := self.saved.max_length):
+            return self.max_length
+        # A folder of ours may be older than our reading of its own length.
+        if not self.saved.is_strict and self.text.overrules_length and saved != self.max_length:
             warnings.warn(
-                f"{self._path} was saved with max_length={saved}, and its {self.text.path.name} "
+                f"{self.path} was saved with max_length={saved}, and its {self.text.path.name} "
                 f"says {self.max_length}: give that as max_length to read as the model was trained",
-                stacklevel=4,
+                stacklevel=5,
             )
         return saved
 
@@ -78,33 +89,33 @@ class Metadata:
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise FileNotFoundError(
-                f"{self._path} has no tokenizer: save one beside the model, or call the encoder "
+                f"{self.path} has no tokenizer: save one beside the model, or call the encoder "
                 "with token ids"
             )
-        if self._refused and not self._is_lenient:
+        if self._refused and self.saved.is_strict:
             raise NotImplementedError(
-                f"{self._path} asks for {self._refused}, which bitlean cannot follow: run it with "
+                f"{self.path} asks for {self._refused}, which bitlean cannot follow: run it with "
                 "sentence-transformers, or remove that"
             )
         return self._tokenizer
 
-    def embedding_chat(self) -> ChatTemplate | None:
+    def embedding_chat(self) -> ChatInputs | None:
         """Without modules.json, sentence-transformers takes any template that it finds."""
         if self.recipe.has_modules or not self.text.template:
             return self.text.chat
-        return ChatTemplate(self.text.template)
+        return ChatInputs(self.text.template)
 
-    def scoring_chat(self, has_pairs: bool) -> ChatTemplate | None:
+    def scoring_chat(self, has_pairs: bool) -> ChatInputs | None:
         """A plain classifier takes none, as in transformers."""
         chat = self.embedding_chat() if self.is_causal else self.text.chat
         if not has_pairs or (chat and chat.carries_pairs(self.tokenizer.special_tokens)):
             return chat
         is_plain = self.is_causal and not self.recipe.has_modules
-        if is_plain and self._values.get("model_type") == "qwen3":
-            return ChatTemplate(QWEN3_RERANKER, "flat")
+        if is_plain and self.config.get("model_type") == "qwen3":
+            return ChatInputs(QWEN3_RERANKER, "flat")
         if chat:
             raise ValueError(
-                f"the chat template of {self._path} drops the roles 'query' and 'document': use a "
+                f"the chat template of {self.path} drops the roles 'query' and 'document': use a "
                 "model that is trained to rerank"
             )
         return None
@@ -113,7 +124,7 @@ class Metadata:
         """What turns logits into the scores of labels."""
         if len(self.labels) == 1 and self._score_function:
             return self.rerank_function()
-        problem = self._values.get("problem_type")
+        problem = self.config.get("problem_type")
         if problem == "regression":
             return scores.identity
         is_exclusive = len(self.labels) > 1 and problem != "multi_label_classification"
@@ -124,15 +135,17 @@ class Metadata:
             return scores.named_function(self._score_function or "torch.nn.Sigmoid")
         return scores.softmax if len(self.labels) == 2 else self.label_function()
 
-    def write(self, folder: Path, options: dict[str, Any]) -> None:
+    def write(self, folder: Path, options: SavedOptions) -> None:
         """`options` are those of `from_pretrained` that the folder is to remember."""
-        is_strict = not (self._is_lenient and self._refused)
+        is_strict = self.saved.is_strict or not self._refused
         if problem := self.recipe.unsupported or (is_strict and self._refused):
             warnings.warn(f"the saved model cannot embed: {problem}", stacklevel=3)
         values = {
-            name: value for name, value in self._values.items() if name != "quantization_config"
+            name: value
+            for name, value in self.saved_config.items()
+            if name != "quantization_config"
         }
-        values[OPTIONS_KEY] = options | {"version": VERSION, "strict": is_strict}
+        values |= options._replace(is_strict=is_strict).to_config()
         files = self._files | {Path("config.json"): json.dumps(values, indent=2).encode()}
         if self.text.template:
             files[self._inner / "chat_template.jinja"] = self.text.template.encode()

@@ -1,29 +1,33 @@
 """The encoder on padded tensors, as transformers' models take and give them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bitlean.runtime.batching import Numbers, Sequence, positions_of
-from bitlean.runtime.model import Model
+from bitlean.engine.batching import Numbers, positions_of
+from bitlean.engine.model import Model
+from bitlean.formats.floats import as_numpy
+from bitlean.text.tokenizer import Sequence
+from bitlean.torch_edge import torch_side
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Output:
     """Has what the model's head gives, in float32, with zeros at padding."""
 
-    last_hidden_state: Tensor | None = None
-    logits: Tensor | None = None
-    start_logits: Tensor | None = None
-    end_logits: Tensor | None = None
+    last_hidden_state: "Tensor | None" = None
+    logits: "Tensor | None" = None
+    start_logits: "Tensor | None" = None
+    end_logits: "Tensor | None" = None
 
 
 def _as_numbers(name: str, given: Any, like: Numbers | None = None) -> Numbers:
     try:
-        array = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+        array = as_numpy(given)
     except ValueError:
         raise ValueError(f"the rows of {name} differ in length: pad them") from None
     if (
@@ -45,6 +49,8 @@ def _as_numbers(name: str, given: Any, like: Numbers | None = None) -> Numbers:
 def run_padded(
     model: Model, head: str | None, width: int, input_ids: Any, mask: Any, types: Any
 ) -> Output:
+    """`width` is that of a row of the output."""
+    torch = torch_side("a call that returns a Tensor")
     ids = _as_numbers("input_ids", input_ids)
     mask = np.ones_like(ids) if mask is None else _as_numbers("attention_mask", mask, ids)
     types = np.zeros_like(ids) if types is None else _as_numbers("token_type_ids", types, ids)
@@ -72,9 +78,7 @@ def run_padded(
         values = np.zeros((count, length, width), np.float32)
         for row, outputs in zip(rows, model.token_outputs(sequences), strict=True):
             values[row, is_token[row]] = outputs
-    result = torch.from_numpy(values).to(
-        input_ids.device if isinstance(input_ids, Tensor) else "cpu"
-    )
+    result = torch.as_tensor(values, like=input_ids)
     if head == "answer":
         return Output(logits=result, start_logits=result[..., 0], end_logits=result[..., 1])
     return Output(logits=result) if head else Output(last_hidden_state=result)

@@ -6,13 +6,13 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from bitlean.backends.transformer import Floats
 from bitlean.encoder.metadata import Metadata
 from bitlean.encoder.scores import Function, sigmoid, softmax
 from bitlean.encoder.sentence_transformers import SCORES, VECTOR, run_steps
 from bitlean.encoder.texts import Reader
-from bitlean.runtime.batching import Sequence
-from bitlean.runtime.model import Model
+from bitlean.engine.model import Model
+from bitlean.formats.floats import Floats
+from bitlean.text.tokenizer import Sequence
 
 _YES = {
     *("1", "true", "t", "yes", "y", "positive", "pos", "good", "correct"),

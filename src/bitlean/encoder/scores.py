@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitlean.backends.transformer import Floats
+from bitlean.formats.floats import Floats
 
 Function = Callable[[Floats], Floats]
 

@@ -1,17 +1,15 @@
 """The methods of a SentenceTransformer that its evaluators, LangChain and LlamaIndex call."""
 
 from abc import ABC, abstractmethod
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from bitlean.encoder.metadata import Metadata
 from bitlean.encoder.texts import Reader, check_count, checked_texts
 from bitlean.encoder.vectors import Embedder
+from bitlean.torch_edge import torch_side
 
-_DISTANCES = {"euclidean": 2, "manhattan": 1}
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class _NoModelCard:
@@ -68,7 +66,7 @@ class SentenceMethods(ABC):
         )
         reader.warn()
         if convert_to_tensor or not convert_to_numpy:
-            vectors = torch.from_numpy(vectors)
+            vectors = torch_side("a call that returns a Tensor").as_tensor(vectors)
             vectors = vectors if convert_to_tensor else list(vectors)
         return vectors[0] if isinstance(inputs, str) else vectors
 
@@ -80,24 +78,15 @@ class SentenceMethods(ABC):
         """`encode`, with the model's prompt and length for documents."""
         return self.encode(inputs, prompt_name or "document", task="document", **options)
 
-    def similarity(self, embeddings1: Any, embeddings2: Any) -> Tensor:
+    def similarity(self, embeddings1: Any, embeddings2: Any) -> "Tensor":
         """Return each of the first against each of the second, by `similarity_fn_name`."""
-        first, second = self._compared(embeddings1), self._compared(embeddings2)
-        if norm := _DISTANCES.get(self.similarity_fn_name):
-            return -torch.cdist(first, second, p=norm)
-        return first @ second.T
+        return self._similarity(embeddings1, embeddings2, pairwise=False)
 
-    def similarity_pairwise(self, embeddings1: Any, embeddings2: Any) -> Tensor:
+    def similarity_pairwise(self, embeddings1: Any, embeddings2: Any) -> "Tensor":
         """Return each of the first against the second's of the same index."""
-        first, second = self._compared(embeddings1), self._compared(embeddings2)
-        if norm := _DISTANCES.get(self.similarity_fn_name):
-            return -torch.pairwise_distance(first, second, p=norm, eps=0)
-        return (first * second).sum(dim=-1)
+        return self._similarity(embeddings1, embeddings2, pairwise=True)
 
-    def _compared(self, vectors: Any) -> Tensor:
-        if (name := self.similarity_fn_name) not in (names := ("cosine", "dot", *_DISTANCES)):
-            raise ValueError(f"similarity_fn_name must be one of {names}, not {name!r}")
-        if not isinstance(vectors, Tensor):
-            vectors = torch.tensor(np.asarray(vectors))
-        rows: Tensor = torch.atleast_2d(vectors).float()
-        return torch.nn.functional.normalize(rows, dim=-1) if name == "cosine" else rows
+    def _similarity(self, first: Any, second: Any, pairwise: bool) -> "Tensor":
+        torch = torch_side("similarity, which returns a Tensor,")
+        scores: Tensor = torch.similarity(self.similarity_fn_name, first, second, pairwise)
+        return scores

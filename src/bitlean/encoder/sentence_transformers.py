@@ -5,14 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
 
-from bitlean.backends.choice import DenseLayer
-from bitlean.backends.transformer import POOLINGS, Floats
-from bitlean.convert.files import Checkpoint, optional_json, read_json, weight_files
-from bitlean.encoder.folders import naming
+from bitlean.checkpoints.decoding import as_array
+from bitlean.checkpoints.tensors import read_safetensors, weight_files
 from bitlean.encoder.scores import Function, identity, named_function, normalized
-from bitlean.runtime.head import layer_norm
+from bitlean.engine.choice import DenseLayer
+from bitlean.engine.head import layer_norm
+from bitlean.engine.interface import POOLINGS
+from bitlean.errors import naming
+from bitlean.files.json_files import optional_json, read_json
+from bitlean.formats.floats import Array, Floats
 
 # The names by which modules hand their results on.
 VECTOR, SCORES, _TOKENS = "sentence_embedding", "scores", "token_embeddings"
@@ -58,8 +61,10 @@ def run_steps(steps: list[Step], rows: Floats) -> Floats:
 class SentenceRecipe:
     """`widths` are those of what the model itself gives: a vector, and a classifier's scores."""
 
-    def __init__(self, folder: Path, widths: dict[str, int], pooling: str) -> None:
-        self.widths = widths
+    def __init__(
+        self, folder: Path, widths: dict[str, int], pooling: str, threads: int | None = None
+    ) -> None:
+        self.widths, self._threads = widths, threads
         self.poolings: tuple[str, ...] = (pooling,)
         self.pools_prompt = True
         self.steps: list[Step] = []
@@ -104,7 +109,8 @@ class SentenceRecipe:
                 elif kind == "Normalize":
                     self._add_step(kind, optional_json(path) if name else {}, {})
                 elif kind in ("Dense", "LayerNorm"):
-                    tensors = Checkpoint(weight_files(path.parent)).tensors
+                    stored = read_safetensors(weight_files(path.parent)).items()
+                    tensors = {key: as_array(tensor.read()) for key, tensor in stored}
                     self._add_step(kind, read_json(path), tensors)
                 else:
                     self.unsupported = f"its modules.json has a {kind} module, which bitlean lacks"
@@ -129,7 +135,7 @@ class SentenceRecipe:
         activation = config.get("activation_function", "relu")
         if strategy not in ("max", "sum") or activation not in ("relu", "log1p_relu"):
             raise NotImplementedError(f"bitlean lacks SpladePooling by {strategy} of {activation}")
-        self.splade = Splade(strategy == "sum", 1 + (activation == "log1p_relu"))
+        self.splade = Splade(strategy == "sum", 2 if activation == "log1p_relu" else 1)
 
     def _add_logit_score(self, config: dict[str, Any]) -> None:
         if (name := config.get("module_input_name", "causal_logits")) != "causal_logits":
@@ -138,7 +144,7 @@ class SentenceRecipe:
         self.answer_tokens = [int(token) for token in tokens if token is not None]
         self.widths[SCORES] = 1
 
-    def _add_step(self, kind: str, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    def _add_step(self, kind: str, config: dict[str, Any], tensors: dict[str, Array]) -> None:
         input = config.get("module_input_name") or VECTOR
         output = config.get("module_output_name") or input
         if self.splade:
@@ -154,12 +160,13 @@ class SentenceRecipe:
             return  # it changes nothing that is read later
         function, width = normalized, self.widths[input]
         if kind == "Dense":
-            function, width = _dense(config, tensors, width), int(config["out_features"])
+            function, width = (
+                _dense(config, tensors, width, self._threads),
+                int(config["out_features"]),
+            )
         elif kind == "LayerNorm":
             _check_shapes(tensors, {"norm.weight": (width,), "norm.bias": (width,)})
-            gain, bias = (
-                tensors[f"norm.{name}"].float().numpy().copy() for name in ("weight", "bias")
-            )
+            gain, bias = (tensors[f"norm.{name}"].astype(np.float32) for name in ("weight", "bias"))
             function = partial(layer_norm, gain, bias, 1e-5)
         self.steps.append(Step(input, output, function))
         self.widths[output] = width
@@ -186,7 +193,9 @@ class SentenceRecipe:
         return self.prompts[name]
 
 
-def _dense(config: dict[str, Any], tensors: dict[str, Tensor], width: int) -> Function:
+def _dense(
+    config: dict[str, Any], tensors: dict[str, Array], width: int, threads: int | None
+) -> Function:
     shape = (int(config["out_features"]), width)
     wanted: dict[str, tuple[int, ...]] = {"linear.weight": shape}
     if config.get("bias", True):
@@ -196,13 +205,13 @@ def _dense(config: dict[str, Any], tensors: dict[str, Tensor], width: int) -> Fu
         wanted["residual.weight"] = shape
     _check_shapes(tensors, wanted)
     if "residual.weight" in tensors:
-        residual = DenseLayer(tensors["residual.weight"], None)
-    linear = DenseLayer(tensors["linear.weight"], tensors.get("linear.bias"))
+        residual = DenseLayer(tensors["residual.weight"], None, threads=threads)
+    linear = DenseLayer(tensors["linear.weight"], tensors.get("linear.bias"), threads=threads)
     activate = named_function(config.get("activation_function") or "torch.nn.Tanh")
     return _Dense(linear, activate, residual)
 
 
-def _check_shapes(tensors: dict[str, Tensor], wanted: dict[str, tuple[int, ...]]) -> None:
+def _check_shapes(tensors: dict[str, Array], wanted: dict[str, tuple[int, ...]]) -> None:
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     if shapes != wanted or not all(shape[0] for shape in shapes.values()):
         raise ValueError(f"the weights beside it should be {wanted}")

@@ -5,9 +5,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bitlean.backends.transformer import Floats
 from bitlean.data.tags import entities_of
 from bitlean.encoder.scores import softmax
+from bitlean.formats.floats import Floats
 
 
 class Entity(TypedDict):

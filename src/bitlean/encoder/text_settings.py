@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from bitlean.convert.files import optional_json
-from bitlean.encoder.chat_template import ChatTemplate, saved_template
-from bitlean.encoder.folders import naming
+from bitlean.encoder.chat_inputs import ChatInputs
+from bitlean.errors import naming
+from bitlean.files.json_files import optional_json
+from bitlean.text.template import saved_template
+from bitlean.text.tokenizer import input_names
 
 _FILES = [
     f"sentence_{name}_config.json"
@@ -92,7 +94,7 @@ class TextSettings:
     def _read_processing(self, saved: dict[str, Any], message: dict[str, Any] | None) -> int:
         """Return the max_length, or 0."""
         text = (saved.get("text") or {}) | (saved.get("common") or {})
-        self.chat: ChatTemplate | None = None
+        self.chat: ChatInputs | None = None
         self.adds_special_tokens = True
         if message is not None:
             variables = dict(saved.get("chat_template") or {})
@@ -103,13 +105,13 @@ class TextSettings:
             restores_end = bool(variables.pop("restore_suffix", True))
             if self.template:
                 format = message.get("format", "auto")
-                self.chat = ChatTemplate(self.template, format, variables, restores_end)
+                self.chat = ChatInputs(self.template, format, variables, restores_end)
             else:
                 self.refused.append("modality_config.message without a chat template")
         else:
             self.adds_special_tokens = bool(text.pop("add_special_tokens", True))
         if (has_types := text.pop("return_token_type_ids", None)) is not None:
-            names = ["input_ids", *["token_type_ids"] * bool(has_types), "attention_mask"]
+            names = input_names(bool(has_types))
             self.tokenizer_keywords["model_input_names"] = names
         for key, usual in (("truncation", "longest_first"), ("return_attention_mask", None)):
             if text.get(key, usual) in (True, usual):

@@ -7,12 +7,9 @@ from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
-from bitlean.encoder.chat_template import ChatTemplate, Item
-from bitlean.encoder.long_texts import MAX_CHARACTERS
-from bitlean.encoder.tokenizer import Tokenizer
-from bitlean.runtime.batching import Sequence
+from bitlean.encoder.chat_inputs import ChatInputs, Item
+from bitlean.text.long_texts import MAX_CHARACTERS
+from bitlean.text.tokenizer import Sequence, Tokenizer
 
 Value = TypeVar("Value")
 
@@ -32,7 +29,7 @@ def checked_texts(texts: Any, pairs: bool = False) -> list[Any]:
     if type(texts) is not list and (
         isinstance(texts, bytes | dict | set)
         or not isinstance(texts, Iterable)
-        or getattr(texts, "ndim", 1) > 1 + pairs
+        or getattr(texts, "ndim", 1) > (2 if pairs else 1)
     ):
         raise TypeError(f"a text or a list of texts is needed, not {type(texts).__name__}")
     items = list(texts)
@@ -78,7 +75,14 @@ def with_progress(values: Iterable[Value], total: int, shown: bool | None) -> It
     """With `shown` None, the bar appears only on a terminal, once a call turns out long."""
     if shown is None and total > 1 and sys.stderr and sys.stderr.isatty():
         return _with_late_bar(iter(values), total)
-    return tqdm(values, total=total, unit="text") if shown else values
+    return _with_bar(values, total=total) if shown else values
+
+
+def _with_bar(values: Iterable[Value], **options: Any) -> Iterable[Value]:
+    from tqdm import tqdm  # slow to import
+
+    bar: Iterable[Value] = tqdm(values, unit="text", **options)
+    return bar
 
 
 def _with_late_bar(values: Iterator[Value], total: int) -> Iterator[Value]:
@@ -86,7 +90,7 @@ def _with_late_bar(values: Iterator[Value], total: int) -> Iterator[Value]:
     for done, value in enumerate(values, 1):
         yield value
         if time.monotonic() >= deadline:
-            yield from tqdm(values, total=total, initial=done, unit="text", leave=False)
+            yield from _with_bar(values, total=total, initial=done, leave=False)
 
 
 class Reader:
@@ -98,7 +102,7 @@ class Reader:
         max_length: int,
         prompt: str = "",
         progress: bool | None = False,
-        chat: ChatTemplate | None = None,
+        chat: ChatInputs | None = None,
         task: str | None = None,
     ) -> None:
         self.tokenizer, self.max_length, self.progress = tokenizer, max_length, progress

@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bitlean.backends.transformer import Floats
 from bitlean.encoder.scores import normalized
 from bitlean.encoder.sentence_transformers import VECTOR, SentenceRecipe, Splade, run_steps
 from bitlean.encoder.texts import Reader
-from bitlean.runtime.batching import Sequence
-from bitlean.runtime.model import Model
+from bitlean.engine.model import Model
+from bitlean.formats.floats import Floats
+from bitlean.text.tokenizer import Sequence
 
 _LOGIT_ROWS = 256  # tokens whose logits are held at once: 31 MB for BERT's vocabulary
 
@@ -27,7 +27,8 @@ class Embedder:
         self.width = recipe.widths[VECTOR]
         steps = recipe.steps_to(VECTOR)
         self.normalizes = bool(steps) and steps[-1].function is normalized
-        self._steps = {True: steps, False: steps[: len(steps) - self.normalizes]}
+        # With the model's last Normalize, and without.
+        self._steps = {True: steps, False: steps[:-1] if self.normalizes else steps}
 
     def dense(
         self,

@@ -5,8 +5,8 @@ from itertools import islice
 
 from bitlean.encoder import spans
 from bitlean.encoder.texts import Reader, chunks
-from bitlean.encoder.tokenizer import windows
-from bitlean.runtime.model import Model
+from bitlean.engine.model import Model
+from bitlean.text.tokenizer import windows
 
 
 def entities(

@@ -1,1 +1,1 @@
-"""Number formats: their layout, size, encoding and decoding, in plain PyTorch."""
+"""How weights lie in memory and in files. docs/formats.md gives the layouts."""

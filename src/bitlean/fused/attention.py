@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu import training_abi as jobs
-from bitlean.backends.cpu.transformer import describe_attention
-from bitlean.backends.transformer import Floats
+from bitlean.engine.native import describe_attention
+from bitlean.formats.floats import Floats
 from bitlean.fused.workspace import Workspace, address, kept_rows
 from bitlean.models.rope import Rope
 from bitlean.models.spec import HEAD_NORMS, BlockSpec
+from bitlean.native import abi
+from bitlean.native import training_abi as jobs
 
 
 class Sequences(NamedTuple):

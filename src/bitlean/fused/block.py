@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu import training_abi as jobs
-from bitlean.backends.transformer import ACTIVATIONS
+from bitlean.engine.interface import ACTIVATIONS
 from bitlean.fused.attention import Attention, Sequences
 from bitlean.fused.linear import Linear, LinearPlan
 from bitlean.fused.workspace import Workspace, address, kept_rows
 from bitlean.models.spec import SUBLAYERS, BlockSpec, ModelSpec
+from bitlean.native import abi
+from bitlean.native import training_abi as jobs
 from bitlean.nn.quantized_weight import QuantizedWeight
 
 _LINEARS = {"attention": ("qkv", "out"), "mlp": ("up", "down")}

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu import training_abi as jobs
 from bitlean.fused.panels import Packed, Panels, rows_in
 from bitlean.fused.workspace import Workspace, address
+from bitlean.native import abi
+from bitlean.native import training_abi as jobs
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.ops.linear import backward_now, linear_now
 

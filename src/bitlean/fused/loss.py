@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bitlean.backends.cpu import training_abi as jobs
 from bitlean.fused.linear import Gemms
 from bitlean.fused.panels import Panels
 from bitlean.fused.workspace import Workspace
+from bitlean.native import training_abi as jobs
 from bitlean.nn.quantized_weight import QuantizedWeight
 
 _LOGITS_AT_ONCE, _LEAST_ROWS = 2**23, 96

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu import training_abi as jobs
 from bitlean.backends.cpu.linear import describe, describe_floats
-from bitlean.formats.int8_codes import WEIGHT_RUN_NORM, padded_width
-from bitlean.formats.rotation import rotation_for
-from bitlean.formats.weight_format import MAX_FLOAT_COLUMNS, float_count_for
+from bitlean.formats.layouts import (
+    MAX_FLOAT_COLUMNS,
+    WEIGHT_RUN_NORM,
+    float_count_for,
+    padded_width,
+    rotation_for,
+)
 from bitlean.fused.workspace import Workspace, address, new_bytes
+from bitlean.native import abi
+from bitlean.native import training_abi as jobs
 from bitlean.nn.quantized_weight import QuantizedWeight
 
 _WIDEST_PANEL = 64

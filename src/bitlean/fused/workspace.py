@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu import training_abi as jobs
-from bitlean.backends.cpu.library import Kernels
+from bitlean.native import abi
+from bitlean.native import training_abi as jobs
+from bitlean.native.library import Kernels
 
 _LINE = 64  # bytes; attention reads up to one past its last row
 

@@ -12,9 +12,10 @@ from bitlean.convert.hosts import METHOD, update_config
 from bitlean.convert.quantization import dequantize, install, quantize_weight
 from bitlean.convert.selection import Plan
 from bitlean.convert.sites import Site, tied_sites
+from bitlean.formats.stored_keys import companions, quantized_keys
 from bitlean.integrations.transformers.config import BitleanConfig, check_one_device
 from bitlean.nn.quantized_weight import QuantizedWeight
-from bitlean.nn.weight_state import companions, quantized_keys, with_threshold
+from bitlean.nn.weight_state import with_threshold
 
 __all__ = ["BitleanConfig"]
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from bitlean.checkpoints.opening import generates, open_decoder
 from bitlean.convert import dequantize
 from bitlean.decoder import Decoder
-from bitlean.decoder.sources import generates, open_source
 from bitlean.encoder import Encoder
 from bitlean.errors import UserError
 from bitlean.integrations.fusing import fuse
@@ -54,7 +54,7 @@ class Subject:
         self._name, self._limits, self._seconds, self._quant = name, limits, seconds, quant
         self.generates = generates(name)
         self._spec: ModelSpec = (
-            open_source(name).spec if self.generates else Encoder.from_pretrained(name)._model.spec
+            open_decoder(name).spec if self.generates else Encoder.from_pretrained(name)._model.spec
         )
         sizes = [(module.role, math.prod(module.shape)) for module in modules_of(self._spec)]
         self._weights = sum(size for _, size in sizes)

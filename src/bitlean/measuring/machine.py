@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from bitlean.backends.cpu.abi import check_status
-from bitlean.backends.cpu.library import select_kernels
+from bitlean.backends.cpu.tensors import training_runtime
 from bitlean.errors import UserError
+from bitlean.native.abi import check_status
+from bitlean.native.library import select_kernels
 
 
 class Limits(NamedTuple):
@@ -38,7 +39,7 @@ def memory_speed() -> float:
 def limits() -> Limits:
     if not (kernels := select_kernels()).library:
         raise UserError(f"there are no native kernels to measure: {kernels.reason}")
-    runtime, square = kernels.team_runtime(), torch.ones(1024, 1024, device="cpu")
+    runtime, square = training_runtime(kernels), torch.ones(1024, 1024, device="cpu")
     floats = _rate(2**30, lambda: square @ square)
     count = int(floats / (100 if kernels.name == "scalar" else 5))
     peak = _rate(count, lambda: check_status(kernels.functions.bitlean_run_at_peak(runtime, count)))

@@ -14,7 +14,7 @@ from bitlean.models import (
     nomic_bert,
     qwen,
 )
-from bitlean.models.config import Config
+from bitlean.models.config import Config, unsupported
 from bitlean.models.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
@@ -42,4 +42,10 @@ def spec_of(values: dict[str, Any]) -> ModelSpec:
             f"the model type {kind!r} is not supported, only {', '.join(FAMILIES)}: run it with "
             "transformers and bitlean.quantize"
         )
-    return FAMILIES[kind](Config(values))
+    config = Config(values)
+    # Any class of transformers reads these two.
+    config.require("per_layer_config", {})
+    spec = FAMILIES[kind](config)
+    if config.get("is_causal") and not spec.blocks[0].is_causal and not spec.is_rms:
+        raise unsupported("is_causal", config.get("is_causal"))
+    return spec

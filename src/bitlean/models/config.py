@@ -17,7 +17,7 @@ _ACTIVATIONS = {
     "relu": "relu",
 }
 # Far above any real model's.
-_MOST_LAYERS, _MOST_HEAD_SIZE, _MOST_SIZE = 2**10, 2**12, 2**24
+_MOST_LAYERS, _MOST_HEAD_SIZE, MOST_SIZE = 2**10, 2**12, 2**24
 
 
 def unsupported(name: str, value: Any) -> NotImplementedError:
@@ -32,6 +32,8 @@ def task_of(architecture: str) -> str:
 
 
 class Config:
+    """Its methods check each value's type and range, and name the key that is wrong."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
 
@@ -43,7 +45,7 @@ class Config:
         if (value := self.get(name, supported[0] if default is None else default)) not in supported:
             raise unsupported(name, value)
 
-    def size(self, name: str, default: int, most: int = _MOST_SIZE, least: int = 1) -> int:
+    def size(self, name: str, default: int, most: int = MOST_SIZE, least: int = 1) -> int:
         if type(value := self.get(name, default)) is not int or not least <= value <= most:
             raise ValueError(
                 f"{name} must be a whole number from {least} to {most:,}, not {value!r}"
@@ -82,6 +84,11 @@ class Config:
         if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
             raise unsupported("layer_types", unknown.pop())
         return [kind == "sliding_attention" for kind in kinds]
+
+    def with_aliases(self, **own_names: str) -> "Config":
+        """transformers takes each of these keys for the family's own, and lets it win."""
+        given = {own: self.get(alias) for alias, own in own_names.items() if self.get(alias)}
+        return Config(self.values | given)
 
     @property
     def architecture(self) -> str:

@@ -2,8 +2,9 @@
 
 import math
 
-import torch
+import numpy as np
 
+from bitlean.formats.floats import log_in_float32
 from bitlean.models import bert
 from bitlean.models.config import Config, unsupported
 from bitlean.models.spec import BlockSpec, ModelSpec, Names, Relative
@@ -76,8 +77,10 @@ def _relative(config: Config, reach: int) -> Relative:
     near, farthest = count // 2, max(config.get("max_relative_positions", -1), 0) or reach
     if farthest - 1 <= near:
         raise unsupported("max_relative_positions", farthest)
-    distances = torch.arange(-reach, reach + 1, device="cpu")
-    sizes, stretch = distances.abs(), torch.tensor((farthest - 1) / near, device="cpu").log()
-    far = ((sizes.clamp(min=near) / near).log() / stretch * (near - 1)).ceil().long() + near
-    buckets = count - distances.sign() * torch.where(sizes <= near, sizes, far)
-    return Relative(tuple(buckets.clamp(0, 2 * count - 1).tolist()), 2 * count, True)
+    distances = np.arange(-reach, reach + 1)
+    sizes = np.abs(distances)
+    logarithms = log_in_float32(np.maximum(sizes, near) / near)
+    stretch = log_in_float32(np.array((farthest - 1) / near))
+    far = np.ceil(logarithms / stretch * np.float32(near - 1)).astype(np.int64) + near
+    buckets = count - np.sign(distances) * np.where(sizes <= near, sizes, far)
+    return Relative(tuple(buckets.clip(0, 2 * count - 1).tolist()), 2 * count, True)

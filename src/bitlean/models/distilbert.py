@@ -16,6 +16,9 @@ DROPOUTS = {"scores": "attention.dropout", "mlp": "ffn.dropout"}
 
 
 def distilbert(config: Config) -> ModelSpec:
+    config = config.with_aliases(
+        hidden_size="dim", num_attention_heads="n_heads", num_hidden_layers="n_layers"
+    )
     hidden, heads = config.size("dim", 768), config.size("n_heads", 12)
     activation, inner = config.activation("activation", "gelu"), config.size("hidden_dim", 3072)
     block = BlockSpec(

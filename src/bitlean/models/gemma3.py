@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-import torch
+import numpy as np
 
+from bitlean.formats.floats import KERNEL_DTYPES, converted
 from bitlean.models import llama
 from bitlean.models.config import Config
 from bitlean.models.rope import read_rope
@@ -27,7 +28,6 @@ DEFAULTS = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def gemma3(config: Config) -> ModelSpec:
@@ -52,10 +52,11 @@ def gemma3(config: Config) -> ModelSpec:
     period = config.size("sliding_window_pattern", 6)
     sliding = config.sliding_layers([(index + 1) % period > 0 for index in range(len(spec.blocks))])
     # The model learned with the scale as its own dtype rounds it.
-    dtype = DTYPES.get(config.get("dtype", config.get("torch_dtype")), torch.float32)
+    dtype = config.get("dtype", config.get("torch_dtype"))
+    scale = converted(np.array(spec.hidden**0.5), dtype if dtype in KERNEL_DTYPES else "float32")
     return replace(
         spec,
         blocks=tuple(local if slides else full for slides in sliding),
         norm_offset=1.0,
-        embedding_scale=float(torch.tensor(spec.hidden**0.5, dtype=dtype, device="cpu")),
+        embedding_scale=float(scale),
     )

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from bitlean.formats.floats import Array
 from bitlean.models.spec import HEAD_NORMS, Dense, ModelSpec, Names, Norm
 
 
 class Module(NamedTuple):
+    """A layer with a weight, and perhaps a bias."""
+
     name: str  # such as "words" or "blocks.0.qkv"; in a head, transformers' own
     sources: tuple[tuple[str, ...], ...]  # what checkpoints call it: each choice, and its pieces
     role: str  # table, norm, linear, head or vocabulary
@@ -26,6 +28,8 @@ class Module(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One tensor of a module: its "weight" or its "bias"."""
+
     module: Module
     kind: str
     shape: tuple[int, ...]
@@ -43,15 +47,17 @@ class Entry(NamedTuple):
             else [self.shape]
         )
 
-    def shard(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+    def shard(self, whole: Array, rank: int, ranks: int) -> Array:
+        """A rank's share under tensor parallelism."""
         if self.split is None or ranks == 1:
             return whole
         sizes, units = zip(*self.module.pieces, strict=True)
         shares = []
-        for piece, most in zip(whole.split(sizes, self.split), units, strict=True):
+        pieces = np.split(whole, np.cumsum(sizes[:-1], dtype=int), self.split)
+        for piece, most in zip(pieces, units, strict=True):
             count = min(ranks, most)
-            shares.append(piece.chunk(count, self.split)[rank * count // ranks])
-        return torch.cat(shares, self.split)
+            shares.append(np.split(piece, count, self.split)[rank * count // ranks])
+        return np.concatenate(shares, self.split)
 
 
 def entries_of(spec: ModelSpec) -> list[Entry]:
@@ -99,7 +105,7 @@ def block_modules(spec: ModelSpec, index: int) -> Iterator[Module]:
     linears = {
         "qkv": (0, (queries, keys, values)),
         "out": (1, (queries,)),
-        "up": (0, (inner,) * (1 + block.is_gated)),
+        "up": (0, (inner, inner) if block.is_gated else (inner,)),
         "down": (1, (inner,)),
     }
     for name in block.names:

@@ -2,7 +2,7 @@
 
 from bitlean.models.bert import head_of
 from bitlean.models.config import Config, unsupported
-from bitlean.models.rope import read_rope
+from bitlean.models.rope import context_of, read_rope
 from bitlean.models.spec import BlockSpec, Dense, ModelSpec, Names, Vocabulary
 
 BLOCK: Names = {
@@ -17,6 +17,7 @@ HEAD_NORMS: Names = {
     "query_norm": "layers.{}.self_attn.q_norm",
     "key_norm": "layers.{}.self_attn.k_norm",
 }
+BIASES = {"attention_bias": ("qkv", "out"), "mlp_bias": ("up", "down")}
 
 
 def llama(config: Config) -> ModelSpec:
@@ -51,9 +52,8 @@ def llama(config: Config) -> ModelSpec:
         head=head and head._replace(pooling="lasttoken", skipped_id=config.get("pad_token_id")),
         hidden=hidden,
         vocabulary=config.size("vocab_size", 32000),
-        positions=config.size("max_position_embeddings", 2048),
+        positions=context_of(config, 2048),
         epsilon=config.epsilon("rms_norm_eps", 1e-6),
-        biased=("qkv", "out") * bool(config.get("attention_bias"))
-        + ("up", "down") * bool(config.get("mlp_bias")),
+        biased=tuple(name for flag, names in BIASES.items() if config.get(flag) for name in names),
         is_rms=True,
     )

@@ -28,7 +28,6 @@ BIASES = {
 
 
 def modernbert(config: Config) -> ModelSpec:
-    config.require("is_causal", False)
     hidden, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     size, inner = config.head_size(hidden, heads), config.size("intermediate_size", 1152)
     activation = config.activation("hidden_activation", "gelu")
@@ -38,7 +37,7 @@ def modernbert(config: Config) -> ModelSpec:
     )
     local = replace(
         full,
-        window=config.size("local_attention", 128) // 2,
+        window=config.size("sliding_window", config.size("local_attention", 128) // 2, least=0),
         rope=read_rope(config, size, 10_000, "sliding_attention", "local_rope_theta"),
     )
     period = config.size("global_attn_every_n_layers", 3)

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-import torch
+import numpy as np
 
+from bitlean.formats.floats import log_in_float32
 from bitlean.models import bert
 from bitlean.models.config import Config
 from bitlean.models.spec import ModelSpec, Names, Relative
@@ -24,10 +25,11 @@ def mpnet(config: Config) -> ModelSpec:
     spec = bert.roberta(Config(config.values | {"pad_token_id": 1}), vocabulary=30527)
 
     reach = config.size("max_position_embeddings", 512, most=2**16)
-    distances = torch.arange(-reach, reach + 1, device="cpu")
-    sizes = distances.abs()
-    far = 8 + ((sizes.clamp(min=8) / 8).log() / math.log(16) * 8).long()
-    buckets = torch.where(sizes < 8, sizes, far.clamp(max=15)) + 16 * (distances > 0)
+    distances = np.arange(-reach, reach + 1)
+    sizes = np.abs(distances)
+    logarithms = log_in_float32(np.maximum(sizes, 8) / 8)
+    far = 8 + (logarithms / np.float32(math.log(16)) * 8).astype(np.int64)
+    buckets = np.where(sizes < 8, sizes, np.minimum(far, 15)) + np.where(distances > 0, 16, 0)
     return replace(
         spec,
         prefixes=("mpnet",),

@@ -2,7 +2,7 @@
 
 from bitlean.models import bert
 from bitlean.models.config import Config
-from bitlean.models.rope import read_rope
+from bitlean.models.rope import context_of, read_rope
 from bitlean.models.spec import BlockSpec, ModelSpec, Names
 
 BLOCK: Names = {
@@ -65,7 +65,7 @@ def nomic_bert(config: Config) -> ModelSpec:
         head=bert.bert_head(config, hidden, activation, norm="layer_norm"),
         hidden=hidden,
         vocabulary=config.size("vocab_size", 30528),
-        positions=config.size("max_position_embeddings", 2048),
+        positions=context_of(config, 2048),
         types=config.size("type_vocab_size", 2),
         epsilon=config.epsilon("layer_norm_eps", 1e-12),
         biased=("embedding_norm", "attention_sum", "mlp_sum"),

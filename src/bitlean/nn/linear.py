@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlean.formats.fp8_weights import FP8_DTYPES, Fp8Format
-from bitlean.formats.grouped_weights import GroupedFormat
-from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.nibble_weights import TABLES, NibbleFormat
-from bitlean.formats.schemes import format_for
-from bitlean.formats.weight_format import WeightFormat
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.nn.weight_operations import product
 from bitlean.nn.weight_state import add_state_hooks
+from bitlean.numerics.fp8_weights import FP8_DTYPES, Fp8Format
+from bitlean.numerics.grouped_weights import GroupedFormat
+from bitlean.numerics.int8_weights import Int8Format
+from bitlean.numerics.nibble_weights import TABLES, NibbleFormat
+from bitlean.numerics.schemes import format_for
+from bitlean.numerics.weight_format import WeightFormat
 from bitlean.ops.linear import FLOAT_DTYPES
 from bitlean.ops.trainable_linear import trainable_linear
 

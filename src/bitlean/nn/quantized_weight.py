@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats.schemes import from_text, to_text
-from bitlean.formats.weight_format import WeightFormat
+from bitlean.numerics.schemes import from_text, to_text
+from bitlean.numerics.weight_format import WeightFormat
 from bitlean.ops.linear import is_finite, quantize
 from bitlean.ops.linear_shortcut import Shortcut, make_shortcut
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats.weight_format import tiles_of
+from bitlean.formats.layouts import tiles_of
 from bitlean.nn.quantized_weight import (
     FUNCTIONS,
     OPERATORS,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats.schemes import from_text, to_text
-from bitlean.formats.weight_format import PartSizes
 from bitlean.nn.quantized_weight import FUNCTIONS, OPERATORS, QuantizedWeight
+from bitlean.numerics.schemes import from_text, to_text
+from bitlean.numerics.weight_format import PartSizes
 
 aten = torch.ops.aten
 _ALIGNMENT = 16

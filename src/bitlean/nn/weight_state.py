@@ -1,8 +1,4 @@
-"""Quantized weights in a state_dict, where they are plain tensors.
-
-The codes take the weight's own key. They are flat, so a model without bitlean refuses them. Each
-other part has that key, an underscore and its name, and `_layout` is the bytes of a JSON record.
-"""
+"""Quantized weights in a state_dict, where they are the plain tensors of formats/stored_keys."""
 
 import json
 from collections.abc import Mapping, MutableMapping
@@ -14,16 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats import bitsandbytes_weights
-from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.schemes import from_record, to_record
+from bitlean.formats.schemes import to_record
+from bitlean.formats.stored_keys import BITSANDBYTES_NAMES, SUFFIXES, companions
 from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
+from bitlean.numerics import bitsandbytes_weights
+from bitlean.numerics.int8_weights import Int8Format
+from bitlean.numerics.schemes import from_record
 from bitlean.ops.linear import FLOAT_DTYPES
-
-SUFFIXES = (
-    *("_layout", "_error", "_scales", "_float_columns", "_float_values"),
-    *("_table", "_scale_codes", "_scale_table", "_scale_offset"),
-)
 
 
 def to_tensors(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -39,26 +32,6 @@ def to_tensors(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     layout = layouts[record]
     tensors = {key if name == "codes" else f"{key}_{name}": part for name, part in parts.items()}
     return tensors | {f"{key}_error": weight.error, f"{key}_layout": layout}
-
-
-def quantized_keys(keys: Any) -> list[str]:
-    """The weights among the keys of a state_dict that bitlean or bitsandbytes has quantized."""
-    keys, found = set(keys), set()
-    for key in keys:
-        if key.endswith("weight_layout"):
-            found.add(key.removesuffix("_layout"))
-        for mark in ("SCB", *bitsandbytes_weights.STATE_NAMES.values()):
-            if key == mark or key.endswith(f".{mark}"):
-                found.add(key.removesuffix(mark) + "weight")
-    return sorted(found)
-
-
-def companions(key: str) -> list[str]:
-    """The keys that can belong to the quantized weight under `key`."""
-    keys = [key + suffix for suffix in SUFFIXES]
-    if key.rpartition(".")[2] == "weight":
-        keys += [key.removesuffix("weight") + name for name in bitsandbytes_weights.NAMES]
-    return keys
 
 
 def from_tensors(
@@ -78,7 +51,7 @@ def from_tensors(
             raise ValueError("its record is damaged")
     else:
         prefix = key.removesuffix("weight")
-        names = ("weight", *bitsandbytes_weights.NAMES)
+        names = ("weight", *BITSANDBYTES_NAMES)
         found = {name: state[prefix + name] for name in names if prefix + name in state}
         format, parts = bitsandbytes_weights.read(found)
     parts = {name: part.detach().contiguous() for name, part in parts.items()}

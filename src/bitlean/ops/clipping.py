@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitlean.backends.step import Job, Rule, Update
 from bitlean.backends.uploads import upload
-from bitlean.formats.blocks import Storage
+from bitlean.numerics.blocks import Storage
 from bitlean.ops import step_dispatch as dispatch
 
 HISTORY_LENGTH = 100

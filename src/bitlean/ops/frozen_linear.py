@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats.schemes import from_text, to_text
+from bitlean.numerics.schemes import from_text, to_text
 from bitlean.ops.linear import (
     backward_now,
     check_input,

@@ -7,11 +7,11 @@ from torch.autograd import forward_ad
 
 from bitlean.backends import gpu
 from bitlean.backends.choice import linear_backend
-from bitlean.backends.cpu.abi import DTYPES
+from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
-from bitlean.formats.grouped_weights import GroupedFormat
-from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.weight_format import WeightFormat
+from bitlean.numerics.grouped_weights import GroupedFormat
+from bitlean.numerics.int8_weights import Int8Format
+from bitlean.numerics.weight_format import WeightFormat
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = frozenset([*DTYPES, torch.float64])

@@ -17,10 +17,10 @@ from torch._C import (
 from torch.autograd import forward_ad
 
 from bitlean.backends.choice import linear_backend
-from bitlean.backends.cpu.abi import DTYPES
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.backends.cpu.linear import NativeLinear
+from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.backends.matrix import Matrix
+from bitlean.native.library import select_kernels
 
 Shortcut = Callable[[Tensor, Tensor | None], Tensor | None]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
-from bitlean.formats.blocks import Storage
+from bitlean.numerics.blocks import Storage
 from bitlean.ops import step_dispatch as dispatch
 from bitlean.ops.clipping import DESCENT, Clipping, clip_directions, clip_gradients
 from bitlean.ops.paged_step import step_paged

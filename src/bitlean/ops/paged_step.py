@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
-from bitlean.formats.blocks import BLOCK_SIZE, Storage, blocks_of
-from bitlean.formats.rounding import seed_at
+from bitlean.numerics.blocks import BLOCK_SIZE, Storage, blocks_of
+from bitlean.numerics.rounding import seed_at
 from bitlean.ops.clipping import Clipping
 
 PAGE_BYTES = 2**26

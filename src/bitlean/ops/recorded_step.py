@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.backends.step import Job, Update
+from bitlean.native.library import select_kernels
 from bitlean.ops.step_dispatch import Table, by_backend
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
-from bitlean.formats.blocks import BLOCK_SIZE, Storage, blocks_of
+from bitlean.numerics.blocks import BLOCK_SIZE, Storage, blocks_of
 
 
 class TouchedPart:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from bitlean.backends.choice import linear_backend
-from bitlean.backends.cpu.abi import DTYPES
+from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
-from bitlean.formats.int8_codes import padded_width
-from bitlean.formats.int8_weights import Int8Format
+from bitlean.formats.layouts import padded_width
+from bitlean.numerics.int8_weights import Int8Format
 from bitlean.ops.linear import (
     check_input,
     checked_bias,

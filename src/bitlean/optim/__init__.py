@@ -1,5 +1,7 @@
 """Optimizers with 4-bit, 8-bit or 32-bit state, each stepped by one fused kernel."""
 
+import bitlean.needs_torch  # noqa: F401  # isort: skip
+
 from bitlean.optim.adagrad import Adagrad, Adagrad8bit, Adagrad32bit
 from bitlean.optim.adam import Adam, Adam8bit, Adam32bit, AdamW, AdamW4bit, AdamW8bit, AdamW32bit
 from bitlean.optim.ademamix import AdEMAMix, AdEMAMix8bit, AdEMAMix32bit

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from bitlean.backends.step import Rule, Update
-from bitlean.formats.rounding import exact_sqrt
-from bitlean.formats.state_codes import LogCode
-from bitlean.formats.state_slots import Slot
+from bitlean.numerics.rounding import exact_sqrt
+from bitlean.numerics.state_codes import LogCode
+from bitlean.numerics.state_slots import Slot
 from bitlean.optim.algorithm import Algorithm
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Update
-from bitlean.formats.blocks import Storage
+from bitlean.numerics.blocks import Storage
 from bitlean.optim.options import Options
 
 

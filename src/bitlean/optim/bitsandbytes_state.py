@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.formats import dynamic_map
+from bitlean.numerics import dynamic_map
 from bitlean.optim.algorithm import Algorithm, Settings
 from bitlean.optim.options import checked
 from bitlean.optim.state import HISTORY, State

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from bitlean.backends.step import Rule, Update
-from bitlean.formats.state_codes import MinifloatCode
-from bitlean.formats.state_slots import Slot
+from bitlean.numerics.state_codes import MinifloatCode
+from bitlean.numerics.state_slots import Slot
 from bitlean.optim.algorithm import Algorithm, average, weights_of
 from bitlean.optim.base import FusedOptimizer
 from bitlean.optim.options import Options, SharedOptions, betas_of

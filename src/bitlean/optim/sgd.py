@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from bitlean.backends.step import Rule, Update
-from bitlean.formats.state_codes import MinifloatCode
-from bitlean.formats.state_slots import Slot
+from bitlean.numerics.state_codes import MinifloatCode
+from bitlean.numerics.state_slots import Slot
 from bitlean.ops.clipping import DESCENT
 from bitlean.optim.algorithm import Algorithm, average, up_to_one
 from bitlean.optim.base import FusedOptimizer

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.gloo import pause_at_exit
-from bitlean.formats.blocks import Storage, blocks_of
-from bitlean.formats.state_slots import tensor_specs
+from bitlean.numerics.blocks import Storage, blocks_of
+from bitlean.numerics.state_slots import tensor_specs
 from bitlean.optim.algorithm import Settings
 from bitlean.optim.state import HISTORY, State, conform
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from bitlean.backends.pinned import pinned
 from bitlean.backends.step import Rule
-from bitlean.formats import state_slots
-from bitlean.formats.blocks import Storage
-from bitlean.formats.state_slots import NIBBLE_PAIRS_KEY, Slot, TensorSpec, tensor_specs
+from bitlean.numerics import state_slots
+from bitlean.numerics.blocks import Storage
+from bitlean.numerics.state_slots import NIBBLE_PAIRS_KEY, Slot, TensorSpec, tensor_specs
 from bitlean.ops.clipping import HISTORY_LENGTH
 from bitlean.ops.step_dispatch import sums_device
 from bitlean.optim.algorithm import Settings

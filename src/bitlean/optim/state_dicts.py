@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.formats.state_slots import tensor_specs
+from bitlean.numerics.state_slots import tensor_specs
 from bitlean.optim import bitsandbytes_state
 from bitlean.optim.algorithm import Algorithm, Settings
 from bitlean.optim.options import EXECUTION_OPTIONS, KNOWN_OPTIONS, SHARED_DEFAULTS

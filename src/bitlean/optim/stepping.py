@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bitlean.backends.step import Job
 from bitlean.backends.uploads import NOT_READY_FOR_CAPTURE, is_capturing
-from bitlean.formats.rounding import seed_at
+from bitlean.numerics.rounding import seed_at
 from bitlean.ops.clipping import Clipping
 from bitlean.ops.optimizer_step import check_operands, optimizer_step
 from bitlean.ops.recorded_step import RecordedStep

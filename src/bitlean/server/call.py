@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from bitlean.decoder.text import ContextError
 from bitlean.encoder.texts import Reader, chunks
-from bitlean.runtime.batching import Sequence
 from bitlean.server.bodies import Body
 from bitlean.server.errors import Refusal
 from bitlean.server.metrics import Metrics
 from bitlean.server.models import Served, ServedEncoder, choose
 from bitlean.server.settings import Settings
 from bitlean.server.worker import Job, Worker
+from bitlean.text.prompts import ContextError
+from bitlean.text.tokenizer import Sequence
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from bitlean.decoder.generation import Generation
 from bitlean.decoder.sampling import Sampling
-from bitlean.decoder.scheduler import Generation
 from bitlean.server.bodies import Body, Count, Inputs, Many, Strict, as_list
 from bitlean.server.call import Call, Route
 from bitlean.server.errors import Refusal, as_openai

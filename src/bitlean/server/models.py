@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from bitlean.checkpoints.opening import generates
 from bitlean.decoder import Decoder
-from bitlean.decoder.sources import generates
 from bitlean.encoder import Encoder, ranking, scores
 from bitlean.encoder.texts import Reader
 from bitlean.errors import UserError
-from bitlean.runtime.batching import Sequence
 from bitlean.server.errors import Refusal
+from bitlean.text.tokenizer import Sequence
 
 Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from bitlean.decoder.scheduler import Generation, Scheduler
-from bitlean.runtime.batching import Sequence
+from bitlean.decoder.generation import Generation
+from bitlean.decoder.scheduler import Scheduler
 from bitlean.server.metrics import Metrics
 from bitlean.server.models import Run, ServedDecoder
 from bitlean.server.settings import Settings
+from bitlean.text.tokenizer import Sequence
 
 Event = tuple[Generation, str, str | None] | Exception  # its new text, and why it has ended
 Delivery = tuple[Callable[..., None], Any, Any]

@@ -1,5 +1,7 @@
 """`bitlean.finetune` and `bitlean.evaluate`: whole jobs, from users' data to a score."""
 
+import bitlean.needs_torch  # noqa: F401  # isort: skip
+
 import os
 import warnings
 from collections.abc import Iterator

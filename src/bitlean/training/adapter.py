@@ -8,10 +8,10 @@ import peft
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
-from bitlean.convert.atomic import writing
-from bitlean.convert.new_folder import ADAPTER_FOLDER
 from bitlean.convert.selection import heads_of
 from bitlean.convert.sites import sites_of
+from bitlean.files.atomic import writing
+from bitlean.files.new_folder import ADAPTER_FOLDER
 from bitlean.training.pretrained import Pretrained
 
 _WITH_LABELS = ("SEQ_CLS", "TOKEN_CLS")

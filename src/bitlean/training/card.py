@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bitlean.convert.atomic import writing
-from bitlean.convert.new_folder import CARD_MARK, CARD_NAMES, PLOTS_FOLDER, is_own_card
 from bitlean.data.messages import printable
+from bitlean.files.atomic import writing
+from bitlean.files.new_folder import CARD_MARK, CARD_NAMES, PLOTS_FOLDER, is_own_card
 from bitlean.training import plots
 from bitlean.training.metrics import Results
 from bitlean.training.summary import Table, class_table, measured_on, metric_table

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bitlean.convert.atomic import writing
 from bitlean.errors import UserError
+from bitlean.files.atomic import writing
 from bitlean.training import processes
 
 _CHECKSUMS, _PROGRESS, _OPTIMIZER = "checksums.json", "trainer_state.json", "optimizer.pt"

@@ -10,13 +10,12 @@ from bitlean.data.given import Reading, opened_data
 from bitlean.encoder.texts import TruncationWarning
 from bitlean.errors import UserError, require_hf_extra
 from bitlean.models.config import Config
-from bitlean.training.metrics import METRICS, metrics_in
+from bitlean.training.metrics import METRICS, Results, metrics_in
 from bitlean.training.options import check_choice
 from bitlean.training.predictors import Loading, Stored
 from bitlean.training.progress import log
 from bitlean.training.summary import shown
 from bitlean.training.tasks import TASKS
-from bitlean.training.tasks.task import Results
 
 
 def evaluate_model(

@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 
+from bitlean.backends.arrays import to_matrix, to_tensor
+from bitlean.checkpoints.decoding import as_array
+from bitlean.checkpoints.opening import open_decoder
 from bitlean.convert.sites import sites_of
-from bitlean.decoder.sources import open_source
 from bitlean.errors import UserError
-from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.formats.quantized import Quantized
+from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
 
 
 def load_gguf(
@@ -21,10 +24,10 @@ def load_gguf(
     if head != "ForCausalLM":
         raise UserError(f"{name} is a GGUF file, which trains only with --task causal-lm")
     try:
-        source = open_source(name)
+        source = open_decoder(name)
     except NotImplementedError as error:
         raise UserError(str(error)) from None
-    backend, special, end_ids, template = source.tokenization
+    backend, special, end_ids, template, *_ = source.tokenization
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=template, **special
     )
@@ -38,13 +41,14 @@ def load_gguf(
     with init_empty_weights(include_buffers=False):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for site in sites_of(model):
-        if site.key not in source.checkpoint.tensors:  # a tied head
+        if site.key not in source.tensors:  # a tied head
             site.install(model.get_input_embeddings().weight)
-        elif not isinstance(weight := source.checkpoint.tensors[site.key], QuantizedWeight):
-            site.install(torch.nn.Parameter(weight.float()))
-        elif site.is_linear:
-            site.install(weight.as_parameter())
+        elif isinstance(weight := source.tensors[site.key].read(), Quantized) and site.is_linear:
+            error = unknown_error(torch.device("cpu"))
+            site.install(
+                QuantizedWeight(to_matrix(weight), torch.float32, False, error).as_parameter()
+            )
         else:
-            site.install(torch.nn.Parameter(weight.dequantize()))
+            site.install(torch.nn.Parameter(to_tensor(as_array(weight)).float()))
     model.generation_config.eos_token_id = list(end_ids)
     return model.eval(), tokenizer, []

@@ -11,23 +11,24 @@ from typing import Any
 
 import torch
 
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.data.dataset import Dataset, Example
 from bitlean.errors import UserError, require_hf_extra
 from bitlean.integrations.fusing import fuse
 from bitlean.integrations.fusing.patching import FuseWarning
-from bitlean.runtime.memory import release_freed_memory
+from bitlean.native.allocator import release_freed_memory
+from bitlean.native.library import select_kernels
 from bitlean.training import processes
 from bitlean.training.card import write_card
 from bitlean.training.dropout import use_quick_dropout
 from bitlean.training.evaluation import judged
 from bitlean.training.loop import Loop
+from bitlean.training.metrics import Results
 from bitlean.training.options import SETTINGS, Options
 from bitlean.training.output_folder import OutputFolder
 from bitlean.training.pretrained import quiet_libraries
 from bitlean.training.progress import log
 from bitlean.training.tasks import TASKS, load_dataset
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 
 # Entered for the time of training. What it yields tells whether to save and stop.
 Stopping = AbstractContextManager[Callable[[], bool]]

@@ -13,10 +13,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from bitlean.convert.atomic import commit, contents, replacing
-from bitlean.convert.files import read_json
-from bitlean.convert.new_folder import FINETUNE_RECORD, new_model_folder
 from bitlean.errors import UserError
+from bitlean.files.atomic import commit, contents, replacing
+from bitlean.files.json_files import read_json
+from bitlean.files.new_folder import FINETUNE_RECORD, new_model_folder
 from bitlean.training.checkpoints import check_whole, write_checksums
 
 _FORMAT_VERSION = 2

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.gpu import checked_device
-from bitlean.convert.files import read_json
-from bitlean.convert.hub import SIDE_FILES, model_folder, transformer_folder
+from bitlean.checkpoints.encoder_folder import OPTIONS_KEY
 from bitlean.encoder import Encoder, ranking, scores, spans
-from bitlean.encoder.folders import OPTIONS_KEY, naming
 from bitlean.encoder.texts import check_count
-from bitlean.errors import UserError
+from bitlean.errors import UserError, naming
+from bitlean.files.hub import SIDE_FILES, model_folder, transformer_folder
+from bitlean.files.json_files import read_json
 from bitlean.formats.schemes import SCHEMES
 from bitlean.models import FAMILIES
 from bitlean.models.config import Config

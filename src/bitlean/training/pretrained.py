@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from bitlean.checkpoints.opening import is_gguf
 from bitlean.convert import quantize
-from bitlean.convert.hub import SIDE_FILES, WEIGHT_FILES, model_folder, transformer_folder
 from bitlean.data.messages import listed
-from bitlean.decoder.sources import is_gguf
 from bitlean.errors import UserError
+from bitlean.files.hub import SIDE_FILES, WEIGHT_FILES, model_folder, transformer_folder
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.training.gguf_models import load_gguf
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bitlean.encoder.texts import chunks
-from bitlean.encoder.tokenizer import windows
 from bitlean.errors import UserError
+from bitlean.text.tokenizer import windows
 from bitlean.training.batches import Tokens, as_tokens
 
 

@@ -4,10 +4,10 @@ import torch
 from torch.nn.attention import varlen
 
 from bitlean.backends import gpu
-from bitlean.backends.transformer import POOLINGS
 from bitlean.cli.main import main
 from bitlean.encoder import Encoder
-from bitlean.runtime.batching import Sequence
+from bitlean.engine.interface import POOLINGS
+from bitlean.text.tokenizer import Sequence
 from tests.backends.test_encoder_kernels import padded_ids
 from tests.backends.triton.devices import DEVICE, HAS_GPU
 from tests.helpers import relative_error, use_kernels

@@ -9,9 +9,9 @@ from torch.nn.functional import linear
 
 import bitlean
 from bitlean.backends.matrix import Matrix
-from bitlean.formats import int8_codes
-from bitlean.formats.rotation import rotate
-from bitlean.formats.schemes import format_for
+from bitlean.numerics import int8_codes
+from bitlean.numerics.rotation import rotate
+from bitlean.numerics.schemes import format_for
 from bitlean.ops.linear import linear_now
 from tests.backends.test_matrix_kernels import forward_and_backward, unrotated
 from tests.backends.test_rounded_products import operands, products

@@ -157,8 +157,8 @@ def test_elements_past_two_to_the_31(monkeypatch):
     """Only the last program runs, so on a CPU the memory before it is never touched."""
     from bitlean.backends.step import Job, Update
     from bitlean.backends.triton import optimizer_step
-    from bitlean.formats.blocks import Storage
-    from bitlean.formats.rounding import seed_at
+    from bitlean.numerics.blocks import Storage
+    from bitlean.numerics.rounding import seed_at
     from bitlean.optim.sgd import MOMENTUM_RULE
 
     def job(rows, device, seed):

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu.abi import DTYPES, check_status, rows_of
-from bitlean.backends.cpu.library import Kernels
+from bitlean.backends.cpu.tensors import DTYPES, rows_of, torch_runtime
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
-from bitlean.formats.grouped_weights import GroupedFormat
-from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.nibble_weights import NibbleFormat
-from bitlean.formats.weight_format import Parts, WeightFormat
+from bitlean.native import abi, matrices
+from bitlean.native.abi import check_status
+from bitlean.native.library import Kernels
+from bitlean.numerics.weight_format import Parts, WeightFormat
 
 # What torch's own compiled code allocates with: a third of the time that the dispatcher takes.
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -28,14 +26,8 @@ _IDENTITY = 0  # a BitleanActivation
 def describe(matrix: Matrix) -> abi.Weight:
     """Make it anew for each call: torch may move a tensor's memory."""
     format, parts, first_row, rows, _ = matrix
-    run_norm = format.run_norm if type(format) is Int8Format else 0
-    block_shift = format.block.bit_length() - 1 if type(format) is NibbleFormat else 0
-    groups = format.layout if type(format) is GroupedFormat else ()
-    return abi.Weight(
-        abi.KINDS[format.scheme], first_row, rows, format.rows, format.columns,
-        format.rotation, format.signs, run_norm, block_shift, format.float_count,
-        **{name: part.data_ptr() for name, part in parts.items()}, groups=abi.Groups(*groups),
-    )  # fmt: skip
+    addresses = {name: part.data_ptr() for name, part in parts.items()}
+    return matrices.describe(format, addresses, first_row, rows)
 
 
 def describe_floats(weight: Tensor) -> abi.Weight:
@@ -52,7 +44,7 @@ class NativeLinear:
         self._kernels, self._functions = kernels, kernels.functions
 
     def quantize(self, format: WeightFormat, weight: Tensor) -> Parts:
-        if not (isinstance(format, Int8Format) or format.scheme == "int4"):
+        if format.scheme not in matrices.QUANTIZED_NATIVELY:
             return format.quantize(weight)
         parts, weight = format.empty_parts(weight.device, zeroed=False), _dense(weight)
         runtime, rows = self._runtime(weight.numel()), rows_of(weight)
@@ -131,7 +123,7 @@ class NativeLinear:
 
     def _runtime(self, work: int) -> abi.Runtime:
         threads = torch.get_num_threads() if work >= _PARALLEL_FROM else 1
-        return self._kernels.runtime(threads)
+        return torch_runtime(self._kernels, threads)
 
 
 @lru_cache(maxsize=256)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu.library import Kernels
+from bitlean.backends.cpu.tensors import DTYPES, torch_runtime
 from bitlean.backends.step import Job, Rule, Update, addresses_of, check_memory
-from bitlean.formats.blocks import Storage, blocks_of
-from bitlean.formats.rounding import noise_phase
+from bitlean.native import abi
+from bitlean.native.library import Kernels
+from bitlean.numerics.blocks import Storage, blocks_of
+from bitlean.numerics.rounding import noise_phase
 
 # Every field of a job takes 64 bits, so a table of them is an array with a column for each.
 _UPDATE, _GRAD, _GATE, _FIRST_SLOT = (
@@ -81,7 +82,7 @@ class JobTable:
         check_memory(job)
         address, *state_addresses = addresses_of([param, *state])
         gate_address = 0 if gate is None else gate.data_ptr()
-        row = [0, 0, gate_address, address, geometry, abi.DTYPES[param.dtype], storage, seed]
+        row = [0, 0, gate_address, address, geometry, DTYPES[param.dtype], storage, seed]
         row += [rows, row_length] + [0] * (2 * abi.MAX_SLOTS)
         spacing = 2 if storage is Storage.FLOAT else 1  # floats have no grids
         row[_FIRST_SLOT : _FIRST_SLOT + spacing * len(state) : spacing] = state_addresses
@@ -98,7 +99,7 @@ class JobTable:
         self._table[self._gated_by_grad, _GATE] = self._table[self._gated_by_grad, _GRAD]
 
         threads = torch.get_num_threads() if self._weights >= _PARALLEL_FROM else 1
-        runtime = kernels.runtime(threads)
+        runtime = torch_runtime(kernels, threads)
         native = getattr(kernels.functions, function)
         abi.check_status(native(runtime, self._table.ctypes.data, len(self._table), *results))
 

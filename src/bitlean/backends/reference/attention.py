@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from bitlean.backends.transformer import PAGE_TOKENS, Batch, Cache
-from bitlean.formats.int8_codes import padded_width, round_rows
+from bitlean.engine.interface import PAGE_TOKENS, Batch, Cache
+from bitlean.formats.layouts import padded_width
 from bitlean.models.spec import BlockSpec
+from bitlean.numerics.int8_codes import round_rows
 
 _QUERIES_AT_ONCE = 256
 
@@ -70,7 +71,8 @@ def attend_cached(
         keys, values = keys.clamp(-65504, 65504).half().float(), values[..., :size]
     new, contexts = torch.stack([keys, values], 1), []
     for pages, start, end in zip(cache.pages, batch.starts, batch.starts[1:], strict=False):
-        own = [p.view(torch.float32).view(-1, PAGE_TOKENS, *new.shape[1:])[layer] for p in pages]
+        shape = -1, PAGE_TOKENS, *new.shape[1:]
+        own = [torch.from_numpy(page).view(torch.float32).view(shape)[layer] for page in pages]
         places = torch.from_numpy(batch.positions[start:end])
         for place, pair in zip(places.tolist(), new[start:end], strict=True):
             own[place // PAGE_TOKENS][place % PAGE_TOKENS] = pair

@@ -8,10 +8,11 @@ from bitlean.backends.reference.rounded_products import input_gradient as input_
 from bitlean.backends.reference.rounded_products import rounded_backward as rounded_backward
 from bitlean.backends.reference.rounded_products import rounded_linear as rounded_linear
 from bitlean.backends.reference.rounded_products import weight_gradient as weight_gradient
-from bitlean.formats.grouped_weights import GroupedFormat
-from bitlean.formats.int8_codes import GROUP, round_inputs, round_rows
-from bitlean.formats.int8_weights import Int8Format
-from bitlean.formats.weight_format import Parts, WeightFormat, tiles_of
+from bitlean.formats.layouts import GROUP, tiles_of
+from bitlean.numerics.grouped_weights import GroupedFormat
+from bitlean.numerics.int8_codes import round_inputs, round_rows
+from bitlean.numerics.int8_weights import Int8Format
+from bitlean.numerics.weight_format import Parts, WeightFormat
 
 
 def quantize(format: WeightFormat, weight: Tensor) -> Parts:

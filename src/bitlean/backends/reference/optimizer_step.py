@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.step import Job
-from bitlean.formats import state_slots
-from bitlean.formats.blocks import Storage, blocks_of
-from bitlean.formats.rounding import noise_like, round_stochastically
+from bitlean.numerics import state_slots
+from bitlean.numerics.blocks import Storage, blocks_of
+from bitlean.numerics.rounding import noise_like, round_stochastically
 
 
 def record(jobs: Sequence[Job]) -> None:

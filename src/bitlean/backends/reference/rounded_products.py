@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlean.backends.matrix import Matrix
-from bitlean.formats.int8_codes import GROUP, WEIGHT_RUN_NORM, round_blocks
-from bitlean.formats.rotation import rotate, rotation_for
-from bitlean.formats.rounding import bits_of, from_bits
-from bitlean.formats.weight_format import tiles_of
+from bitlean.formats.layouts import GROUP, WEIGHT_RUN_NORM, rotation_for, tiles_of
+from bitlean.numerics.int8_codes import round_blocks
+from bitlean.numerics.rotation import rotate
+from bitlean.numerics.rounding import bits_of, from_bits
 
 
 def rounded_linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:

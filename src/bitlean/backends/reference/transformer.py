@@ -8,25 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bitlean.backends.arrays import to_array, to_numpy, to_torch
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference.attention import Distances, attend, attend_cached
 from bitlean.backends.reference.linear import linear
 from bitlean.backends.threads import safe_from_fork
-from bitlean.backends.transformer import (
+from bitlean.backends.uploads import upload
+from bitlean.engine.distances import distance_bias, distance_factors
+from bitlean.engine.interface import (
     PAGE_TOKENS,
     Batch,
     Cache,
-    Floats,
     NamedWeights,
     Rank,
     RopeTable,
-    Weight,
     Weights,
-    as_float,
-    distance_bias,
-    distance_factors,
 )
-from bitlean.backends.uploads import upload
+from bitlean.formats.floats import Array, Floats
+from bitlean.formats.quantized import Weight
 from bitlean.models.rope import Rope
 from bitlean.models.spec import TABLES, BlockSpec, ModelSpec
 
@@ -40,6 +39,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceEngine:
+    """The specification of the native engine, which also serves any device."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -51,8 +52,8 @@ class ReferenceEngine:
         self._spec, self._rank, self._device, self._dtype = spec, rank, device, dtype
         self._floats: dict[str, Tensor] = {}
         self._matrices: dict[str, Matrix] = {}
-        for name, weight in weights:
-            if isinstance(weight, Matrix):
+        for name, given in weights:
+            if isinstance(weight := to_torch(given), Matrix):
                 parts = {key: part.to(device, copy=True) for key, part in weight.parts.items()}
                 self._matrices[name] = weight._replace(parts=parts)
             else:
@@ -62,19 +63,32 @@ class ReferenceEngine:
         self._ropes = {block.rope: RopeTable(block.rope) for block in spec.blocks if block.rope}
         self._distances: list[Distances | None] = [None] * len(spec.blocks)
         if spec.relative:
-            buckets, placed = torch.tensor(spec.relative.buckets, device=device), self.weights()
+            buckets = torch.tensor(spec.relative.buckets, device=device)
+            bias = self._placed(distance_bias(spec, self._as_floats))
             self._distances = [
                 Distances(
-                    buckets, distance_bias(spec, placed), distance_factors(spec, placed, index)
+                    buckets, bias, self._placed(distance_factors(spec, self._as_floats, index))
                 )
                 for index in range(len(spec.blocks))
             ]
 
-    def weights(self) -> Weights:
-        return {**self._floats, **self._matrices}
+    def _placed(self, floats: Floats | None) -> Tensor | None:
+        return None if floats is None else torch.from_numpy(floats).to(self._device)
 
-    def words(self) -> Tensor:
-        return self._floats["words.weight"]
+    def _as_floats(self, name: str) -> Array:
+        return to_array(_as_float(self._matrices.get(name) or self._floats[name]))
+
+    def weights(self) -> Weights:
+        return {name: to_numpy(weight) for name, weight in (self._floats | self._matrices).items()}
+
+    def sizes(self) -> dict[str, int]:
+        coded = {
+            name: sum(p.nbytes for p in m.parts.values()) for name, m in self._matrices.items()
+        }
+        return {name: floats.nbytes for name, floats in self._floats.items()} | coded
+
+    def words(self) -> Array:
+        return to_array(self._floats["words.weight"])
 
     def run(self, batch: Batch, poolings: tuple[str, ...] = (), unpooled: int = 0) -> Floats:
         return safe_from_fork(partial(self._run, batch, poolings, unpooled))
@@ -109,7 +123,11 @@ class ReferenceEngine:
     def _states(self, batch: Batch, cache: Cache | None = None) -> Tensor:
         words, positions, types, starts = (upload(n, np.int32, self._device) for n in batch)
         coded = self._matrices.get("words.weight")
-        hidden = coded.format.decode(coded.parts, words) if coded else self.words()[words]
+        hidden = (
+            coded.format.decode(coded.parts, words)
+            if coded
+            else self._floats["words.weight"][words]
+        )
         hidden = hidden.to(self._dtype) * self._spec.embedding_scale
         for table, rows in (("types", types), ("positions", positions)):
             if table in self._spec.names:
@@ -192,15 +210,20 @@ class ReferenceEngine:
         return functional.layer_norm(rows, gain.shape, gain, bias, self._spec.epsilon)
 
 
-class ReferenceDense:
-    def __init__(self, weight: Weight, bias: Tensor | None, activation: str) -> None:
-        self._weight, self._bias, self._activation = as_float(weight).clone(), bias, activation
+def _as_float(weight: Tensor | Matrix) -> Tensor:
+    return weight.decode(torch.float32) if isinstance(weight, Matrix) else weight.float()
 
-    def arguments(self) -> tuple[Weight, Tensor | None, str]:
-        return self._weight, self._bias, self._activation
+
+class ReferenceDense:
+    def __init__(self, weight: Weight, bias: Floats | None, activation: str) -> None:
+        self._weight = safe_from_fork(lambda: _as_float(to_torch(weight)).numpy().copy())
+        self._bias, self._activation = bias, activation
+
+    def weight(self) -> Weight:
+        return self._weight
 
     def __call__(self, rows: Floats) -> Floats:
-        sums = rows @ self._weight.numpy().T + (0 if self._bias is None else self._bias.numpy())
+        sums = rows @ self._weight.T + (0 if self._bias is None else self._bias)
         return safe_from_fork(
             lambda: _ACTIVATIONS[self._activation](torch.from_numpy(sums)).numpy()
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, PARTS, Matrix
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.backends.reference.rounded_products import balance
 from bitlean.backends.triton import weight_kernels
 from bitlean.backends.triton.elements import IS_INTERPRETED, as_elements, launch
@@ -22,10 +22,9 @@ from bitlean.backends.triton.products import (
     rotated,
     rounded,
 )
-from bitlean.formats.int8_codes import GROUP, padded_width
-from bitlean.formats.nibble_weights import NibbleFormat
-from bitlean.formats.rotation import rotation_for
-from bitlean.formats.weight_format import Parts, WeightFormat
+from bitlean.formats.layouts import GROUP, PARTS, padded_width, rotation_for
+from bitlean.numerics.nibble_weights import NibbleFormat
+from bitlean.numerics.weight_format import Parts, WeightFormat
 
 _FEW_ROWS = 4
 _DECODED_AT_ONCE = 2**26  # weights

@@ -15,10 +15,10 @@ from bitlean.backends.triton import step_kernel as kernel
 from bitlean.backends.triton import update_rules
 from bitlean.backends.triton.elements import ELEMENTS, IS_INTERPRETED, launch
 from bitlean.backends.uploads import upload
-from bitlean.formats.blocks import Storage, blocks_of
-from bitlean.formats.rounding import seed_term
-from bitlean.formats.state_codes import LinearCode, LogCode, MinifloatCode
-from bitlean.formats.state_slots import codes_of
+from bitlean.numerics.blocks import Storage, blocks_of
+from bitlean.numerics.rounding import seed_term
+from bitlean.numerics.state_codes import LinearCode, LogCode, MinifloatCode
+from bitlean.numerics.state_slots import codes_of
 
 _KINDS = {LinearCode: "linear", LogCode: "log", MinifloatCode: "minifloat"}
 _TYPES = {torch.int8: tl.int8, torch.uint8: tl.uint8, torch.int16: tl.int16}

@@ -12,7 +12,7 @@ from triton import cdiv
 from bitlean.backends.triton import product_kernel, rounding_kernels
 from bitlean.backends.triton.elements import IS_INTERPRETED, as_elements, launch
 from bitlean.backends.uploads import is_capturing
-from bitlean.formats.int8_codes import padded_width
+from bitlean.formats.layouts import padded_width
 
 MAX_DEPTH = 2**17  # 127 * 128 times this fits 32 bits
 _FP8 = torch.float8_e4m3fn

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bitlean.backends.cpu.training_abi import Dropout
-from bitlean.formats.int8_codes import GROUP
+from bitlean.formats.layouts import GROUP
 from bitlean.fused.attention import Sequences
 from bitlean.fused.block import BlockPlan, run_block
 from bitlean.fused.linear import Adapter, LinearPlan
@@ -27,6 +26,7 @@ from bitlean.integrations.fusing.modules import (
 from bitlean.integrations.fusing.patching import Forward, Obstacle
 from bitlean.models.layout import block_modules
 from bitlean.models.spec import ModelSpec
+from bitlean.native.training_abi import Dropout
 
 
 class Parts(NamedTuple):

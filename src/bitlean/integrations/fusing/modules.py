@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bitlean.backends.cpu.abi import DTYPES
+from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.integrations.fusing.patching import Obstacle
 from bitlean.nn.quantized_weight import QuantizedWeight
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.backends.choice import native_kernels
-from bitlean.backends.cpu.library import Kernels, select_kernels
-from bitlean.backends.transformer import RopeTable
+from bitlean.engine.interface import RopeTable
 from bitlean.fused.attention import Sequences
 from bitlean.fused.embedding import LookUp
 from bitlean.fused.workspace import Buffers, Workspace
@@ -19,6 +18,7 @@ from bitlean.integrations.fusing.layer import Call, LayerForward, Parts, layer_p
 from bitlean.integrations.fusing.modules import check_unchanged, has_hooks, is_sharded
 from bitlean.integrations.fusing.patching import Forward, Obstacle, tell
 from bitlean.models import spec_of
+from bitlean.native.library import Kernels, select_kernels
 from bitlean.ops.linear import is_traced
 
 _OUTPUTS = ("output_attentions", "output_hidden_states")

@@ -8,9 +8,10 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from bitlean.convert.hosts import METHOD
-from bitlean.convert.selection import Selection, as_patterns
-from bitlean.formats.int8_weights import check_threshold
+from bitlean.convert.selection import Selection
+from bitlean.formats.layouts import check_threshold
 from bitlean.formats.schemes import FORMAT_VERSION, check_scheme, check_version
+from bitlean.models.patterns import as_patterns
 
 
 class _Method(StrEnum):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from bitlean.convert.files import read_json, weight_files
+from bitlean.checkpoints.tensors import weight_files
 from bitlean.errors import UserError
+from bitlean.files.json_files import read_json
 
 # Python makes an object for each of these, even on the meta device.
 _MAX_COUNTS = {r"layers?$|blocks$": 2**10, r"experts$": 2**12, r"labels$": 2**20}

@@ -14,10 +14,11 @@ from bitlean.convert.hosts import METHOD, update_config
 from bitlean.convert.quantization import dequantize, install, quantize_weight
 from bitlean.convert.selection import Plan
 from bitlean.convert.sites import Site, sites_of, tied_sites
-from bitlean.formats.nibble_weights import TABLES
+from bitlean.formats.stored_keys import companions
 from bitlean.integrations.transformers.config import BitleanConfig, check_one_device
 from bitlean.nn.quantized_weight import QuantizedWeight
-from bitlean.nn.weight_state import companions, from_tensors, with_threshold
+from bitlean.nn.weight_state import from_tensors, with_threshold
+from bitlean.numerics.nibble_weights import TABLES
 
 
 @register_quantizer(METHOD)

@@ -8,8 +8,9 @@ import numpy as np
 
 from bitlean.data.dataset import Example
 from bitlean.data.questions import read_questions
+from bitlean.training.metrics import Results
 from bitlean.training.predictors import Stored
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 
 
 class Answering(Task):

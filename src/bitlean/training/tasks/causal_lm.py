@@ -15,11 +15,12 @@ from bitlean.errors import UserError
 from bitlean.training import processes
 from bitlean.training.batches import IGNORED, Tokens, as_tokens, padded
 from bitlean.training.chat_template import ChatTemplate
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.predictors import Host, Stored
 from bitlean.training.pretrained import checked_max_length
 from bitlean.training.progress import log
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 
 _CHARACTERS_AT_ONCE = 2**20
 

@@ -12,9 +12,9 @@ from bitlean.data.classes import read_classes
 from bitlean.data.dataset import Dataset, Example, Split, key_of, split_examples
 from bitlean.data.messages import quoted
 from bitlean.training import metrics
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.tasks.labelled import Labelled, scores_for
-from bitlean.training.tasks.task import Results
 
 
 class Classification(Labelled):

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.convert.atomic import writing
 from bitlean.data.dataset import Dataset, Example
 from bitlean.data.pairs import read_pairs
 from bitlean.encoder import Encoder
 from bitlean.encoder.sentence_transformers import VECTOR, SentenceRecipe
 from bitlean.errors import UserError, require_hf_extra
+from bitlean.files.atomic import writing
 from bitlean.training import metrics, processes
 from bitlean.training.batches import Batches, generator_for, without_duplicates
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.predictors import Stored
 from bitlean.training.pretrained import (
@@ -26,7 +27,7 @@ from bitlean.training.pretrained import (
 )
 from bitlean.training.progress import log
 from bitlean.training.tasks.retrieval import Chance, query_key, relevance_of
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 
 _MOST_NEGATIVES = 4  # of a row, in one step
 _QUERIES_AT_ONCE = 256

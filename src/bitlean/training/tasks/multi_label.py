@@ -10,9 +10,9 @@ from torch import Tensor
 from bitlean.data.dataset import Dataset, Example, Split, key_of, split_examples
 from bitlean.data.label_sets import read_label_sets
 from bitlean.training import metrics
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.tasks.labelled import Labelled, scores_for
-from bitlean.training.tasks.task import Results
 
 
 class MultiLabel(Labelled):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from bitlean.data.dataset import Dataset, Example
 from bitlean.data.scores import read_scores
 from bitlean.training import metrics
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.progress import log
 from bitlean.training.tasks.labelled import Labelled, scores_for
-from bitlean.training.tasks.task import Results
 
 
 class Regression(Labelled):

@@ -11,11 +11,12 @@ from torch import Tensor
 from bitlean.data.dataset import MAX_HELD_OUT, Dataset, Example, Split, split_examples
 from bitlean.data.pairs import read_pairs
 from bitlean.training import metrics, processes
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.progress import bar, log
 from bitlean.training.tasks.labelled import Labelled, set_labels
 from bitlean.training.tasks.retrieval import Chance, query_key, relevance_of
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 
 Relevance = dict[str, dict[str, float]]
 

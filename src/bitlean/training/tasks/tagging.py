@@ -15,11 +15,12 @@ from bitlean.encoder.spans import tagged_words
 from bitlean.errors import UserError
 from bitlean.training import metrics, processes
 from bitlean.training.batches import IGNORED, padded
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.pretrained import checked_max_length
 from bitlean.training.progress import log
 from bitlean.training.tasks.labelled import set_labels
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 from bitlean.training.tokens import windowed_rows
 
 Entities = list[tuple[int, int, str]]

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from bitlean.convert.atomic import writing
 from bitlean.data.columns import COLUMNS_KEY
 from bitlean.data.dataset import MAX_HELD_OUT, Dataset, Rows, Split, key_of, split_examples
 from bitlean.data.given import Given
 from bitlean.errors import UserError, require_hf_extra
+from bitlean.files.atomic import writing
 from bitlean.lora import merge
 from bitlean.training.batches import Batches, Tokens, generator_for, of_like_length
 from bitlean.training.metrics import Results

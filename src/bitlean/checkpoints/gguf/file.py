@@ -1,0 +1,154 @@
+"""A GGUF file's keys and tensors, with every size checked before it is believed.
+
+The gguf package's reader trusts sizes, and takes 10 s and a gigabyte for a vocabulary.
+"""
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitlean.checkpoints.gguf.blocks import TYPES, BlockType, from_blocks
+from bitlean.errors import CheckpointError, blaming
+from bitlean.files.mapping import MappedFile
+from bitlean.formats.floats import Array, dtype_named
+from bitlean.formats.quantized import Weight
+
+# Far above any real model's.
+_MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS = 2**12, 2**14, 2**22
+# The types of values, by their numbers: each number's as a format of `struct`.
+_NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+# For messages: the other types of tensors, by their numbers.
+_UNREAD_TYPES = {
+    **{9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS"},
+    **{19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4"},
+}
+_PAST_THE_END = "its header runs past its end"
+
+
+class Stored(NamedTuple):
+    type: BlockType
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+class _Cursor:
+    """Reads one value of the header after another."""
+
+    def __init__(self, data: Any) -> None:
+        self._data, self.place, self._items = data, 0, 0
+
+    def numbers(self, format: str) -> tuple[Any, ...]:
+        start, self.place = self.place, self.place + struct.calcsize(f"<{format}")
+        if self.place > len(self._data):
+            raise ValueError(_PAST_THE_END)
+        return struct.unpack_from(f"<{format}", self._data, start)
+
+    def strings(self, count: int) -> list[str]:
+        # A vocabulary has hundreds of thousands, so the loop does no more than it must.
+        data, end, found = self._data, self.place, []
+        length_at = struct.Struct("<Q").unpack_from
+        try:
+            for _ in range(count):
+                start = end + 8
+                end = start + length_at(data, end)[0]
+                found.append(data[start:end].decode("utf-8", "replace"))
+                if end > len(data):
+                    raise ValueError(_PAST_THE_END)
+        except (struct.error, OverflowError):
+            raise ValueError(_PAST_THE_END) from None
+        self.place = end
+        return found
+
+    def value(self) -> Any:
+        (kind,), count = self.numbers("I"), 1
+        if is_array := kind == _ARRAY:
+            kind, count = self.numbers("IQ")
+            self._items += count
+            _check_count(self._items, _MOST_ITEMS, "strings" if kind == _STRING else "numbers")
+        if kind != _STRING and kind not in _NUMBERS:
+            raise ValueError(f"it has a value of the type {kind}")
+        values = (
+            self.strings(count) if kind == _STRING else self.numbers(f"{count}{_NUMBERS[kind]}")
+        )
+        return list(values) if is_array else values[0]
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ValueError(f"it claims {count:,} {what}, over the limit of {most:,}")
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise CheckpointError(f"{path} does not start as a GGUF file does: fetch it again")
+        self.path, self.mapped = path, MappedFile(path)
+        self.keys: dict[str, Any] = {}
+        self.stored: dict[str, Stored] = {}
+        with blaming(path):
+            self._read_header(_Cursor(self.mapped.data))
+
+    def _read_header(self, cursor: _Cursor) -> None:
+        _, version, tensor_count, key_count = cursor.numbers("4sIQQ")
+        if version and not version & 0xFFFF:
+            raise CheckpointError(f"{self.path} is big-endian: fetch a little-endian file")
+        if version not in (2, 3):
+            raise ValueError(f"it has GGUF's version {version}, and not 2 or 3")
+        _check_count(key_count, _MOST_KEYS, "keys")
+        _check_count(tensor_count, _MOST_TENSORS, "tensors")
+        for _ in range(key_count):
+            if (key := cursor.strings(1)[0]) in self.keys:
+                raise ValueError(f"it has the key {key[:80]} twice")
+            self.keys[key] = cursor.value()
+        listed = []
+        for _ in range(tensor_count):
+            (name,), (dimensions,) = cursor.strings(1), cursor.numbers("I")
+            _check_count(dimensions, 4, "dimensions")
+            *sides, number, offset = cursor.numbers(f"{dimensions}QIQ")
+            listed.append((offset, name[:200], number, tuple(sides[::-1])))
+        alignment = self.keys.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1:
+            raise ValueError(f"its alignment is {alignment!r:.40}")
+        end = start = cursor.place + -cursor.place % alignment
+        for offset, name, number, shape in sorted(listed):
+            type_ = self._checked_type(name, number, shape)
+            if start + offset < end or name in self.stored:
+                raise ValueError(f"{name} overlaps another tensor")
+            size, length = math.prod(shape) // type_.weights * type_.size, len(self.mapped.data)
+            if (end := start + offset + size) > length:
+                raise ValueError(f"{name} ends at byte {end:,}, and the file at {length:,}")
+            self.stored[name] = Stored(type_, shape, start + offset, size)
+
+    def _checked_type(self, name: str, number: int, shape: tuple[int, ...]) -> BlockType:
+        if number not in TYPES:
+            raise CheckpointError(
+                f"{self.path} has {name} in the type {_UNREAD_TYPES.get(number, number)}, and "
+                f"bitlean reads {', '.join(t.name for t in TYPES.values())}: fetch another file, "
+                "such as a Q4_K_M"
+            )
+        found = TYPES[number]
+        dimensions = (2,) if found.read else (1, 2)
+        if len(shape) not in dimensions or not all(shape) or shape[-1] % found.weights:
+            raise CheckpointError(
+                f"{self.path} has {name} as {shape} in {found.name}, which no dense language "
+                "model has: fetch another file"
+            )
+        return found
+
+    def tensor(self, name: str, rows: Array | None = None) -> Weight:
+        """With its rows in this order, if one is given."""
+        type, shape, offset, size = self.stored[name]
+        data = self.mapped.view(offset, size).reshape(shape[0], -1)
+        data = data if rows is None else data[rows]
+        if not type.read:
+            return np.asarray(data.view(dtype_named(type.kind))).reshape(shape)
+        with blaming(self.path, name):
+            matrix = from_blocks(type, data)
+            matrix.check()
+        return matrix

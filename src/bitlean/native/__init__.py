@@ -1,0 +1,1 @@
+"""The native library: loading it, its ABI and its threads."""

@@ -1,0 +1,1 @@
+"""Quantizing and decoding each format in PyTorch: what the kernels are tested against."""

@@ -1,0 +1,76 @@
+"""Codes in groups of 32 that share a scale: int4, and GGUF's block types in the same layout.
+
+A group's codes are `bits` planes of four bytes. The planes of 16 rows, a strip, lie side by side,
+so that one vector holds four columns of many rows, as integer dot products take them.
+"""
+
+import torch
+from torch import Tensor
+
+from bitlean.formats.layouts import GROUP, GROUP_NEST, NONLINEAR, STRIP, GroupedLayout, tiles_of
+from bitlean.numerics import group_rounding
+from bitlean.numerics.weight_format import Parts, WeightFormat
+
+
+class GroupedFormat(GroupedLayout, WeightFormat):
+    def _strips(self, parts: Parts) -> Parts:
+        shapes = self.row_shapes().items()
+        return {name: parts[name].view(-1, a, b, STRIP, c) for name, (_, a, b, c) in shapes}
+
+    def rows_of(self, parts: Parts, rows: Tensor) -> Parts:
+        """Each part of the rows with these numbers, row by row."""
+        strips, lanes = rows.long() // STRIP, rows.long() % STRIP
+        return {name: part[strips, :, :, lanes] for name, part in self._strips(parts).items()}
+
+    def put_rows(self, parts: Parts, first: int, by_row: Parts) -> None:
+        """The counterpart, from the first row of a strip on."""
+        for name, strips in self._strips(parts).items():
+            _, a, b, _, c = strips.shape
+            rows = by_row[name].reshape(-1, a, b, c).contiguous()
+            if c == 4:  # moved as one
+                strips, rows = strips.view(torch.int32), rows.view(torch.int32)
+            if extra := -len(rows) % STRIP:
+                rows = torch.cat([rows, rows.new_zeros(extra, *rows.shape[1:])])
+            rows = rows.unflatten(0, (-1, STRIP)).permute(0, 2, 3, 1, 4)
+            strips[first // STRIP : first // STRIP + len(rows)] = rows
+
+    def fill_codes(self, parts: Parts, weight: Tensor) -> None:
+        for tile in tiles_of(self.rows, self.columns, STRIP):
+            groups = self.as_stored(parts, weight[tile]).view(-1, GROUP)
+            by_row = group_rounding.ROUNDINGS[self.scheme](groups)
+            by_row["codes"] = planes_of(by_row["codes"], self.group_type.bits)
+            self.put_rows(parts, tile.start, by_row)
+
+    def decode_stored(self, parts: Parts, rows: Tensor) -> Tensor:
+        kind, by_row = self.group_type, self.rows_of(parts, rows)
+        codes, scales = codes_of(by_row["codes"]), by_row["scales"].float()
+        values: Tensor
+        if kind.is_nonlinear:
+            values = scales.new_tensor(NONLINEAR)[codes.int()]
+        else:
+            values = codes.float() + kind.least
+        if kind.scale_codes:
+            scales = scales.repeat_interleave(GROUP_NEST, 1) * by_row["scale_codes"]
+        if kind.has_minimum:
+            return (values * scales[:, :, 0] + scales[:, :, 1]).flatten(1)
+        return (values.view(*scales.shape[:3], GROUP // scales.shape[2]) * scales).flatten(1)
+
+
+def planes_of(codes: Tensor, bits: int) -> Tensor:
+    """From [..., 32] codes to [..., bits, 4] bytes."""
+    quads: Tensor = codes.unflatten(-1, (8, 4))
+    if bits == 8:
+        return quads
+    shifts = torch.arange(8, dtype=torch.uint8, device=codes.device)[:, None]
+    high = (((quads >> b & 1) << shifts).sum(-2, True, dtype=torch.uint8) for b in range(4, bits))
+    return torch.cat([quads[..., :4, :] & 15 | quads[..., 4:, :] << 4, *high], -2)
+
+
+def codes_of(planes: Tensor) -> Tensor:
+    if (bits := planes.shape[-2]) == 8:
+        return planes.flatten(-2)
+    shifts = torch.arange(8, dtype=torch.uint8, device=planes.device)[:, None]
+    quads = torch.cat([planes[..., :4, :] & 15, planes[..., :4, :] >> 4], -2)
+    for bit in range(4, bits):
+        quads = quads | (planes[..., bit : bit + 1, :] >> shifts & 1) << bit
+    return quads.flatten(-2)

@@ -1,1 +1,0 @@
-"""A model that runs: its weights, its batches, its head and its ranks."""

@@ -1,0 +1,1 @@
+"""TensorRT-LLM's descriptions of a model, as adapters to and from transformers' config."""
