@@ -19,6 +19,8 @@ def folder(tmp_path_factory):
     save_encoder(folder / "classifier", "ForSequenceClassification", **LABELS)
     save_encoder(folder / "splade", "ForMaskedLM")
     save_language_model(folder / "chat", max_position_embeddings=4000)
+    template = folder / "chat/chat_template.jinja"
+    template.write_text("{{ messages[0].name }}" + template.read_text())
     return folder
 
 

@@ -11,11 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from bitlean.cli.main import main
-from bitlean.runtime.batching import Sequence
 from bitlean.server import worker as worker_module
 from bitlean.server.metrics import Metrics
 from bitlean.server.settings import Settings
-from bitlean.server.worker import Job, Worker
+from bitlean.server.worker import QueuedInputs, Worker
 
 ENDLESS = {"prompt": "a", "max_tokens": 3900, "logit_bias": {"3": -100}}
 
@@ -31,7 +30,9 @@ def test_batches_are_shared_and_a_long_job_starves_none():
         worker, loop = Worker(Settings(max_batch_tokens=8), Metrics()), asyncio.get_running_loop()
         given = [(1, "L" * 20), (1, "a"), (2, "!"), (1, "x"), (1, "bb")]
         jobs = [
-            Job((key,), run, [Sequence([ord(c)], [0]) for c in text], loop.create_future())
+            QueuedInputs(
+                (key,), run, [SimpleNamespace(ids=[ord(c)]) for c in text], loop.create_future()
+            )
             for key, text in given
         ]
         for job in jobs:
@@ -55,7 +56,7 @@ def test_only_a_job_that_is_known_to_be_short_may_hold_up_the_event_loop(monkeyp
 
     def job(model, tokens, run=lambda sequences: ["result"]):
         done = asyncio.get_running_loop().create_future()
-        return Job((model,), run, [Sequence([1] * tokens, [0] * tokens)], done)
+        return QueuedInputs((model,), run, [SimpleNamespace(ids=[1] * tokens)], done)
 
     async def work():
         worker, first = Worker(Settings(), Metrics()), job("a", 2)
@@ -95,7 +96,7 @@ def test_keys_limits_leaving_and_sigterm(serving):
         "--max-request-tokens",
         "50",
         "--cors-allow-origin",
-        "http://a",
+        "HTTP://A:80/,https://b",
     )
     with serving("chat", *flags, env=os.environ | variables) as server:
 
@@ -106,6 +107,11 @@ def test_keys_limits_leaving_and_sigterm(serving):
         assert [server.get(path).status_code for path in ("/health", "/info")] == [200, 401]
         server.headers["authorization"] = "Bearer secre"
         assert ask().json()["error"]["code"] == "invalid_api_key"
+        for origin, key, status in [("a", "", 401), ("c", "", 403), ("c", "secret", 200)]:
+            headers = {"origin": f"http://{origin}", "authorization": f"Bearer {key or 'none'}"}
+            assert server.get("/info", headers=headers).status_code == status
+        statuses = [server.get("/health", headers={"origin": f"https://{x}"}) for x in "ab"]
+        assert [reply.status_code for reply in statuses] == [403, 200]
         server.headers.update({"authorization": "Bearer secret", "origin": "http://a"})
         assert ask().headers["access-control-allow-origin"] == "http://a"
         assert "secret" not in server.get("/info").text
@@ -144,6 +150,7 @@ def test_keys_limits_leaving_and_sigterm(serving):
         (["chat", "--pooling", "cls"], "leave out --pooling"),
         (["embedder", "--default-prompt-name", "x"], "prompt"),
         (["embedder", "--api-key", ""], "protect nothing"),
+        (["embedder", "--cors-allow-origin", "localhost:3000"], "is no origin"),
         (["./missing"], "no folder"),
     ],
 )

@@ -85,24 +85,89 @@ def test_chat(client, local):
         "seed": 4,
         "top_p": 0.9,
     }
-    expected = [
-        local["chat"].chat(ASKED, max_new_tokens=30, seed=seed, top_p=0.9) for seed in (4, 5)
-    ]
+    expected = local["chat"].chat(ASKED, max_new_tokens=30, seed=4, top_p=0.9)
     reply = client.chat.completions.create(n=2, **options)
-    assert [choice.message.content for choice in reply.choices] == expected
+    assert reply.choices[0].message.content == expected
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 60)
     *chunks, last = client.chat.completions.create(
         stream=True, stream_options={"include_usage": True}, **options
     )
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected[0]
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
     assert chunks[0].choices[0].delta.role == "assistant" and len({c.id for c in chunks}) == 1
     assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "length"]
     assert (last.choices, last.usage.prompt_tokens) == ([], reply.usage.prompt_tokens)
-    stopped = client.chat.completions.create(stop=expected[0][8:11], **options).choices[0]
+    stopped = client.chat.completions.create(stop=expected[8:11], **options).choices[0]
     assert (stopped.message.content, stopped.finish_reason) == (
-        expected[0].split(expected[0][8:11])[0],
+        expected.split(expected[8:11])[0],
         "stop",
     )
+
+
+def test_choices_are_independent_draws_that_a_seed_repeats(client):
+    def drawn(seed):
+        reply = client.completions.create(model="chat", prompt="the", n=4, seed=seed)
+        return [choice.text for choice in reply.choices]
+
+    assert len({text for seed in (-1, 0, 1, 2) for text in drawn(seed)}) == 16
+    assert drawn(1) == drawn(1)
+
+
+def test_a_messages_name_reaches_the_template_as_text(client, local):
+    def reply_to(name):
+        messages = [ASKED[0] | {"name": name}]
+        options = {"temperature": 0, "max_tokens": 9, "safety_identifier": "someone"}
+        return client.chat.completions.create(model="chat", messages=messages, **options)
+
+    expected = local["chat"].chat([ASKED[0] | {"name": "Ada"}], max_new_tokens=9)
+    assert reply_to("Ada").choices[0].message.content == expected
+    nameless, named, special = (reply_to(n).usage.prompt_tokens for n in ("", "Ada", "<|im_end|>"))
+    assert named > nameless and special > nameless + 1
+
+
+def test_a_model_is_retrieved_by_its_name(client):
+    assert client.models.retrieve("chat") == client.models.list().data[-1]
+    with pytest.raises(openai.NotFoundError, match="no model of that name"):
+        client.models.retrieve("some/other")
+
+
+def test_langchain_knows_a_prompt_past_the_context(server):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    chat = ChatOpenAI(model="chat", base_url=f"{server.url}/v1", api_key="none")
+    with pytest.raises(ContextOverflowError):
+        chat.invoke("7" * 5000)
+    with pytest.raises(ContextOverflowError):
+        list(chat.stream("7" * 10**6))
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "http://example.test"}, 403),
+        ({"origin": "http://example.test:{port}", "host": "example.test:{port}"}, 403),
+        ({"origin": "http://a.test", "host": "a.test", "sec-fetch-site": "same-origin"}, 403),
+        ({"origin": "http://127.0.0.1.example.test", "host": "127.0.0.1.example.test"}, 403),
+        ({"origin": "http://127.0.0.1:1"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://["}, 403),
+        ({"origin": "http://127.0.0.1:{port}"}, 200),
+        ({"origin": "http://localhost:{port}", "host": "localhost:{port}"}, 200),
+        ({"origin": "http://[::1]:{port}", "host": "[::1]:{port}"}, 200),
+        ({"host": "bitlean"}, 200),  # as nginx sends it
+        ({"origin": "http://127.0.0.1:1", "host": "bitlean", "sec-fetch-site": "same-origin"}, 200),
+    ],
+)
+def test_pages_of_other_sites_are_refused(server, headers, status):
+    headers = {name: value.format(port=server.base_url.port) for name, value in headers.items()}
+    headers["content-type"] = "text/plain"
+    for reply in (
+        server.post("/embed", content='{"inputs": "a"}', headers=headers),
+        server.post("/v1/completions", content='{"prompt": "a"}', headers=headers),
+        server.get("/metrics", headers=headers),
+    ):
+        assert reply.status_code == status
+        assert ("--cors-allow-origin" in reply.text) == (status == 403)
 
 
 def test_completions(client, local):
@@ -138,6 +203,51 @@ def test_rerank(server, local):
     assert found.results[0].document.text == best["text"]
     (cut,) = second.rerank(documents=["so great a book"], max_tokens_per_doc=2, **asked).results
     assert cut.relevance_score == local["reranker"].rerank("the film", ["so great"])[0]["score"]
+
+
+def test_a_document_has_the_score_of_its_best_chunk(server, local):
+    def scores(documents, **options):
+        found = client.rerank(model="reranker", query="the film", documents=documents, **options)
+        return [(one.index, one.relevance_score) for one in found.results]
+
+    def best(texts):
+        return local["reranker"].rerank("the film", texts)[0]["score"]
+
+    client = cohere.Client("none", base_url=server.url)
+    parts = [" ".join([word] * 37) for word in ("so", "great", "awful", "book")]  # 42 in all
+    parts.sort(key=lambda part: best([part]))
+    for count in (1, 2, 3, 10):
+        expected = sorted([(0, best(["a"])), (1, best(parts[:count]))], key=lambda p: -p[1])
+        assert scores(["a", " ".join(parts)], max_chunks_per_doc=count) == expected
+    titled = [{"title": "a book", "text": "so"}]
+    assert scores(titled, rank_fields=["title", "text"]) == [(0, best(["a book so"]))]
+
+
+def test_states_of_tokens_and_decoding(server, local):
+    texts = ["a great film", "so"]
+    ids = [
+        [t["id"] for t in one] for one in server.post("/tokenize", json={"inputs": texts}).json()
+    ]
+    found = server.post("/embed_all", json={"inputs": texts}).json()
+    for states, row in zip(found, ids, strict=True):
+        assert_same(floats(states), local["embedder"]([row]).last_hidden_state[0].numpy())
+    words = [row[1:-1] for row in ids]
+    assert server.post("/decode", json={"ids": words}).json() == texts
+    assert server.post("/decode", json={"ids": [*words[1], 3]}).json() == ["so"]
+    whole = server.post("/decode", json={"ids": ids[1], "skip_special_tokens": False})
+    assert whole.json() == ["[CLS] so [SEP]"]
+
+
+@pytest.mark.parametrize("path", ["/similarity", "/"])
+def test_similarity_follows_its_parameters(server, path):
+    def asked(**parameters):
+        inputs = {"source_sentence": "film " * 40, "sentences": ["so " * 40 + "film " * 40]}
+        return server.post(path, json={"inputs": inputs, "parameters": parameters})
+
+    assert asked(truncation_direction="Left").json() == pytest.approx([1])
+    assert asked(truncate=None).json()[0] < 0.999
+    assert "over 42 tokens" in asked(truncate=False).text
+    assert "no prompt called 'x'" in asked(prompt_name="x").text
 
 
 def test_predict_and_sparse(server, local):
@@ -216,9 +326,13 @@ def test_truncation_tokens_and_info(server, local):
         ("/embed", {"inputs": "a", "prompt_name": "x"}, 422, "prompt"),
         ("/embed", {"inputs": "a", "pooling": "cls"}, 422, "'pooling' is not supported"),
         ("/embed", {"inputs": "a", "model": "chat"}, 424, "chat can generate"),
+        ("/decode", {"ids": [5, 999]}, 422, "no token 999"),
+        ("/decode", {"ids": [[5], [-1]]}, 422, "ids.1.0"),
+        ("/decode", {"ids": []}, 400, "Empty"),
+        ("/embed_all", {"inputs": "a", "model": "reranker"}, 424, "can embed"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "one text or a pair"),
         ("/v2/rerank", {"query": "a", "documents": [{"title": "b"}]}, 422, "detail"),
-        ("/v1/completions", {"prompt": [5] * 4000}, 422, "context_length_exceeded"),
+        ("/v1/completions", {"prompt": [5] * 4000}, 400, "context_length_exceeded"),
         ("/v1/completions", {"prompt": "a", "logprobs": 0}, 422, "logprobs"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"999": 1}}, 422, "999"),
         ("/v1/completions", {"prompt": ["a", "b"], "n": 99}, 422, "limit of 128"),
@@ -253,6 +367,7 @@ def test_no_request_of_the_document_is_a_500(server):
         "/",
         "/predict",
         "/tokenize",
+        "/decode",
         "/v2/rerank",
         "/v1/embeddings",
         "/v1/completions",

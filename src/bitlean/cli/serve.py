@@ -4,6 +4,7 @@ import atexit
 import gc
 import ipaddress
 import os
+import re
 import signal
 import socket
 import sys
@@ -104,7 +105,7 @@ def _run(arguments: Namespace) -> None:
     from bitlean.server.app import application
     from bitlean.server.call import Server
 
-    arguments.cors_allow_origin = tuple(arguments.cors_allow_origin.replace(",", " ").split())
+    arguments.cors_allow_origin = _origins(arguments.cors_allow_origin)
     settings = Settings(
         **{field.name: getattr(arguments, field.name) for field in fields(Settings)}
     )
@@ -128,6 +129,20 @@ def _run(arguments: Namespace) -> None:
         note(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         (server := uvicorn.Server(config)).run([listener])
+
+
+def _origins(given: str) -> tuple[str, ...]:
+    """As a browser spells them, or they would never match."""
+    origins = []
+    for word in given.replace(",", " ").split():
+        origin = word.lower().removesuffix("/")
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+            raise UserError(
+                f"--cors-allow-origin has {word!r}, which is no origin: give a scheme, a host and "
+                "any port, as in http://localhost:3000"
+            )
+        origins.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin))
+    return tuple(origins)
 
 
 def _allow_many_connections() -> None:
@@ -156,8 +171,9 @@ def _bound(host: str, port: int) -> socket.socket:
 def _models(arguments: Namespace) -> list[Any]:
     from bitlean.server.models import load
 
-    if not (sources := arguments.models or [arguments.model_id] * bool(arguments.model_id)):
+    if not (arguments.models or arguments.model_id):
         raise UserError("there is nothing to serve: name a MODEL")
+    sources = arguments.models or [arguments.model_id]
     names = arguments.served_model_name.split(",") if arguments.served_model_name else sources
     if len({*names}) != len(sources) or len(names) != len(sources):
         raise UserError("each model needs a name of its own: check MODEL and --served-model-name")

@@ -61,8 +61,9 @@ class Prompts:
                 isinstance(message, Mapping) and all(type(message.get(k)) is str for k in keys)
             ):
                 raise UserError(_CHAT)
+            texts = [key for key in message if type(message[key]) is str]
             turns.append(
-                {**message, **{k: self._special.sub(rf"\g<1>{cut}", message[k]) for k in keys}}
+                {**message, **{k: self._special.sub(rf"\g<1>{cut}", message[k]) for k in texts}}
             )
         given = {**self._tokenization.special, "add_generation_prompt": True, **variables}
         try:

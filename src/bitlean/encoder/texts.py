@@ -112,6 +112,12 @@ class Reader:
         found = (sequence for chunk in chunks(items) for sequence in read(chunk))
         return with_progress(found, len(items), self.progress)
 
+    def of_ids(self, items: list[list[int]]) -> list[Sequence]:
+        """For texts that come as token ids, with any special ones."""
+        self.has_cut |= max(map(len, items)) > self.max_length
+        kept = (self.tokenizer.cut(ids, self.max_length) for ids in items)
+        return [Sequence(ids, [0] * len(ids)) for ids in kept]
+
     def prompt_length(self) -> int:
         """In tokens, with the special ones before it. In a chat, all tokens are pooled."""
         if not self._prompt or self._chat:

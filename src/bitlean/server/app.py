@@ -22,8 +22,9 @@ from starlette.types import Receive, Scope, Send
 from bitlean.server import completions, openai, rerank, tei
 from bitlean.server.bodies import parsed
 from bitlean.server.call import Call, Route, Server
-from bitlean.server.errors import Refusal, as_openai, as_tei
+from bitlean.server.errors import CONTEXT_EXCEEDED, Refusal, as_openai, as_tei
 from bitlean.server.openapi import document
+from bitlean.server.origins import check_origin
 from bitlean.server.settings import BODIES_AT_ONCE, BODY_SECONDS
 
 ROUTES = [*openai.ROUTES, *completions.ROUTES, *rerank.ROUTES, *tei.ROUTES]
@@ -46,6 +47,7 @@ def _is_key(given: str, key: str) -> bool:
 
 
 def _as_refusal(error: Exception) -> Refusal:
+    """Any other error is logged, and becomes a 500."""
     if isinstance(error, Refusal):
         return error
     # Without its message, which may quote a user's text.
@@ -54,32 +56,47 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class Endpoint:
+    """The ASGI application of one route."""
+
     def __init__(self, server: Server, route: Route) -> None:
         self._server, self._route = server, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        server, route, call = self._server, self._route, Call(self._server)
-        headers, key = Headers(scope=scope), server.settings.api_key
+        server, route, headers = self._server, self._route, Headers(scope=scope)
+        call = Call(server, scope["path_params"])
         if route.body:
             server.metrics.count.inc()
         try:
-            if key and route.needs_key and not _is_key(headers.get("authorization", ""), key):
-                message = "the key is missing or wrong: send it as Authorization: Bearer KEY"
-                raise Refusal(401, message, code="invalid_api_key")
+            self._admit(headers)
             if route.body:
                 return await self._compute(call, headers, scope, receive, send)
             reply = await route.handler(call, None)
             response = reply if isinstance(reply, Response) else _json(reply)
         except Exception as error:
-            status = (refusal := _as_refusal(error)).status
+            refusal = _as_refusal(error)
+            status = refusal.status
+            # OpenAI's clients know an overflow only as a 400, and TEI's as a 422.
+            if route.dialect is as_openai and refusal.code == CONTEXT_EXCEEDED:
+                status = 400
             server.metrics.failure.labels(status).inc()
             advice = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
             response = _json(route.dialect(refusal), status, advice.get(status))
         await response(scope, receive, send)
 
+    def _admit(self, headers: Headers) -> None:
+        """Whoever has the key is no stranger, from whichever page."""
+        settings = self._server.settings
+        if settings.api_key and _is_key(headers.get("authorization", ""), settings.api_key):
+            return
+        check_origin(headers, settings.cors_allow_origin)
+        if settings.api_key and self._route.needs_key:
+            message = "the key is missing or wrong: send it as Authorization: Bearer KEY"
+            raise Refusal(401, message, code="invalid_api_key")
+
     async def _compute(
         self, call: Call, headers: Headers, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        """Answer a request that has a body, or drop it once its client has gone."""
         server, route, task = self._server, self._route, asyncio.current_task()
         assert route.body and task
         if server.requests >= (most := server.settings.max_concurrent_requests):
@@ -113,6 +130,7 @@ class Endpoint:
                 watcher = None
 
     async def _receive_body(self, call: Call, headers: Headers, receive: Receive) -> None:
+        """Put it in `call.data`, within the limits of size and time."""
         server, most, parts = self._server, self._server.settings.payload_limit, []
         announced, has_more = int(headers.get("content-length", 0)), True
         try:
@@ -132,6 +150,8 @@ class Endpoint:
         call.data = b"".join(parts)
 
     async def _stream(self, events: AsyncGenerator[Any, None], send: Send) -> None:
+        """Send server-sent events. The status has gone by then, so an error is an event too."""
+
         async def write(data: bytes, has_more: bool = True) -> None:
             body = b"data: %s\n\n" % data
             await send({"type": "http.response.body", "body": body, "more_body": has_more})
@@ -149,6 +169,7 @@ class Endpoint:
 
 
 def _costs(call: Call) -> dict[str, str]:
+    """TEI's headers for a request's times and tokens."""
     call.seconds["total"] = time.perf_counter() - call.began
     headers = {f"x-{stage}-time": str(int(1000 * spent)) for stage, spent in call.seconds.items()}
     return headers | {
@@ -180,9 +201,12 @@ def application(server: Server) -> Starlette:
         for route in [*ROUTES, Route("GET", ("/openapi.json",), openapi, None, as_tei, False)]
         for path in route.paths
     ]
-    origins = server.settings.cors_allow_origin
-    cors = Middleware(
-        CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
-    )
+    middleware = []
+    if origins := server.settings.cors_allow_origin:
+        middleware.append(
+            Middleware(
+                CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            )
+        )
     handlers = dict.fromkeys((404, 405), no_route)
-    return Starlette(False, routes, [cors] * bool(origins), handlers, lifespan=lifespan)
+    return Starlette(False, routes, middleware, handlers, lifespan=lifespan)

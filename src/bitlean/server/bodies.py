@@ -28,18 +28,27 @@ class Strict(BaseModel):
 
 
 class Body(Strict):
+    """A whole request, which may choose its model."""
+
     model: str | None = None
 
 
-class Truncating(Body):
+class Cutting(Strict):
+    """Whether a long text is cut, and at which end."""
+
     truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+
+
+class Truncating(Body, Cutting):
+    """A request whose texts may be cut."""
 
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def parsed(kind: type[Parsed], data: bytes) -> Parsed:
+    """The body as this kind of request, or a refusal that names one field."""
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from bitlean.decoder.text import ContextError
 from bitlean.encoder.texts import Reader, chunks
-from bitlean.runtime.batching import Sequence
 from bitlean.server.bodies import Body
-from bitlean.server.errors import Refusal
+from bitlean.server.errors import CONTEXT_EXCEEDED, Refusal
 from bitlean.server.metrics import Metrics
-from bitlean.server.models import Served, ServedEncoder, choose
+from bitlean.server.models import Sequence, Served, ServedEncoder, choose
 from bitlean.server.settings import Settings
-from bitlean.server.worker import Job, Worker
+from bitlean.server.worker import QueuedInputs, Worker
 
 Result = TypeVar("Result")
 
@@ -22,6 +21,8 @@ _READ_AT_ONCE = 4096  # characters; fewer take less time than handing them to a 
 
 
 class Server:
+    """What all requests share."""
+
     def __init__(self, models: list[Served], settings: Settings) -> None:
         self.models, self.settings, self.metrics = models, settings, Metrics()
         self.worker, self.started = Worker(settings, self.metrics), int(time.time())
@@ -41,15 +42,21 @@ class Route(NamedTuple):
 
 
 class Call:
-    def __init__(self, server: Server) -> None:
+    """One request, with what it has cost so far."""
+
+    def __init__(self, server: Server, path_params: dict[str, str]) -> None:
+        self.path_params = path_params
         self.server, self.settings, self.began = server, server.settings, time.perf_counter()
         self.data, self.size, self.tokens = b"", 0, 0  # its body, and what has come of that
         self.has_cut, self.seconds = False, dict[str, float]()
+        self.most_tokens = self.settings.max_request_tokens
 
     def model(self, body: Body | None, *tasks: str) -> Any:
+        """The one that the body names, or else the first that has one of these tasks."""
         return choose(self.server.models, body.model if body else None, *tasks)
 
     def check_count(self, count: int) -> None:
+        """Refuse a request with no inputs, or too many."""
         if not count:
             raise Refusal(400, "there are no inputs: send at least one")
         if count > (most := self.settings.max_client_batch_size):
@@ -58,8 +65,9 @@ class Call:
             )
 
     def count_tokens(self, count: int) -> None:
+        """Add to the request's tokens, and refuse it past their limit."""
         self.tokens += count
-        if self.tokens > (most := self.settings.max_request_tokens):
+        if self.tokens > (most := self.most_tokens):
             raise Refusal(
                 422, f"the request has over {most:,} tokens, the limit: send fewer inputs"
             )
@@ -72,7 +80,7 @@ class Call:
                 return work()
             return await asyncio.get_running_loop().run_in_executor(self.server.readers, work)
         except ContextError as error:
-            raise Refusal(422, str(error), code="context_length_exceeded") from None
+            raise Refusal(422, str(error), code=CONTEXT_EXCEEDED) from None
         except (ValueError, NotImplementedError) as error:
             raise Refusal(422, str(error)) from None
         finally:
@@ -80,6 +88,7 @@ class Call:
             self.seconds["tokenization"] = self.seconds.get("tokenization", 0) + spent
 
     def prompt(self, model: ServedEncoder, task: str, name: str | None) -> str:
+        """The text of the named prompt, or else of the server's or the model's default."""
         defaults = self.settings.default_prompt_name, self.settings.default_prompt
         given = (name, None) if name is not None or not task.startswith("embed") else defaults
         try:
@@ -108,33 +117,30 @@ class Call:
             self.count_tokens(sum(len(sequence.ids) for sequence in sequences[-len(some) :]))
             if reader.has_cut and not (self.settings.auto_truncate if cuts is None else cuts):
                 message = f"an input has over {reader.max_length:,} tokens: shorten it, or truncate"
-                raise Refusal(422, message, code="context_length_exceeded")
-        self.has_cut, queued = reader.has_cut, time.perf_counter()
+                raise Refusal(422, message, code=CONTEXT_EXCEEDED)
+        self.has_cut |= reader.has_cut
+        queued = time.perf_counter()
         done = asyncio.get_running_loop().create_future()
-        job, worker = Job((model, task, prompt, options), run, sequences, done), self.server.worker
-        is_quick = self.server.requests == 1 and worker.is_quick(job)
+        inputs = QueuedInputs((model, task, prompt, options), run, sequences, done)
+        worker = self.server.worker
+        is_quick = self.server.requests == 1 and worker.is_quick(inputs)
         if is_quick:
             await asyncio.sleep(0)  # requests that came with it then count too, and share its batch
         if is_quick and self.server.requests == 1:
-            worker.run_here(job)
+            worker.run_here(inputs)
         else:
-            worker.submit(job)
+            worker.submit(inputs)
         await done
         self.seconds |= {
-            "queue": job.started - queued,
-            "inference": time.perf_counter() - job.started,
+            "queue": inputs.started - queued,
+            "inference": time.perf_counter() - inputs.started,
         }
-        return job.results
+        return inputs.results
 
 
-def _sequences(model: ServedEncoder, reader: Reader, items: list[Any]) -> list[Sequence]:
+def _sequences(model: ServedEncoder, reader: Reader, items: list[Any]) -> list[Any]:
     """All is checked here, since an error in a batch would be that of every request in it."""
-    if type(items[0]) is list:
-        reader.has_cut |= max(map(len, items)) > reader.max_length
-        kept = (reader.tokenizer.cut(ids, reader.max_length) for ids in items)
-        sequences = [Sequence(ids, [0] * len(ids)) for ids in kept]
-    else:
-        sequences = list(reader.sequences(items))
+    sequences = reader.of_ids(items) if type(items[0]) is list else list(reader.sequences(items))
     spec = model.encoder._model.spec
     for index, (ids, types, _) in enumerate(sequences):
         if not ids:

@@ -1,5 +1,6 @@
 """OpenAI's routes that generate."""
 
+import hashlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
@@ -31,6 +32,8 @@ class StreamOptions(Strict):
 
 
 class Generating(Body):
+    """The fields that completions and chats share."""
+
     max_tokens: Length | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -43,7 +46,7 @@ class Generating(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    user: str | None = None
+    user: str | None = None  # who asks, which changes no reply
 
 
 class CompletionRequest(Generating):
@@ -60,6 +63,18 @@ class Part(Strict):
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Many[Part]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        """As transformers would hand it to a chat template."""
+        content = self.content
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+        }
+        if self.name is not None:
+            message["name"] = self.name
+        return message
 
 
 class TextFormat(Strict):
@@ -80,6 +95,10 @@ class ChatRequest(Generating):
     parallel_tool_calls: bool | None = None  # without tools, these two say nothing
     store: Literal[False] | None = None
     metadata: dict[str, str] | None = None
+    modalities: Many[Literal["text"]] | None = None
+    service_tier: Literal["auto", "default"] | None = None
+    safety_identifier: str | None = None  # these two have taken the place of `user`
+    prompt_cache_key: str | None = None
 
 
 async def completions(call: Call, body: CompletionRequest) -> Any:
@@ -95,15 +114,7 @@ async def completions(call: Call, body: CompletionRequest) -> Any:
 async def chat(call: Call, body: ChatRequest) -> Any:
     """The assistant's `message`, in `choices`; with `stream`, as server-sent events."""
     model = call.model(body, "generate")
-    messages = [
-        {
-            "role": "system" if m.role == "developer" else m.role,
-            "content": m.content
-            if type(m.content) is str
-            else "\n".join(p.text for p in m.content),  # type: ignore[union-attr]
-        }
-        for m in body.messages
-    ]
+    messages = [message.for_template() for message in body.messages]
     variables = (body.chat_template_kwargs or TemplateOptions()).model_dump(
         include={"enable_thinking"}, exclude_none=True
     )
@@ -120,11 +131,12 @@ async def chat(call: Call, body: ChatRequest) -> Any:
             return {"delta": {"content": text} if text else {}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    head = _head(model, "chatcmpl", "chat.completion" + ".chunk" * bool(body.stream))
+    head = _head(model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
     return await _reply(call, model, body, await call.read(start), head, choice)
 
 
 def _head(model: ServedDecoder, prefix: str, kind: str) -> Json:
+    """The fields that a reply has, and each chunk of a stream."""
     id = f"{prefix}-{uuid.uuid4().hex}"
     return {"id": id, "object": kind, "created": int(time.time()), "model": model.name}
 
@@ -132,6 +144,7 @@ def _head(model: ServedDecoder, prefix: str, kind: str) -> Json:
 def _started(
     call: Call, model: ServedDecoder, body: Generating, prompts: list[Any], limit: int
 ) -> list[Generation]:
+    """The `n` generations of each prompt, checked and not yet queued."""
     if (count := len(prompts) * (body.n or 1)) > MOST_CHOICES:
         raise Refusal(422, f"{count:,} choices are over the limit of {MOST_CHOICES}: ask for fewer")
     sampling = Sampling(
@@ -147,11 +160,18 @@ def _started(
     generations = []
     for prompt in prompts:
         for index in range(body.n or 1):
-            seed = None if body.seed is None else body.seed + index
+            seed = _seed_of_choice(body.seed, index)
             generations.append(model.decoder._start(prompt, replace(sampling, seed=seed)))
             prompt = generations[-1].ids
         call.count_tokens(len(prompt))
     return generations
+
+
+def _seed_of_choice(seed: int | None, index: int) -> int | None:
+    """The first draws as Decoder does. A sum would give the others the draws of the next seeds."""
+    if seed is None or index == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
 
 
 async def _pieces(
@@ -183,6 +203,8 @@ async def _reply(
     head: Json,
     choice: Choice,
 ) -> Any:
+    """Run the generations, and return their whole reply or a stream of its chunks."""
+
     def usage() -> Json:
         new = sum(len(one.ids) - one.prompt_tokens for one in generations)
         return {
@@ -197,9 +219,10 @@ async def _reply(
     async def stream() -> AsyncGenerator[Json, None]:
         has_usage = bool(body.stream_options and body.stream_options.include_usage)
         shared = head | ({"usage": None} if has_usage else {})
-        for index in range(len(generations) * isinstance(body, ChatRequest)):
+        if isinstance(body, ChatRequest):
             opening = {"delta": {"role": "assistant", "content": ""}}
-            yield shared | {"choices": [entry(index, opening, None)]}
+            for index in range(len(generations)):
+                yield shared | {"choices": [entry(index, opening, None)]}
         async with aclosing(_pieces(call, model, generations)) as pieces:
             async for index, text, reason in pieces:
                 yield shared | {"choices": [entry(index, choice(text, True), reason)]}

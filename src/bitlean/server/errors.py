@@ -2,11 +2,15 @@
 
 from typing import Any
 
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
 _TEI_TYPES = {400: "Empty", 424: "Backend", 429: "Overloaded", 500: "Backend"}
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 class Refusal(Exception):
+    """The answer to a request that is not served; `param` and `code` are OpenAI's."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -16,9 +20,10 @@ class Refusal(Exception):
 
 def as_openai(error: Refusal) -> dict[str, Any]:
     kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
+    message = error.message
+    if error.code == CONTEXT_EXCEEDED:  # LangChain looks for it in the message
+        message += f" ({CONTEXT_EXCEEDED})"
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def as_tei(error: Refusal) -> dict[str, Any]:

@@ -8,6 +8,8 @@ _SIZES = [2**power for power in range(22)]
 
 
 class Metrics:
+    """One server's, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -3,17 +3,24 @@
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from bitlean.decoder import Decoder
 from bitlean.decoder.sources import generates
 from bitlean.encoder import Encoder, ranking, scores
 from bitlean.encoder.texts import Reader
 from bitlean.errors import UserError
-from bitlean.runtime.batching import Sequence
 from bitlean.server.errors import Refusal
 
-Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each
+
+class Sequence(Protocol):
+    """An input as an encoder has read it. The queue only counts its tokens."""
+
+    @property
+    def ids(self) -> list[int]: ...
+
+
+Run = Callable[[list[Any]], Iterable[Any]]  # gives a result for each sequence
 
 POOLINGS = {"cls": "cls", "mean": "mean", "last-token": "lasttoken"}
 
@@ -21,11 +28,13 @@ POOLINGS = {"cls": "cls", "mean": "mean", "last-token": "lasttoken"}
 class _Read(Reader):
     """Its items are sequences already."""
 
-    def sequences(self, items: list[Any]) -> Iterable[Sequence]:
+    def sequences(self, items: list[Any]) -> Iterable[Any]:
         return items
 
 
 class ServedDecoder:
+    """A language model, under the name that requests know it by."""
+
     tasks = ("generate",)
 
     def __init__(self, name: str, decoder: Decoder) -> None:
@@ -40,6 +49,7 @@ class ServedEncoder:
     def __init__(self, name: str, encoder: Encoder, pooling: str | None = None) -> None:
         self.name, self.encoder = name, encoder
         self.quant, self.max_length = encoder.quant, encoder.max_length
+        self.hidden_size = encoder.config.hidden_size
         self.recipe, self.splitter = encoder._metadata.recipe, encoder._metadata.tokenizer._splitter
         encoder.progress = False
         self.tasks = self._tasks(is_sparse=pooling == "splade")
@@ -61,10 +71,14 @@ class ServedEncoder:
             tasks = ("rerank", *tasks) if len(encoder.labels) == 1 else (*tasks, "rerank")
         if tasks or self.recipe.unsupported or encoder._head not in (None, "lm"):
             return tasks
-        has_words = encoder._head == "lm" and not encoder._metadata.is_causal
-        return ("embed",) * (not (self.recipe.splade or is_sparse)) + ("embed_sparse",) * has_words
+        if not (self.recipe.splade or is_sparse):
+            tasks += ("embed",)
+        if encoder._head == "lm" and not encoder._metadata.is_causal:
+            tasks += ("embed_sparse",)
+        return tasks
 
     def reader(self, task: str, items: list[Any], prompt: str, direction: str | None) -> Reader:
+        """What turns one request's texts into sequences."""
         metadata = self.encoder._metadata
         if task.startswith("embed"):
             reader = self.encoder._embedding_reader(prompt)
@@ -86,6 +100,8 @@ class ServedEncoder:
         )
         if task == "embed_sparse":
             return lambda sequences: embedder.sparse(read, sequences)
+        if task == "embed_all":
+            return model.token_outputs
         if task != "embed":
             return lambda sequences: ranking.text_logits(model, metadata, read, sequences)
         dimensions, normalize = options
@@ -110,6 +126,7 @@ Served = ServedEncoder | ServedDecoder
 
 
 def load(source: str, name: str, revision: str | None, pooling: str | None, **quant: Any) -> Served:
+    """As a Decoder if the model generates, else as an Encoder."""
     if not generates(source, revision):
         encoder = Encoder.from_pretrained(source, revision=revision, **quant)
         return ServedEncoder(name, encoder, pooling)

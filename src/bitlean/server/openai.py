@@ -6,6 +6,7 @@ from typing import Any, Literal
 from bitlean.server.bodies import Body, Count, Inputs, as_list
 from bitlean.server.call import Call, Route
 from bitlean.server.errors import Refusal, as_openai
+from bitlean.server.models import Served, choose
 
 
 class EmbeddingsRequest(Body):
@@ -17,8 +18,17 @@ class EmbeddingsRequest(Body):
 
 async def models(call: Call, _: None) -> dict[str, Any]:
     """Each model's `id`, in `data`."""
-    shared = {"object": "model", "created": call.server.started, "owned_by": "bitlean"}
-    return {"object": "list", "data": [{"id": m.name, **shared} for m in call.server.models]}
+    return {"object": "list", "data": [_described(call, one) for one in call.server.models]}
+
+
+async def named_model(call: Call, _: None) -> dict[str, Any]:
+    """The `id` of the model that answers to this name."""
+    return _described(call, choose(call.server.models, call.path_params["model"]))
+
+
+def _described(call: Call, model: Served) -> dict[str, Any]:
+    created = call.server.started
+    return {"id": model.name, "object": "model", "created": created, "owned_by": "bitlean"}
 
 
 async def embeddings(call: Call, body: EmbeddingsRequest) -> dict[str, Any]:
@@ -46,5 +56,6 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> dict[str, Any]:
 
 ROUTES = [
     Route("GET", ("/v1/models",), models, None, as_openai),
+    Route("GET", ("/v1/models/{model:path}",), named_model, None, as_openai),
     Route("POST", ("/v1/embeddings", "/embeddings"), embeddings, EmbeddingsRequest, as_openai),
 ]

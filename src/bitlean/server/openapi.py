@@ -4,11 +4,12 @@ from importlib.metadata import version
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
+from starlette.routing import compile_path
 
 from bitlean.server.call import Route
 
 _REFUSALS = {
-    "400": "The body is not JSON, or an input is empty.",
+    "400": "The body is not JSON, an input is empty, or OpenAI's prompt is past the context.",
     "404": "There is no model of that name.",
     "408": "The body came too slowly.",
     "413": "The body is too large.",
@@ -16,6 +17,7 @@ _REFUSALS = {
     "424": "The model is of another kind.",
     "429": "The queue is full.",
 }
+_IN_PATH = {"in": "path", "required": True, "schema": {"type": "string"}}
 
 
 def document(routes: list[Route]) -> dict[str, Any]:
@@ -27,6 +29,7 @@ def document(routes: list[Route]) -> dict[str, Any]:
     for route in routes:
         replies = {"200": str(route.handler.__doc__), **(_REFUSALS if route.body else {})}
         operation: dict[str, Any] = {"summary": route.handler.__name__.replace("_", " ")}
+        replies["403"] = "A web page of another site has sent this."
         if route.needs_key:
             replies["401"] = "The server has a key, and this is not it."
             operation["security"] = [{}, {"key": []}]
@@ -35,7 +38,10 @@ def document(routes: list[Route]) -> dict[str, Any]:
             operation["requestBody"] = {"required": True, "content": content}
         operation["responses"] = {status: {"description": text} for status, text in replies.items()}
         for path in route.paths:
-            paths.setdefault(path, {})[route.method.lower()] = operation
+            _, template, names = compile_path(path)
+            paths.setdefault(template, {})[route.method.lower()] = operation
+            if names:
+                paths[template]["parameters"] = [_IN_PATH | {"name": name} for name in names]
     return {
         "openapi": "3.1.0",
         "info": {"title": "bitlean", "version": version("bitlean")},

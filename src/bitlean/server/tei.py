@@ -2,15 +2,25 @@
 
 from importlib.metadata import version
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
 from bitlean.encoder import scores
-from bitlean.server.bodies import Body, Count, Inputs, Many, Strict, Truncating, as_list, parsed
+from bitlean.server.bodies import (
+    Body,
+    Count,
+    Cutting,
+    Inputs,
+    Many,
+    Strict,
+    Truncating,
+    as_list,
+    parsed,
+)
 from bitlean.server.call import Call, Route
 from bitlean.server.errors import Refusal, as_tei
 from bitlean.server.models import POOLINGS, ServedEncoder
@@ -18,19 +28,26 @@ from bitlean.server.rerank import RerankRequest, rerank
 
 _FUNCTIONS = {"sigmoid": scores.sigmoid, "softmax": scores.softmax, "none": scores.identity}
 _MOST_TOKENIZED = 2**19  # characters; each token's entry takes 400 bytes
+_MOST_STATES = 2**24  # numbers in a reply of /embed_all; each takes 12 bytes
+
+TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class SparseRequest(Truncating):
+class InputsRequest(Truncating):
+    """That of /embed_sparse and /embed_all."""
+
     inputs: Inputs
     prompt_name: str | None = None
 
 
-class EmbedRequest(SparseRequest):
+class EmbedRequest(InputsRequest):
     normalize: bool = True
     dimensions: Count | None = None
 
 
 class Labelling(Strict):
+    """The `parameters` of huggingface_hub's text_classification."""
+
     top_k: Count | None = None
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
 
@@ -46,15 +63,26 @@ class Sentences(Strict):
     sentences: Many[str]
 
 
-class SimilarityRequest(Truncating):
-    inputs: Sentences
+class SimilarityParameters(Cutting):
     prompt_name: str | None = None
+
+
+class SimilarityRequest(Body, SimilarityParameters):
+    """Its options may stand in `parameters`, as for TEI, or beside `inputs`, as for /embed."""
+
+    inputs: Sentences
+    parameters: SimilarityParameters | None = None
 
 
 class TokenizeRequest(Body):
     inputs: str | Many[str]
     add_special_tokens: bool = True
     prompt_name: str | None = None
+
+
+class DecodeRequest(Body):
+    ids: Many[TokenId] | Many[Many[TokenId]]
+    skip_special_tokens: bool = True
 
 
 class AnyRequest(Body):
@@ -67,6 +95,7 @@ class AnyRequest(Body):
 
 
 def _filled(items: list[Any]) -> list[Any]:
+    """The same items, if none is empty."""
     if not all(items):
         raise Refusal(400, "an input is empty: leave it out")
     return items
@@ -78,7 +107,7 @@ async def embed(call: Call, body: EmbedRequest) -> list[Any]:
     return await call.run(model, "embed", items, body, body.dimensions, body.normalize)
 
 
-async def embed_sparse(call: Call, body: SparseRequest) -> list[Any]:
+async def embed_sparse(call: Call, body: InputsRequest) -> list[Any]:
     """For each input, the `index` and `value` of each token that has a weight."""
     model, items = call.model(body, "embed_sparse"), _filled(as_list(body.inputs))
     return [
@@ -87,8 +116,17 @@ async def embed_sparse(call: Call, body: SparseRequest) -> list[Any]:
     ]
 
 
+async def embed_all(call: Call, body: InputsRequest) -> list[Any]:
+    """For each input, the last layer's state of each token, neither pooled nor normalized."""
+    model, items = call.model(body, "embed"), _filled(as_list(body.inputs))
+    call.most_tokens = min(call.most_tokens, _MOST_STATES // model.hidden_size)
+    return await call.run(model, "embed_all", items, body)
+
+
 async def similarity(call: Call, body: SimilarityRequest) -> Any:
     """The cosine of each sentence to the source."""
+    if body.parameters:
+        body = body.model_copy(update=body.parameters.model_dump(exclude_none=True))
     call.check_count(len(body.inputs.sentences))
     texts = _filled([body.inputs.source_sentence, *body.inputs.sentences])
     source, *others = await call.run(call.model(body, "embed"), "embed", texts, body, None, True)
@@ -104,7 +142,7 @@ async def predict(call: Call, body: PredictRequest) -> list[Any]:
         raise Refusal(422, 'an input is one text or a pair. Write a batch as [["a"], ["b"], ["c"]]')
     items = [tuple(texts) if texts[1:] else texts[0] for texts in groups]
     logits = np.array(await call.run(model, "predict", items, body))
-    function = options.function_to_apply or "none" * body.raw_scores
+    function = options.function_to_apply or ("none" if body.raw_scores else "")
     rows, labels = _FUNCTIONS.get(function, model.score("predict"))(logits), model.encoder.labels
     found = [
         [{"label": labels[index], "score": row[index]} for index in order[: options.top_k]]
@@ -128,7 +166,7 @@ async def by_model(call: Call, body: AnyRequest) -> Any:
     model = call.model(body, *tasks)
     handlers: dict[str, Any] = {
         "embed": (embed, EmbedRequest),
-        "embed_sparse": (embed_sparse, SparseRequest),
+        "embed_sparse": (embed_sparse, InputsRequest),
         "predict": (predict, PredictRequest),
     }
     handler, kind = handlers[next(task for task in model.tasks if task in tasks)]
@@ -170,6 +208,23 @@ async def tokenize(call: Call, body: TokenizeRequest) -> list[Any]:
     return await call.read(lambda: [tokens_of(prompt + text) for text in texts])
 
 
+async def decode(call: Call, body: DecodeRequest) -> list[str]:
+    """The text of each list of token ids."""
+    splitter, items = call.model(body).splitter, _filled(as_list(body.ids))
+    call.check_count(len(items))
+    call.count_tokens(sum(map(len, items)))
+    if not hasattr(splitter, "id_to_token"):
+        raise Refusal(424, "this model's tokenizer exists only in Python: decode with transformers")
+
+    def text_of(ids: list[int]) -> str:
+        # The library would leave these out in silence.
+        if unknown := [id for id in set(ids) if splitter.id_to_token(id) is None]:
+            raise ValueError(f"this model has no token {min(unknown)}: send ids of /tokenize")
+        return str(splitter.decode(ids, skip_special_tokens=body.skip_special_tokens))
+
+    return await call.read(lambda: [text_of(ids) for ids in items])
+
+
 async def info(call: Call, _: None) -> dict[str, Any]:
     """The first model, and the server's limits."""
     model, kind = call.model(None), dict[str, Any](generator={})
@@ -205,11 +260,13 @@ async def metrics(call: Call, _: None) -> Response:
 
 ROUTES = [
     Route("POST", ("/embed",), embed, EmbedRequest, as_tei),
-    Route("POST", ("/embed_sparse",), embed_sparse, SparseRequest, as_tei),
+    Route("POST", ("/embed_sparse",), embed_sparse, InputsRequest, as_tei),
+    Route("POST", ("/embed_all",), embed_all, InputsRequest, as_tei),
     Route("POST", ("/similarity",), similarity, SimilarityRequest, as_tei),
     Route("POST", ("/predict",), predict, PredictRequest, as_tei),
     Route("POST", ("/", "/invocations"), by_model, AnyRequest, as_tei),
     Route("POST", ("/tokenize",), tokenize, TokenizeRequest, as_tei),
+    Route("POST", ("/decode",), decode, DecodeRequest, as_tei),
     Route("GET", ("/info",), info, None, as_tei),
     Route("GET", ("/health", "/ping", "/"), health, None, as_tei, needs_key=False),
     Route("GET", ("/metrics",), metrics, None, as_tei, needs_key=False),

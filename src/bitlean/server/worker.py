@@ -9,21 +9,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bitlean.decoder.scheduler import Generation, Scheduler
-from bitlean.runtime.batching import Sequence
 from bitlean.server.metrics import Metrics
-from bitlean.server.models import Run, ServedDecoder
+from bitlean.server.models import Run, Sequence, ServedDecoder
 from bitlean.server.settings import Settings
 
 Event = tuple[Generation, str, str | None] | Exception  # its new text, and why it has ended
 Delivery = tuple[Callable[..., None], Any, Any]
 
-# The seconds for which a lone job may hold up the event loop.
+# The seconds for which a lone request may hold up the event loop.
 _QUICK = 0.02
 
 
 @dataclass(eq=False)
-class Job:
-    key: tuple[Hashable, ...]  # its model comes first; jobs with equal keys can share a batch
+class QueuedInputs:
+    """One request's sequences for an encoder, and the results that they have so far."""
+
+    key: tuple[Hashable, ...]  # its model comes first; those with equal keys can share a batch
     run: Run
     sequences: list[Sequence]
     done: "asyncio.Future[None]"  # cancelled, it costs no more work
@@ -33,7 +34,10 @@ class Job:
 
 def _finish(done: "asyncio.Future[None]", error: Exception | None) -> None:
     if not done.done():
-        done.set_exception(error) if error else done.set_result(None)
+        if error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
 
 
 def _deliver(deliveries: list[Delivery]) -> None:
@@ -42,16 +46,18 @@ def _deliver(deliveries: list[Delivery]) -> None:
 
 
 class Worker:
+    """Its public methods are for the event loop, which also gets its results."""
+
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
-        self._arrivals, self._jobs = deque[Job](), list[Job]()
+        self._arrivals, self._queue = deque[QueuedInputs](), list[QueuedInputs]()
         self._schedulers: dict[ServedDecoder, Scheduler] = {}
         self._listeners: dict[Generation, asyncio.Queue[Event]] = {}
         self._paces: dict[Hashable, float] = {}  # the last batch's seconds per token, by model
         self._has_work, self._is_stopping = threading.Event(), False
         self._is_waiting = True  # not so while it ends the work of a client that has gone
         self._thread = threading.Thread(target=self._work, name="bitlean", daemon=True)
-        metrics.queue_size.set_function(lambda: len(self._arrivals) + len(self._jobs))
+        metrics.queue_size.set_function(lambda: len(self._arrivals) + len(self._queue))
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -65,18 +71,19 @@ class Worker:
         self._has_work.set()
         self._thread.join()
 
-    def submit(self, job: Job) -> None:
-        self._arrivals.append(job)
+    def submit(self, inputs: QueuedInputs) -> None:
+        self._arrivals.append(inputs)
         self._has_work.set()
 
-    def is_quick(self, job: Job) -> bool:
-        tokens = sum(len(sequence.ids) for sequence in job.sequences)
+    def is_quick(self, inputs: QueuedInputs) -> bool:
+        """Whether the worker is idle, and the last batch shows that these will take no time."""
+        tokens = sum(len(sequence.ids) for sequence in inputs.sequences)
         is_free = self._is_waiting and tokens <= self._settings.max_batch_tokens
-        return is_free and tokens * self._paces.get(job.key[0], _QUICK) < _QUICK
+        return is_free and tokens * self._paces.get(inputs.key[0], _QUICK) < _QUICK
 
-    def run_here(self, job: Job) -> None:
+    def run_here(self, inputs: QueuedInputs) -> None:
         """On the caller's thread: waking the worker and being woken take up to a millisecond."""
-        _finish(job.done, self._run({job: job.sequences}))
+        _finish(inputs.done, self._run({inputs: inputs.sequences}))
 
     def generate(
         self, model: ServedDecoder, generations: list[Generation]
@@ -91,6 +98,7 @@ class Worker:
         return events
 
     def forget(self, generations: list[Generation]) -> None:
+        """Stop those that still run, and tell nobody of them any more."""
         for generation in generations:
             generation.finish_reason = generation.finish_reason or "cancelled"
             self._listeners.pop(generation, None)
@@ -100,10 +108,10 @@ class Worker:
             self._is_waiting = False
             self._has_work.clear()
             while self._arrivals:
-                self._jobs.append(self._arrivals.popleft())
-            self._jobs = [job for job in self._jobs if not job.done.cancelled()]
+                self._queue.append(self._arrivals.popleft())
+            self._queue = [inputs for inputs in self._queue if not inputs.done.cancelled()]
             busy = [scheduler for scheduler in self._schedulers.values() if scheduler]
-            if self._jobs:
+            if self._queue:
                 self._hand_over(self._run_batch())
             elif not (busy or self._is_stopping):
                 self._is_waiting = True
@@ -112,37 +120,39 @@ class Worker:
                 self._hand_over(self._step(scheduler))
 
     def _hand_over(self, deliveries: list[Delivery]) -> None:
+        """Have the event loop make these calls, since its futures and queues know no threads."""
         if deliveries:
             self._loop.call_soon_threadsafe(_deliver, deliveries)
 
-    def _shares(self) -> dict[Job, list[Sequence]]:
-        """Short jobs go whole and in their order. A long one gets a share, and then goes last."""
-        budget, first = self._settings.max_batch_tokens, self._jobs[0]
-        alike = [job for job in self._jobs if job.key == first.key][
+    def _shares(self) -> dict[QueuedInputs, list[Sequence]]:
+        """Short requests go whole and in order. A long one gets a share, and then goes last."""
+        budget, first = self._settings.max_batch_tokens, self._queue[0]
+        alike = [inputs for inputs in self._queue if inputs.key == first.key][
             : self._settings.max_batch_requests
         ]
-        quota, shares = budget // min(len(alike), 4), dict[Job, list[Sequence]]()
-        for job in alike:
-            start = end = len(job.results)
+        quota, shares = budget // min(len(alike), 4), dict[QueuedInputs, list[Sequence]]()
+        for inputs in alike:
+            start = end = len(inputs.results)
             used = 0
-            while end < len(job.sequences) and used < quota:
-                if used + (size := len(job.sequences[end].ids)) > budget and (shares or used):
+            while end < len(inputs.sequences) and used < quota:
+                if used + (size := len(inputs.sequences[end].ids)) > budget and (shares or used):
                     break
                 used, end = used + size, end + 1
             if not used:
                 break
-            shares[job], budget = job.sequences[start:end], budget - used
+            shares[inputs], budget = inputs.sequences[start:end], budget - used
         return shares
 
-    def _run(self, shares: dict[Job, list[Sequence]]) -> Exception | None:
+    def _run(self, shares: dict[QueuedInputs, list[Sequence]]) -> Exception | None:
+        """Compute one batch, and add its results to their requests'."""
         first, started = next(iter(shares)), time.perf_counter()
         batch = [sequence for share in shares.values() for sequence in share]
         self._metrics.batch(len(batch), tokens := sum(len(sequence.ids) for sequence in batch))
         try:
             results = iter(first.run(batch))
-            for job, share in shares.items():
-                job.results += [next(results) for _ in share]
-                job.started = job.started or started
+            for inputs, share in shares.items():
+                inputs.results += [next(results) for _ in share]
+                inputs.started = inputs.started or started
         except Exception as error:
             return error
         self._paces[first.key[0]] = (time.perf_counter() - started) / tokens
@@ -150,13 +160,16 @@ class Worker:
 
     def _run_batch(self) -> list[Delivery]:
         error = self._run(shares := self._shares())
-        going_on = [job for job in shares if not error and len(job.results) < len(job.sequences)]
+        going_on = [
+            inputs for inputs in shares if not error and len(inputs.results) < len(inputs.sequences)
+        ]
         while self._arrivals:
-            self._jobs.append(self._arrivals.popleft())
-        self._jobs = [job for job in self._jobs if job not in shares] + going_on
-        return [(_finish, job.done, error) for job in shares if job not in going_on]
+            self._queue.append(self._arrivals.popleft())
+        self._queue = [inputs for inputs in self._queue if inputs not in shares] + going_on
+        return [(_finish, inputs.done, error) for inputs in shares if inputs not in going_on]
 
     def _step(self, scheduler: Scheduler) -> list[Delivery]:
+        """One step of generation. An error ends all the sequences that were in it."""
         try:
             return [
                 (self._tell, one, (one, text, one.finish_reason)) for one, text in scheduler.step()
