@@ -49,7 +49,7 @@ def delimited(delimiter, header):
     ("name", "content"),
     [
         ("a.csv", delimited(",", ["id", "text"]).encode("utf-8-sig")),
-        ("a.csv", ("Export\r\n\r\n" + delimited(";", ["id", "Review"])).encode("cp1252")),
+        ("a.csv", ("Export\r\n\r\n" + delimited(";", ["id", "Review"])).encode()),
         ("a.csv", delimited(",", ["text"]).encode()),
         ("a.txt", delimited("\t", ["n", "sentence"]).encode("utf-16")),
         ("a.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()),

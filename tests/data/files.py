@@ -65,7 +65,7 @@ def rows_of(dataset):
     return [(*example.texts, example.label) for example in dataset.train]
 
 
-def texts_of(folder, content, name="data.csv", pairs=False, **named):
-    with opened(write(folder, content, name)) as source:
+def texts_of(folder, content, name="data.csv", pairs=False, encoding=None, **named):
+    with opened(write(folder, content, name), encoding) as source:
         blocks = read_texts(source, ColumnNames(**named), pairs)
         return [row.texts if pairs else row.texts[0] for block in blocks for row in block]

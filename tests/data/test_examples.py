@@ -24,7 +24,7 @@ SHEET = [("text", "label"), *ROWS]
 
 SAME = {
     "clean": CSV,
-    **{name: CSV.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
+    **{name: CSV.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
     **{f"{name} without a mark": CSV.encode(name) for name in ("utf-16-le", "utf-16-be")},
     "Excel's Unicode text": delimited(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "semicolons": delimited(delimiter=";"),
@@ -133,13 +133,14 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 @pytest.mark.parametrize("text", ["zu süß… „Spaß“ für Jörg", "“CAFÉ”", "well…………", "«café…»"])
 def test_western_text_that_resembles_other_encodings(tmp_path, text):
-    assert rows_of(read(tmp_path, f"text,label\n{text},a\nb,b\n".encode("cp1252")))[0][0] == text
+    content = f"text,label\n{text},a\nb,b\n".encode("cp1252")
+    assert rows_of(read(tmp_path, content, encoding="cp1252"))[0][0] == text
+    with pytest.raises(DataError, match=r"line 2: this is not utf-8.*--encoding cp1252"):
+        read(tmp_path, content)
 
 
-def test_another_encoding_can_be_named(tmp_path, caplog):
+def test_another_encoding_can_be_named(tmp_path):
     content = "text,label\nотлично,good\nплохо,bad\n".encode("cp1251")
-    read(tmp_path, content)
-    assert "read as Windows-1252, as in 'îòëè÷íî,good'; --encoding" in caplog.text
     with pytest.raises(DataError, match="line 2: this is not ascii"):
         read(tmp_path, content, encoding="ascii")
     assert rows_of(read(tmp_path, CSV.encode("utf-16"), encoding="cp1251")) == ROWS

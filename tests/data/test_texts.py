@@ -87,9 +87,53 @@ def test_a_choice_among_other_columns_than_in_training_is_named(tmp_path, caplog
     assert "training reads 'Feedback'" in caplog.text
 
 
-def test_windows_1252_may_begin_late_in_a_stream(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_BLOCK_BYTES", 16)
-    assert texts_of(tmp_path, b"so\n" * 20 + b"caf\xe9", "a.txt") == ["so"] * 20 + ["café"]
+@pytest.mark.parametrize("block", [100, 2**18])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "stray"), [("utf-8", b"\x92"), ("utf-16-le", b"\x92\xdc"), ("gbk", b"\xff")]
+)
+def test_a_stray_byte_is_refused_by_its_line(tmp_path, monkeypatch, block, end, encoding, stray):
+    monkeypatch.setattr(source, "_BLOCK_BYTES", block)
+    half = f"café 上海{end}" * 1500
+    content = f"{half}it".encode(encoding) + stray + f"s{end}{half}".encode(encoding)
+    named = "gbk" if encoding == "gbk" else None
+    with pytest.raises(DataError, match=f"line 1501: this is not {encoding}, .* after 'it'"):
+        texts_of(tmp_path, content, "a.txt", encoding=named)
+
+
+def by_r(rows, header, delimiter="\t", numbered=False):
+    """As write.table: texts in quotes, and a backslash before a quote but before nothing else."""
+    rows = [[str(number), *row] for number, row in enumerate(rows, 1)] if numbered else rows
+
+    def field(value):
+        return '"' + value.replace('"', '\\"') + '"' if isinstance(value, str) else str(value)
+
+    return "".join(delimiter.join(map(field, row)) + "\n" for row in [header, *rows])
+
+
+@pytest.mark.parametrize("block", [7, 2**18])
+@pytest.mark.parametrize("numbered", [False, True])
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("odd", ['a "so" film', '"Hi"', '5", so', 'C:\\tmp "a"\nb', '5"\nlong'])
+def test_a_table_as_r_writes_it(tmp_path, monkeypatch, block, numbered, delimiter, odd):
+    monkeypatch.setattr(source, "_BLOCK_BYTES", block)
+    texts = ["fine", odd, "good"]
+    for rows, header in [([[t] for t in texts], ["text"]), (enumerate(texts), ["id", "text"])]:
+        assert texts_of(tmp_path, by_r(rows, header, delimiter, numbered), "a.tsv") == texts
+
+
+def test_backslashes_are_quoting_only_inside_quotes(tmp_path):
+    assert texts_of(tmp_path, 'id\ttext\n1\tso\n2\t"a \\"b\\""\n') == ["so", 'a "b"']
+    assert texts_of(tmp_path, 'id\ttext\n1\tso\n2\ta \\"b\\"\n') == ["so", 'a \\"b\\"']
+    assert texts_of(tmp_path, 'id,text\n1,"C:\\"\n2,"a \\""b"\n') == ["C:\\", 'a \\"b']
+
+
+@pytest.mark.parametrize("header", ['"id"\t"text"', "id\ttext"])
+def test_one_broken_row_does_not_turn_the_others_quotes_into_text(tmp_path, header):
+    rows = f'{header}\n1\t"fine"\n2\t"good"\n'
+    assert texts_of(tmp_path, rows + '3\ta 5" film\n') == ["fine", "good", 'a 5" film']
+    with pytest.raises(DataError, match="line 4: a field opens with a double quote"):
+        texts_of(tmp_path, rows + '3\t"a 5" film"\n')
 
 
 def test_a_line_without_end_is_refused(tmp_path, monkeypatch):
@@ -128,7 +172,7 @@ WRITERS = {
     "csv": by_csv(lineterminator="\r\n"),
     "csv, tabs": by_csv(delimiter="\t"),
     "csv, all quoted": by_csv(delimiter="\t", quoting=csv.QUOTE_ALL),
-    "Excel, semicolons": by_csv("cp1252", delimiter=";", lineterminator="\r\n"),
+    "Excel, semicolons": by_csv("utf-8-sig", delimiter=";", lineterminator="\r\n"),
     "Excel, Unicode text": by_csv("utf-16", delimiter="\t", lineterminator="\r\n"),
     "pandas": by_pandas("to_csv"),
     "pandas, tabs and gzip": by_pandas("to_csv", sep="\t", index=False, compression="gzip"),

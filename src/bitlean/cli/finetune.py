@@ -33,7 +33,7 @@ def add_data_arguments(group: Any) -> None:
     add("--text-column", metavar="NAME", help="(found by its name)")
     add("--text-pair-column", metavar="NAME", help="the second text of each pair")
     add("--label-column", metavar="NAME", help="labels, scores or tags (found by its name)")
-    add("--encoding", metavar="NAME", help="of files that are neither Unicode nor Windows-1252")
+    add("--encoding", metavar="NAME", help="such as cp1252, of files not in UTF-8, 16 or 32")
     add("--skip-bad-rows", action="store_true", help="count them and go on, rather than stop")
 
 

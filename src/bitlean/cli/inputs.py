@@ -61,7 +61,7 @@ def add_input_arguments(parser: ArgumentParser) -> None:
         help="take each line for a text, even if FILE looks like a table",
     )
     add("--text-column", metavar="NAME", help="the column of a table that holds the text")
-    add("--encoding", help="FILE's, if it is not Unicode or Windows-1252")
+    add("--encoding", help="FILE's, such as cp1252, if it is not UTF-8, 16 or 32")
     add("--overwrite", action="store_true", help="replace the output file")
     add_device_argument(parser, "cpu", "cpu")
 

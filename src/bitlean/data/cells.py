@@ -47,6 +47,7 @@ def plain_label(table: Table, line: int, label: str) -> str:
 
 
 def _narrow(text: str) -> str:
+    """With full-width digits and the typeset minus as ASCII's."""
     return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
 
 
@@ -57,10 +58,12 @@ def truth_of(cell: str) -> bool | None:
 
 
 def label_key(label: str) -> str:
+    """Equal for spellings of one label."""
     return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
+    """The distinct labels: by value if all are numbers, else by the alphabet."""
     distinct = list(dict.fromkeys(labels))
     return sorted(distinct, key=float if all(map(NUMBER.fullmatch, distinct)) else str.casefold)
 
@@ -82,6 +85,7 @@ class Spellings:
             self._usual = numbered
 
     def usual(self, table: Table, line: int, label: str) -> str:
+        """The label as training spells it; one that training lacks is an error."""
         if (usual := self._usual.get(label_key(label))) is None:
             raise table.error(
                 line,
@@ -109,6 +113,7 @@ def list_in(table: Table, row: Row, column: int) -> list[str] | None:
 
 
 def _joined_surrogates(text: str) -> str:
+    """Python reads JSON's two escapes of an emoji as two characters."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 

@@ -15,6 +15,7 @@ _OTHER_TASKS = {"regression": "scores", "multi-label": "several labels each"}
 
 
 def read_classes(given: Given, trained: Rows | None) -> Rows:
+    """With `trained`, the labels must be among its own."""
     table = given.table(named := names_for(given, trained))
     columns = find_columns(table, named)
 
@@ -59,6 +60,7 @@ def text_columns(
 
 
 def is_total(example: Example) -> bool:
+    """Whether it looks like a spreadsheet's row of sums."""
     return example.texts[0].casefold().rstrip(":") in ("total", "sum")
 
 
@@ -68,10 +70,11 @@ def _checked(given: Given, table: Table, examples: list[Example]) -> list[Exampl
     task, sample = other_task(list(counts)) or ("", "")
     looks = task and f"labels such as {quoted(sample)} look like {_OTHER_TASKS[task]}"
     if len(counts) > max(20, len(examples) / 2):
+        other = f", or add --task {task}" if task else ""
         raise DataError(
             f"{table.path}: {len(counts):,} different labels in {len(examples):,} rows do not look "
             f"like classes ({looks or listed(counts, limit=3)}). Choose another column with "
-            "--label-column" + f", or add --task {task}" * bool(task)
+            f"--label-column{other}"
         )
     if task:
         log.warning(

@@ -54,16 +54,18 @@ class ColumnNames(NamedTuple):
     expected: tuple[str, ...] = ()  # further names that a task's header is likely to have
 
     def is_given(self, name: str) -> bool:
+        """Whether the user, or the model's training, named this column."""
         given = (self.text, self.text_pair, self.label, *self.trained)
         return any(other and column_key(other) == column_key(name) for other in given)
 
     def has_text(self, names: list[str]) -> bool:
+        """Whether one of these names is that of a column of texts."""
         return bool(self._weight(names, self.text, [*self.trained, "text"], _TEXTS_OR_PAIRS))
 
     def evidence(self, names: list[str]) -> int:
         """How much these cells sound like a header."""
         text = self._weight(names, self.text, [*self.trained, "text"], _TEXTS_OR_PAIRS)
-        label = self._weight(names, self.label, ["label"], LABELS * self.needs_label)
+        label = self._weight(names, self.label, ["label"], LABELS if self.needs_label else [])
         label += self._weight(names, None, list(self.expected), [])
         return text + label + self._weight(names, None, [], list(ROW_NUMBERS[1:]))
 
@@ -114,6 +116,7 @@ def _as_trained(table: Table, named: ColumnNames) -> ColumnNames:
 
 
 def find_column(table: Table, name: str, is_given: bool = True) -> int:
+    """The index of the one column of this name."""
     # Only a name that the user gave can tell "label" from "Label".
     exact = [i for i, column in enumerate(table.columns) if column == name and is_given]
     alike = [i for i, column in enumerate(table.columns) if column_key(column) == column_key(name)]
@@ -137,6 +140,7 @@ def _find(
     needs_label: bool,
     others: Sequence[int] = (),
 ) -> tuple[tuple[int, ...], int | None]:
+    """The indices of the texts and of any label. `others` are taken already."""
     keys = [column_key(name) for name in table.columns]
 
     fail = partial(_column_error, table)
@@ -167,7 +171,9 @@ def _find(
     if len(rest) == 1 and len(keys) > 1 and (text is None) != lacks_label:
         text, label = (rest[0], label) if text is None else (text, rest[0])
     if text is None or (needs_label and label is None):
-        missing = ["text"] * (text is None) + ["label"] * lacks_label
+        missing = ["text"] if text is None else []
+        if lacks_label:
+            missing.append("label")
         flags = " and ".join(f"--{name}-column" for name in missing)
         raise fail(
             f"cannot tell which column holds the {' or the '.join(missing)}",

@@ -36,6 +36,7 @@ _SHAPES = (
 
 
 def read_documents(given: Given, trained: Rows | None) -> Rows:
+    """A plain text is one document, and so is each record of a table."""
     if any(given.reading.columns[:3]):
         raise DataError(
             "--task causal-lm finds its columns by their names, such as prompt and completion: "
@@ -58,8 +59,9 @@ def read_documents(given: Given, trained: Rows | None) -> Rows:
         try:
             document = _document(fields, given.reading.legacy, keys)
         except ValueError as error:
-            in_one_line = number > 1 and line == table.rows[0].line
-            raise table.error(line, f"in item {number}, " * in_one_line + str(error)) from None
+            if number > 1 and line == table.rows[0].line:  # an array on one line
+                raise table.error(line, f"in item {number}, {error}") from None
+            raise table.error(line, str(error)) from None
         for key in fields:
             if fields[key] not in ("", [], {}):
                 unread.setdefault(key, line)
@@ -137,6 +139,7 @@ def _document(fields: dict[str, Any], legacy: bool, columns: list[str]) -> Docum
 
 
 def _message(message: dict[str, Any]) -> dict[str, str]:
+    """One turn, as its role and its text."""
     name = str(message.get("role", message.get("from")))
     if (role := _ROLES.get(name.strip().lower())) is None:
         raise ValueError(f"a message has the role {quoted(name)}. Use {listed(_ROLES, 4)}")
@@ -159,6 +162,7 @@ def _text(value: Any, name: str) -> str:
 
 
 def document_key(document: Document) -> bytes:
+    """Equal for documents that must not be on both sides of a split."""
     return text_key(document if isinstance(document, str) else json.dumps(document))
 
 
@@ -178,6 +182,7 @@ def split_documents(documents: list[Document], share: float, seed: int, legacy: 
 
 
 def sample_of(documents: list[Document]) -> list[Document]:
+    """What to measure on if nothing is held out."""
     return [
         document[:_MAX_HELD_OUT_CHARACTERS] if isinstance(document, str) else document
         for document in documents[:_MAX_HELD_OUT]

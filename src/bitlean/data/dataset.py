@@ -13,6 +13,8 @@ MAX_HELD_OUT = 2000
 
 
 class Example(NamedTuple):
+    """One row as a task reads it, with its line for messages."""
+
     texts: tuple[str, ...]
     label: Any  # of the task's own kind
     line: int
@@ -29,6 +31,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Dataset:
+    """All that a fine-tune trains and is measured on."""
+
     train: list[Any]
     evaluation: list[Any]
     evaluation_name: str
@@ -41,11 +45,13 @@ Split = tuple[list[Any], list[Any]]
 
 
 def names_for(given: Given, trained: Rows | None, *expected: str) -> ColumnNames:
+    """The columns to look for in labelled data."""
     columns = trained.text_columns if trained else ()
     return given.reading.columns._replace(needs_label=True, trained=columns, expected=expected)
 
 
 def key_of(example: Example) -> bytes:
+    """Equal for examples that must not be on both sides of a split."""
     return text_key(*example.texts)
 
 
@@ -57,6 +63,7 @@ def split_examples(
     classes: list[str] | None = None,
     limit: int = MAX_HELD_OUT,
 ) -> Split:
+    """Those to train on, and about `share` of each class, up to `limit` in all, to measure on."""
     share = min(share, limit / len(examples))
     train, held_out = hold_out(examples, keys, classes or [""] * len(examples), share, seed)
     if held_out:

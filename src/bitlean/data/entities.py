@@ -65,7 +65,7 @@ def read_entities(given: Given, trained: Rows | None) -> Rows:
         has_spans = column_key(label) in SPANS or any(_holds_spans(r, marks) for r in table.rows)
         named = named._replace(text=named.text or (None if has_spans else text), label=label)
         (texts,) = find_text_columns(table, named, pairs=False)
-        sentences, columns = None, (table.columns[texts],) * has_spans
+        sentences, columns = None, (table.columns[texts],) if has_spans else ()
         if has_spans:
             examples = given.parsed(table.rows, lambda row: _from_spans(table, row, texts, marks))
         elif has_a_row_per_token(table, texts, marks):
@@ -94,6 +94,7 @@ def read_entities(given: Given, trained: Rows | None) -> Rows:
 
 
 def _from_lists(table: Table, row: Row, *columns: int) -> Sentence:
+    """Of a row with a list of tokens and one of tags."""
     tokens, tags = (list_in(table, row, i) or table.filled(row, i).split() for i in columns)
     if len(tokens) != len(tags) or not all(tags):
         found = f"there are {len(tokens)} tokens and {sum(map(bool, tags))} tags"
@@ -102,6 +103,7 @@ def _from_lists(table: Table, row: Row, *columns: int) -> Sentence:
 
 
 def _have_places(given: Given, sentences: list[Sentence]) -> bool:
+    """Whether the tags tell their place in an entity, as B-PER does."""
     counts = Counter(tag for sentence in sentences for tag in sentence.tags)
     if counts and all(tag.lstrip("-").isdigit() for tag in counts):
         raise DataError(
@@ -112,6 +114,7 @@ def _have_places(given: Given, sentences: list[Sentence]) -> bool:
 
 
 def _from_tags(table: Table, sentence: Sentence, has_places: bool) -> Example:
+    """Its text is the tokens with a space between them."""
     tokens, tags, spelled = [], [], dict[str, str]()
     for token, tag, line in zip(*sentence, strict=True):
         if has_places and not is_placed(tag):
@@ -136,6 +139,7 @@ def _holds_spans(row: Row, column: int) -> bool:
 
 
 def _from_spans(table: Table, row: Row, texts: int, column: int) -> Example:
+    """Of a row with a text and a list of its entities' offsets."""
     table.filled(row, texts)
     text, spans = str(row.cells[texts]), row.cells[column]  # as it is, since offsets count in it
     if not isinstance(spans, list):
@@ -153,6 +157,7 @@ def _from_spans(table: Table, row: Row, texts: int, column: int) -> Example:
 
 
 def _entity(table: Table, line: int, text: str, span: Any, column: int) -> tuple[int, int, str]:
+    """A span's start, end and label, without the spaces at its ends."""
     shown = span.get("text") if isinstance(span, dict) else None
     if isinstance(span, dict):
         span = [next((span[key] for key in keys if key in span), None) for keys in _SPAN_KEYS]

@@ -17,6 +17,8 @@ Item = TypeVar("Item")
 
 
 class Reading(NamedTuple):
+    """The user's options for reading data."""
+
     columns: ColumnNames = ColumnNames()
     encoding: str | None = None
     skip_bad_rows: bool = False
@@ -43,6 +45,7 @@ class Given:
         self._lines = list(self.source.lines) if self.source else []
 
     def rewound(self) -> Source | None:
+        """The file from its first line again, or None for rows in memory."""
         self.skipped = []
         if source := self.source:
             source.lines, source.taken = list(self._lines), 0
@@ -66,8 +69,10 @@ class Given:
             except RowError as error:
                 bad.append(error.with_traceback(None))
         if not self.reading.skip_bad_rows and bad:
-            places = ", ".join(str(error.line) for error in bad[1:6]) + ", ..." * bool(bad[6:])
-            more = f". {len(bad) - 1:,} more rows are bad too ({places})" * bool(places)
+            places = ", ".join(str(error.line) for error in bad[1:6])
+            if len(bad) > 6:
+                places += ", ..."
+            more = f". {len(bad) - 1:,} more rows are bad too ({places})" if places else ""
             raise DataError(f"{bad[0]}{more}. --skip-bad-rows leaves such rows out")
         self.skipped += bad
         if len(self.skipped) > len(items):
@@ -78,6 +83,7 @@ class Given:
         return items
 
     def report_skipped(self) -> int:
+        """Log the rows that were left out, and return their count."""
         if count := len(self.skipped):
             first = sorted(self.skipped, key=lambda error: error.line)[:3]
             log.warning("\n  ".join([f"Bad rows skipped: {count:,}, such as", *map(str, first)]))
@@ -85,15 +91,17 @@ class Given:
 
 
 def _records(data: Any, name: str) -> Iterator[Mapping[str, Any]]:
+    """The rows of a list, a DataFrame or a Dataset, as plain dicts."""
     features = getattr(data, "features", None) if hasattr(data, "column_names") else None
     if hasattr(data, "itertuples"):  # a DataFrame
         if not data.columns.is_unique:
             raise DataError(f"{name} has two columns of one name: rename one")
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        remedy = ": choose one split" if hasattr(data, "column_names") else ""
         raise TypeError(
             f"{name} must be a path, a list of dicts, a DataFrame or a datasets.Dataset, not a "
-            f"{type(data).__name__}" + ": choose one split" * hasattr(data, "column_names")
+            f"{type(data).__name__}{remedy}"
         )
     if features and hasattr(data, "with_format"):
         data = data.with_format(None)

@@ -15,7 +15,7 @@ def find_header(rows: list[Row], names: ColumnNames) -> tuple[tuple[float, ...],
     for index, (line, cells) in enumerate(rows[:HEADER_WITHIN]):
         if not (count := filled[index]):
             continue
-        evidence: float = names.evidence(cells) if count > names.needs_label else 0
+        evidence: float = names.evidence(cells) if count > 1 or not names.needs_label else 0
         if evidence and any(filled[:index]):
             # A known word may also be a row's. It then recurs, or has rows like its own above it.
             below = [other for _, other in rows[index + 1 :] if any(other) and other != cells]

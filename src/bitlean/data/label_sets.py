@@ -85,6 +85,8 @@ def flag_columns(table: Table, named: ColumnNames, known: list[str]) -> list[int
 
 
 def _from_flags(table: Table, flags: list[int]) -> Callable[[Row], list[str]]:
+    """What reads a row's labels from a column for each."""
+
     def is_set(row: Row, index: int) -> bool:
         if (truth := truth_of(cell := table.text(row, index) or "0")) is None:
             raise table.error(
@@ -98,6 +100,7 @@ def _from_flags(table: Table, flags: list[int]) -> Callable[[Row], list[str]]:
 
 
 def _from_cell(table: Table, column: int, known: list[str]) -> Callable[[Row], list[str]]:
+    """What reads a row's labels from one cell, by the separator that the column uses."""
     cells = [row.cells[column] for row in table.rows]
     typed = {cell.strip() for cell in cells if isinstance(cell, str)}
     mark = next((mark for mark in _SEPARATORS if any(mark in cell for cell in typed)), ",")

@@ -26,9 +26,11 @@ def printable(text: str) -> str:
 
 
 def quoted(value: str, limit: int = 40) -> str:
+    """For a message, cut if it is long."""
     return repr(value if len(value) <= limit else value[:limit] + "...")
 
 
 def listed(values: Iterable[str], limit: int = 8) -> str:
+    """For a message: the first few in quotes, and the count of the rest."""
     shown = [quoted(value) for value in values]
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if shown[limit:] else "")

@@ -68,6 +68,7 @@ def read_pairs(given: Given, trained: Rows | None) -> Rows:
 def _text_columns(
     table: Table, text: str | None, pair: str | None, trained: Rows | None, taken: list[int | None]
 ) -> tuple[int, int]:
+    """Those of the anchor and the positive: as named, as in training, or by usual names."""
     keys = [column_key(name) for name in table.columns]
     free = [key for index, key in enumerate(keys) if index not in taken and key not in ROW_NUMBERS]
     wanted = [name and column_key(name) for name in (text, pair)]

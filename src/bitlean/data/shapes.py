@@ -51,6 +51,7 @@ def classes_or_task(given: Given) -> Rows | str:
 
 @contextmanager
 def _holding_the_log() -> Iterator[list[logging.LogRecord]]:
+    """Collect the messages of a reading that may turn out to be the wrong one."""
     held: list[logging.LogRecord] = []
     log.addFilter(hold := lambda record: bool(held.append(record)))  # type: ignore[func-returns-value]
     try:
@@ -60,6 +61,7 @@ def _holding_the_log() -> Iterator[list[logging.LogRecord]]:
 
 
 def _tasks_for(given: Given) -> list[str]:
+    """Those that data fits which does not read as classes."""
     source = given.rewound()
     if source and is_conll(source) and _has_tags(source):
         return ["tagging"]
@@ -76,6 +78,7 @@ def _tasks_for(given: Given) -> list[str]:
 
 
 def _has_tags(source: Source) -> bool:
+    """Whether its extension is CoNLL's, or most lines end in a tag."""
     lines = (line.replace(",", " ").replace(";", " ").split() for line in source.lines[:2000])
     ends = [words[-1].upper() for words in lines if words[1:]]
     tags = sum(end == OUTSIDE or bool(split_tag(end)[0]) for end in ends)
@@ -100,7 +103,7 @@ def _tasks_for_table(given: Given, table: Table) -> list[str]:
             return ["multi-label"]
         columns = find_columns(table, named, (*LABEL_LISTS, *SCORES))
     except DataError:
-        return ["embedding", "reranking"] * (len(keys) == 2 and "text" not in keys)
+        return ["embedding", "reranking"] if len(keys) == 2 and "text" not in keys else []
     cells = [row.cells[columns.label] for row in table.rows]
     lists = [cell for cell in cells if isinstance(cell, list)]
     if 2 * len(lists) > len(cells):
@@ -110,8 +113,12 @@ def _tasks_for_table(given: Given, table: Table) -> list[str]:
     numbers = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in counts)
     is_varied = len(counts) > max(20, len(cells) / 2)
     if is_varied and 10 * numbers > 9 * len(counts):
-        return ["regression", *["embedding", "reranking"] * (len(columns.texts) == 2)]
+        if len(columns.texts) == 2:
+            return ["regression", "embedding", "reranking"]
+        return ["regression"]
     task, _ = other_task(list(counts)) or ("", "")
     is_short = max(map(len, counts), default=0) < 200
     is_named = column_key(table.columns[columns.label]) in LABEL_LISTS
-    return ["multi-label"] * (task == "multi-label" and is_short and (is_varied or is_named))
+    if task == "multi-label" and is_short and (is_varied or is_named):
+        return ["multi-label"]
+    return []

@@ -13,16 +13,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from bs4.dammit import UnicodeDammit
-
-from bitlean.data.messages import DataError, RowError, log, quoted
+from bitlean.data.messages import DataError, RowError, quoted
 
 STANDARD_INPUT = Path("-")
 MAX_BYTES = 2**30  # of what is read whole
 MAX_LINE = 10_000_000  # of a stream
 
 _BLOCK_BYTES = 2**18
-_USUAL_ENCODINGS = ["utf-8", "cp1252"]
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that a byte-order mark tells
+_ENCODING_REMEDY = (
+    "If the rest of the file is, mend this line. Else save the file as UTF-8, or name its "
+    "encoding, such as --encoding cp1252 for Excel's CSV in a Western language"
+)
 # "\r\r\n" is what the csv module writes on Windows when used carelessly.
 _LINE_END = re.compile(r"\r{0,2}\n|\r")
 _SURE_LINE_END = re.compile(r"\r{0,2}\n|\r(?!\r?\Z)")  # a line feed may yet follow
@@ -58,13 +60,18 @@ def opened(path: Path, encoding: str | None = None, whole: bool = False) -> Iter
             if whole and path.is_file():
                 source.check_size(path.stat().st_size)
             if source.kind == "text":
-                source.read_all() if whole else source.peek(1)
+                if whole:
+                    source.read_all()
+                else:
+                    source.peek(1)  # so that a file that cannot be read fails here
             yield source
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise DataError(f"{path} is cut off or damaged ({error}): copy it again") from None
 
 
 class Source:
+    """An open file of any kind. Of text, readers look at lines ahead, and then take them."""
+
     def __init__(self, path: Path, file: Any, encoding: str | None, whole: bool) -> None:
         self.path, self.file, self.whole = path, file, whole
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -75,12 +82,14 @@ class Source:
         self.lines: list[str] = []  # read and not yet taken, each with its "\n"
         self.taken = 0
         self.skipped: list[RowError] | None = None  # a list, if bad rows are to be left out
-        self._arriving = self._split(self._decoded(encoding))
+        found = json.detect_encoding(start)
+        self._arriving = self._batches_of_lines(found if found in _MARKED else encoding or found)
 
     def error(self, line: int, message: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {message}")
 
     def refuse_row(self, line: int, message: str) -> None:
+        """Raise, or only note the row if bad ones are to be left out."""
         if self.skipped is None:
             raise self.error(line, message) from None
         self.skipped.append(RowError(str(self.error(line, message)), line))
@@ -99,6 +108,7 @@ class Source:
             yield self.lines[index]
 
     def peek(self, count: int) -> list[str]:
+        """Up to so many of the next lines, which stay to be taken."""
         return list(itertools.islice(self.ahead(), count))
 
     def take(self, count: int | None = None) -> list[str]:
@@ -112,26 +122,35 @@ class Source:
         self.whole = True
         self.lines += itertools.chain.from_iterable(self._arriving)
 
-    def _split(self, texts: Iterator[str]) -> Iterator[list[str]]:
+    def _batches_of_lines(self, encoding: str) -> Iterator[list[str]]:
+        """The whole lines of each block that arrives. A byte outside the encoding is refused."""
         rest, line = "", 1
         try:
-            for text in itertools.chain(texts, [None]):
+            for text in codecs.iterdecode(self._blocks(), encoding):
                 # Joined files have marks in their middle, and fixed-width exports pad with NUL.
-                rest += (text or "").replace("\ufeff", "").replace("\0", "")
-                *lines, rest = (_LINE_END if text is None else _SURE_LINE_END).split(rest)
-                if lines := [f"{whole}\n" for whole in lines] + [rest] * bool(
-                    rest and text is None
-                ):
-                    yield lines
+                rest += text.replace("\ufeff", "").replace("\0", "")
+                *lines, rest = _SURE_LINE_END.split(rest)
+                if lines:
+                    yield [f"{whole}\n" for whole in lines]
                 line += len(lines)
-        except UnicodeError as error:
-            line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
-            cause = f"this is not {getattr(error, 'encoding', 'in that encoding')}"
-            remedy = "Save the file as UTF-8, or name its encoding with --encoding"
-            raise self.error(line, f"{cause}. {remedy}") from None
+        except UnicodeDecodeError as error:
+            before = rest + error.object[: error.start].decode(error.encoding, "ignore")
+            *lines, start = _LINE_END.split(before)
+            place = f"after {quoted(start[-20:])}" if start else "at its start"
+            byte = f"the byte {error.object[error.start]:#04x} {place}"
+            raise self.error(
+                line + len(lines), f"this is not {encoding}, by {byte}. {_ENCODING_REMEDY}"
+            ) from None
+        except UnicodeError as error:  # as for UTF-16 without a mark
+            raise self.error(line, f"this is not {encoding}: {error}. {_ENCODING_REMEDY}") from None
+        *lines, last = _LINE_END.split(rest)
+        if lines:
+            yield [f"{whole}\n" for whole in lines]
+        if last:
+            yield [last]
 
     def _blocks(self) -> Iterator[bytes]:
-        """Whole lines, so that no character of UTF-8 is cut."""
+        """Of whole lines, so that one without an end is refused before it fills the memory."""
         held, size = bytearray(), 0
         while data := self.file.read1(_BLOCK_BYTES):
             if self.whole:
@@ -145,24 +164,3 @@ class Source:
                     self.taken + len(self.lines) + 1, f"over {MAX_LINE:,} bytes. Split it"
                 )
         yield bytes(held)
-
-    def _decoded(self, named: str | None) -> Iterator[str]:
-        # A stream of UTF-16 cannot be cut at the bytes of a line end, so it needs one decoder.
-        marked = json.detect_encoding(self.file.peek(4))
-        if named or marked != "utf-8":
-            has_mark = marked in ("utf-8-sig", "utf-16", "utf-32")
-            yield from codecs.iterdecode(self._blocks(), marked if has_mark else named or marked)
-            return
-        is_told = False
-        for block in filter(None, self._blocks()):
-            result = UnicodeDammit(block, user_encodings=_USUAL_ENCODINGS)
-            # Past those two it only guesses, so let UTF-8 fail with the place.
-            is_known = result.original_encoding in _USUAL_ENCODINGS
-            text = str(result.unicode_markup) if is_known else block.decode()
-            if result.original_encoding != "utf-8" and not is_told:
-                is_told, word = True, next((w for w in text.split() if not w.isascii()), "")
-                log.warning(
-                    f"{self.path} is not all UTF-8, so it is read as Windows-1252, as in "
-                    f"{quoted(word)}; --encoding chooses another"
-                )
-            yield text

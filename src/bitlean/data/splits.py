@@ -47,6 +47,7 @@ def hold_out(
 
 
 def warn_of_overlap(train: Iterable[bytes], evaluation: list[bytes], path: str) -> None:
+    """Count the keys of `evaluation` that are also trained on."""
     if count := sum(map(set(train).__contains__, evaluation)):
         log.warning(
             f"{path}: {count:,} of its {len(evaluation):,} texts are also trained on, so the score "

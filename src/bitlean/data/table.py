@@ -20,6 +20,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """Some or all of a file's rows. `unit` is what messages count them in."""
+
     path: Path | str
     header_line: int
     columns: list[str]
@@ -36,12 +38,14 @@ class Table:
         return self.text_of(row.cells[column], row.line, column)
 
     def filled(self, row: Row, column: int) -> str:
+        """The cell's text, which must not be empty."""
         if not (text := self.text(row, column)):
             name = self.columns[column]
             raise self.error(row.line, f"{name!r} is empty. Fill it in or delete the row")
         return text
 
     def text_of(self, value: Any, line: int, column: int) -> str:
+        """A cell's value, trimmed and normalized; that of a missing one is empty."""
         name = self.columns[column]
         if isinstance(value, list | dict | bytes):
             held = "bytes" if isinstance(value, bytes) else "several values"

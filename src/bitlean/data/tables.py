@@ -49,16 +49,20 @@ def read_tables(source: Source, names: ColumnNames, legacy: bool = False) -> Ite
     readings = {mark: delimited.preview(lines, mark) for mark in delimited.DELIMITERS}
     delimiter = max(readings, key=lambda mark: find_header(readings[mark], names)[0])
     _, index = find_header(rows := readings[delimiter], names)
+    header = lines[rows[index].line - 1]
     source.take(rows[index + 1].line - 1 if rows[index + 1 :] else len(lines))
-    blocks = delimited.blocks(source, delimiter, len(rows[index].cells), legacy)
+    is_quoted = not legacy and all(f'"{name}"' in header for name in rows[index].cells if name)
+    blocks = delimited.blocks(source, delimiter, len(rows[index].cells), is_quoted, legacy)
     return _under_header(source, names, rows, index, blocks)
 
 
 def first_line(source: Source) -> str:
+    """The first that is not blank, which stays to be taken."""
     return next(filter(None, map(str.strip, source.ahead())), "")
 
 
 def starts_like_json(source: Source) -> bool:
+    """Whether an object with a key comes first, or an array of them."""
     start = ""
     for line in islice(source.ahead(), HEADER_WITHIN):
         if (start := start + line).strip("[{ \t\n"):
@@ -101,7 +105,8 @@ def _under_header(
                 )
             cells = cells[:width] + [""] * (width - len(cells))
             if not any(cells) and (len(header) > 1 or source.kind == "xlsx"):
-                empty += [number] * (source.kind == "text" and not names.needs_label)
+                if source.kind == "text" and not names.needs_label:
+                    empty.append(number)
             # Files that were joined end to end repeat their header.
             elif width < 2 or [cell.casefold() for cell in cells] != keys[:width]:
                 rows += [*(Row(gap, [""] * width) for gap in empty), Row(number, cells)]
@@ -121,6 +126,7 @@ def _json(source: Source) -> Iterator[Table]:
 def _objects(
     source: Source, line: int, text: str, has_lines: bool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its line. `text` begins at `line`; with `has_lines`, a bad one can be skipped."""
     position, counted, decoder = 0, 0, json.JSONDecoder()
     if re.match(r"\s*\[\s*[{\]]", text) and text.endswith("]"):
         position, text = text.index("[") + 1, text[:-1]
@@ -148,6 +154,7 @@ def _objects(
 
 @contextmanager
 def _library(source: Source, name: str) -> Iterator[Any]:
+    """Import an optional reader, and turn its errors into ours."""
     try:
         yield import_module(name)
     except ImportError:
@@ -173,13 +180,15 @@ def _parquet(source: Source) -> Iterator[Table]:
         stored = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
         rows = min(2**18 * file.metadata.num_rows // (stored + 1) + 1, _ROWS_AT_ONCE)
         for batch in file.iter_batches(rows, use_threads=False):
-            source.check_size(size := size + batch.nbytes * source.whole)
+            if source.whole:
+                source.check_size(size := size + batch.nbytes)
             cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
             yield replace(table, rows=[Row(n, list(c)) for n, c in enumerate(cells, count + 1)])
             count += len(batch)
 
 
 def _workbook(source: Source, names: ColumnNames) -> Iterator[Table]:
+    """Of the visible sheet with the likeliest header."""
     with _library(source, "openpyxl") as openpyxl:
         source.check_size(sum(part.file_size for part in ZipFile(source.file).infolist()))
         unescape = import_module("openpyxl.utils.escape").unescape

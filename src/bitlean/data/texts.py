@@ -12,6 +12,8 @@ from bitlean.data.tables import JSON_SUFFIXES, read_tables, starts_like_json
 
 
 class Input(NamedTuple):
+    """A row to embed or predict for."""
+
     line: int
     texts: tuple[str, ...]  # one, or a pair
     kept: tuple[str, ...] = ()  # the cells of further columns
@@ -38,6 +40,7 @@ def read_lines(source: Source) -> Iterator[list[Input]]:
 def _cells_of(
     source: Source, named: ColumnNames, pairs: bool, kept: Sequence[str]
 ) -> Iterator[list[Input]]:
+    """The inputs of a table, by the columns that its first rows show."""
     names: list[str] = []
     gaps, first_gap = 0, 0
     for table in read_tables(source, named):
@@ -45,8 +48,9 @@ def _cells_of(
             try:
                 names = [table.columns[i] for i in find_text_columns(table, named, pairs)]
             except DataError as error:
-                remedy = ". --lines takes each line for a text" * (source.kind == "text")
-                raise DataError(f"{error}{remedy}") from None
+                if source.kind != "text":
+                    raise
+                raise DataError(f"{error}. --lines takes each line for a text") from None
             kept = [table.columns[find_column(table, name)] for name in kept]
             log.info(f"{source.path}: text in {' and '.join(map(repr, names))}")
         lines = [row.line for row in table.rows]

@@ -23,6 +23,8 @@ _SENTENCE_ID = re.compile(r"(sentence|sent|text|document|doc)(id|idx|index|no|nu
 
 
 class Sentence(NamedTuple):
+    """A tag and a line for each token."""
+
     tokens: list[str]
     tags: list[str]
     lines: list[int]
@@ -57,6 +59,7 @@ def _fields(source: Source, line: str) -> list[str]:
 
 
 def conll_sentences(given: Given, source: Source, table: Table) -> list[Sentence]:
+    """The columns have no names, so their contents tell the token's and the tag's."""
     rows = [Row(n, _fields(source, line)) for n, line in enumerate(source.take(), 1)]
     counts = Counter(len(row.cells) for row in rows if any(row.cells))
     if not counts or (width := counts.most_common(1)[0][0]) < 2:
@@ -101,6 +104,7 @@ def conll_sentences(given: Given, source: Source, table: Table) -> list[Sentence
 
 
 def has_a_row_per_token(table: Table, *columns: int) -> bool:
+    """Whether nearly all cells of these columns are single words."""
     cells = (row.cells[i] for row in table.rows for i in columns)
     singles = sum(
         not isinstance(c, list) and not re.search(r"\S\s+\S|^\[.+", str(c)) for c in cells
@@ -136,6 +140,7 @@ def _repeats(cells: list[str]) -> bool:
 
 
 def _by_ids(rows: list[Row], columns: list[int]) -> Iterator[list[Row]]:
+    """Split where one of these columns gets another value; an empty cell keeps the last."""
     start, ids = 0, dict[int, object]()
     for index, (_, cells) in enumerate(rows):
         own = {i: cells[i] for i in columns if i < len(cells) and cells[i] not in (None, "")}
@@ -147,9 +152,11 @@ def _by_ids(rows: list[Row], columns: list[int]) -> Iterator[list[Row]]:
 
 
 def is_placed(tag: str) -> bool:
+    """Whether it is O, or has a prefix as B-PER has."""
     return tag.upper() == OUTSIDE or bool(_PLACED.fullmatch(tag))
 
 
 def are_placed(counts: Counter[str]) -> bool:
+    """Whether most tags other than O have such a prefix."""
     marked = Counter(is_placed(tag) for tag in counts.elements() if tag.upper() not in "O0")
     return marked[True] > marked[False]
