@@ -156,7 +156,7 @@ def test_a_run_killed_in_mid_save_resumes(finetune, model, data, out, monkeypatc
 @pytest.mark.parametrize("epochs", [2, 1.5])
 def test_a_run_stopped_in_its_evaluation_loses_no_step(finetune, out, monkeypatch, epochs):
     finetune("--epochs", epochs, out=out.with_name("straight"))
-    with mock.patch("bitlean.training.job.Job._score", side_effect=KeyboardInterrupt):
+    with mock.patch("bitlean.training.fine_tune.FineTune._score", side_effect=KeyboardInterrupt):
         assert finetune("--epochs", epochs) == 130
     monkeypatch.delattr(optim.base.FusedOptimizer, "_step_parameters")
     assert finetune("--epochs", epochs, "--resume") == 0

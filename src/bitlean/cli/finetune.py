@@ -94,12 +94,13 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
 def _run(arguments: Namespace) -> None:
     started = time.perf_counter()
     with collecting_seldom(), noting("data"), noting("training"):
-        from bitlean.training.job import Job
+        from bitlean.training.fine_tune import FineTune
 
-        job = Job(options := Options(**{n: v for n, v in vars(arguments).items() if n != "run"}))
+        options = Options(**{n: v for n, v in vars(arguments).items() if n != "run"})
+        fine_tune = FineTune(options)
         keep_freed_memory()
-        results = job.run(_catching_signals())
-    if job.is_finished or processes.rank():
+        results = fine_tune.run(_catching_signals())
+    if fine_tune.is_finished or processes.rank():
         return
     print_scores(results)
     seconds, folder = time.perf_counter() - started, options.output

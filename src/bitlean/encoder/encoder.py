@@ -11,7 +11,7 @@ import torch
 from bitlean.backends.transformer import Floats
 from bitlean.convert.hub import HubOptions, transformer_folder
 from bitlean.convert.new_folder import new_model_folder
-from bitlean.encoder import ranking, windowed
+from bitlean.encoder import ranking, windowed, words
 from bitlean.encoder.folders import OWN_FILE
 from bitlean.encoder.loading import DEFAULT_QUANT, Loaded, load
 from bitlean.encoder.mapping import Mapping
@@ -199,7 +199,10 @@ class Encoder(SentenceMethods):
             self._refuse("tag", "ForTokenClassification")
         reader, items = Reader(self._metadata.tokenizer, self._max_length), checked_texts(texts)
         check_readable(items)
-        found = windowed.entities(self._model, reader, items, self.labels)
+        cut = words.cut_for(self._metadata._values, reader.tokenizer.split_with_offsets)
+        found = words.tagged(
+            cut, items, lambda some: windowed.entities(self._model, reader, some, self.labels)
+        )
         results = list(with_progress(found, len(items), self.progress))
         return results[0] if isinstance(texts, str) else results
 

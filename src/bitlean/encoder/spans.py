@@ -1,5 +1,6 @@
 """From the logits of tokens to spans of text: entities, and answers."""
 
+import re
 from itertools import pairwise
 from typing import Any, TypedDict
 
@@ -8,6 +9,8 @@ import numpy as np
 from bitlean.backends.transformer import Floats
 from bitlean.data.tags import entities_of
 from bitlean.encoder.scores import softmax
+
+_WORD_END = re.compile(r"\S\s")
 
 
 class Entity(TypedDict):
@@ -32,18 +35,19 @@ def merge_windows(windows: list[range], logits: list[Floats]) -> Floats:
     return np.concatenate([rows[first - w.start : end - w.start] for w, rows, first, end in bounds])
 
 
-def _words(encoding: Any) -> list[tuple[int, int, int]]:
+def _words(text: str, encoding: Any) -> list[tuple[int, int, int]]:
     """Each word's first token, and the offsets of its start and end."""
     words: list[tuple[int, int, int]] = []
-    previous = None
+    previous, previous_start = None, 0
     for token, (word, (start, end)) in enumerate(
         zip(encoding.word_ids, encoding.offsets, strict=True)
     ):
-        if word is None or word != previous:
+        # Some tokenizers, as Llama's, take a whole text for one word.
+        if word is None or word != previous or _WORD_END.search(text, previous_start, start + 1):
             words.append((token, start, end))
         else:
             words[-1] = (*words[-1][:2], end)
-        previous = word
+        previous, previous_start = word, start
     return words
 
 
@@ -56,7 +60,7 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
 
 def tagged_words(text: str, encoding: Any) -> list[tuple[int, int, int]]:
     """Those that are not only space."""
-    trimmed = ((token, *_trimmed(text, *offsets)) for token, *offsets in _words(encoding))
+    trimmed = ((token, *_trimmed(text, *offsets)) for token, *offsets in _words(text, encoding))
     return [(token, start, end) for token, start, end in trimmed if start < end]
 
 
@@ -91,7 +95,7 @@ def find_answer(
                 score, first, last = float(products[index]), window[index], window[index + extra]
     if last < 0:
         return Answer(answer="", start=0, end=0, score=0.0)
-    words = _words(encoding)
+    words = _words(context, encoding)
     start = next(start for token, start, _ in reversed(words) if token <= first)
     end = next(end for token, _, end in reversed(words) if token <= last)
     start, end = _trimmed(context, start, end)

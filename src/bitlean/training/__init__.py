@@ -56,11 +56,11 @@ def finetune(
             or "causal-lm". By default, the one that the data's shape calls for.
     """
     given = dict(locals())
-    from bitlean.training.job import Job
+    from bitlean.training.fine_tune import FineTune
     from bitlean.training.options import Options
 
     with _naming_keywords():
-        return _warned(Job(Options(**given)).run())
+        return _warned(FineTune(Options(**given)).run())
 
 
 def evaluate(

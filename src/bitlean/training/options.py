@@ -82,7 +82,7 @@ def best_device() -> torch.device:
 
 @dataclass
 class Options:
-    """Those of `bitlean.finetune`. The job fills in the defaults that depend on the task."""
+    """Those of `bitlean.finetune`. FineTune fills in the defaults that depend on the task."""
 
     model: Any
     data: Any

@@ -1,6 +1,7 @@
 """The models that are measured. Each has the methods of an Encoder that its task calls."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from bitlean.backends.gpu import checked_device
 from bitlean.convert.files import read_json
 from bitlean.convert.hub import SIDE_FILES, model_folder, transformer_folder
-from bitlean.encoder import Encoder, ranking, scores, spans
+from bitlean.encoder import Encoder, ranking, scores, spans, words
 from bitlean.encoder.folders import OPTIONS_KEY, naming
 from bitlean.encoder.texts import check_count
 from bitlean.errors import UserError
@@ -21,7 +22,7 @@ from bitlean.models.config import Config
 from bitlean.training.batches import Tokens, padded
 from bitlean.training.options import check_choice, model_name
 from bitlean.training.progress import bar
-from bitlean.training.tokens import text_rows, windowed_rows
+from bitlean.training.tokens import encodings, text_rows, windowed_rows
 
 _TOKENS_AT_ONCE = 2048
 
@@ -120,6 +121,10 @@ class Host:
         return ranking.ranked(logits, ranking.relevant_label(self.labels, None), score, None)
 
     def tag(self, texts: list[str]) -> list[list[spans.Entity]]:
+        cut = words.cut_for(vars(self.model.config), partial(encodings, self.tokenizer))
+        return list(words.tagged(cut, texts, self._entities))
+
+    def _entities(self, texts: list[str]) -> list[list[spans.Entity]]:
         plans = list(windowed_rows(self.tokenizer, texts))
         outputs = iter(self._logits([row for plan in plans for row in plan.rows], False))
         found = []

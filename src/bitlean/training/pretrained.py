@@ -65,7 +65,7 @@ def load_pretrained(
         model, tokenizer, fresh = _load(name, transformer_folder(folder), head, configure, quant)
     model.name_or_path = model.config.name_or_path = name  # an adapter records it
     _check_body_is_pretrained(name, model, fresh)
-    _prepare_tokenizer(name, tokenizer, model)
+    _prepare_tokenizer(name, tokenizer, model, fresh)
     return Pretrained(model, tokenizer, fresh, _grow_embeddings(name, tokenizer, model), folder)
 
 
@@ -135,18 +135,21 @@ def _check_body_is_pretrained(name: str, model: Any, fresh: list[str]) -> None:
         )
 
 
-def _prepare_tokenizer(name: str, tokenizer: Any, model: Any) -> None:
+def _prepare_tokenizer(name: str, tokenizer: Any, model: Any, fresh: list[str]) -> None:
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name!r} has no tokenizer files: save its tokenizer beside the model")
+    # A decoder's classifier reads the last token that is not padding, and a trained one goes on so.
+    own_pad = getattr(model.config, "pad_token_id", None)
+    if hasattr(model, "score") and not fresh and own_pad in tokenizer.added_tokens_decoder:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(own_pad)
     if tokenizer.pad_token is None:
         if tokenizer.eos_token is None:
             raise UserError(
                 f"the tokenizer of {name!r} has no pad_token: set one and save it again"
             )
         tokenizer.pad_token = tokenizer.eos_token
-    # A decoder's classifier reads the last token that is not this one.
-    if getattr(model.config, "pad_token_id", None) is None or hasattr(model, "score"):
+    if own_pad is None or hasattr(model, "score"):
         model.config.pad_token_id = tokenizer.pad_token_id
 
 
@@ -171,14 +174,23 @@ def _grow_embeddings(name: str, tokenizer: Any, model: Any) -> int:
     return needed - rows
 
 
-def checked_max_length(wanted: int | None, pretrained: Pretrained, least: int) -> int:
+def _positions(pretrained: Pretrained) -> int:
     model, tokenizer = pretrained.model, pretrained.tokenizer
     limit = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(positions, "padding_idx", None)) is not None:
         limit -= padding + 1  # RoBERTa counts positions from after its padding id
+    return int(limit)
+
+
+def own_max_length(pretrained: Pretrained) -> int:
+    """The tokens that the model reads of a text as it is."""
+    return min(_positions(pretrained), int(pretrained.tokenizer.model_max_length))
+
+
+def checked_max_length(wanted: int | None, pretrained: Pretrained, least: int) -> int:
     if wanted is None:
-        return int(min(limit, tokenizer.model_max_length, _DEFAULT_MAX_LENGTH))
-    if not least <= wanted <= limit:
+        return min(own_max_length(pretrained), _DEFAULT_MAX_LENGTH)
+    if not least <= wanted <= (limit := _positions(pretrained)):
         raise UserError(f"for this model, --max-length must be from {least} to {limit}")
     return wanted

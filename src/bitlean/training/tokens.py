@@ -43,3 +43,8 @@ def windowed_rows(tokenizer: Any, texts: list[str]) -> Iterator[Windowed]:
             plan = windows(len(ids := encoding.ids), size)
             rows = [[*before, *ids[w.start : w.stop], *after] or [0] for w in plan]
             yield Windowed(encoding, plan, [as_tokens(input_ids=row) for row in rows], len(before))
+
+
+def encodings(tokenizer: Any, texts: list[str]) -> list[Any]:
+    """Of whole texts, without special tokens."""
+    return [plan.encoding for plan in windowed_rows(tokenizer, texts)]

@@ -22,6 +22,7 @@ from bitlean.training.pretrained import (
     NO_REMOTE_CODE,
     checked_max_length,
     load_pretrained,
+    own_max_length,
     quiet_libraries,
 )
 from bitlean.training.progress import log
@@ -30,6 +31,7 @@ from bitlean.training.tasks.task import Results, Task
 
 _MOST_NEGATIVES = 4  # of a row, in one step
 _QUERIES_AT_ONCE = 256
+_COSINE_SCALE = 20.0  # the losses' own default; vectors of any length need none
 
 
 class Embedding(Task):
@@ -40,6 +42,7 @@ class Embedding(Task):
 
     def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
         from sentence_transformers.sentence_transformer import losses
+        from sentence_transformers.util import SimilarityFunction
 
         if options.batch_size == 1 and not data.train[0].texts[2:]:
             raise UserError("a pair is learned against the others of its batch: raise --batch-size")
@@ -47,16 +50,25 @@ class Embedding(Task):
         self.sentences = _around(self.model, self.pretrained.folder)
         for module in list(self.sentences)[1:]:
             module.requires_grad_(not options.lora)
-        self.sentences.similarity_fn_name = "cosine"  # as the losses have it
         self.tokenizer = self.pretrained.tokenizer = self.sentences.tokenizer
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        own_limit = own_max_length(self.pretrained)
         least = self.tokenizer.num_special_tokens_to_add() + 1
-        self.sentences.max_seq_length = checked_max_length(
-            options.max_length, self.pretrained, least
-        )
+        self._limit = checked_max_length(options.max_length, self.pretrained, least)
+        self.sentences.max_seq_length = self._limit
+        if options.max_length is None and (self.pretrained.folder / "modules.json").is_file():
+            self.sentences.max_seq_length = own_limit  # a trained embedder reads as far as it did
         self._is_scored = data.train[0].label is not None
-        kind = losses.CoSENTLoss if self._is_scored else losses.MultipleNegativesRankingLoss
-        self._loss = kind(self.sentences).compute_loss_from_embeddings
+        similarity = self.sentences.similarity_fn_name
+        is_unit = similarity == "cosine" or type(self.sentences[-1]).__name__ == "Normalize"
+        scale = _COSINE_SCALE if is_unit else 1.0
+        if self._is_scored:
+            compare = SimilarityFunction.to_similarity_pairwise_fn(similarity)
+            loss = losses.CoSENTLoss(self.sentences, scale, compare)
+        else:
+            compare = SimilarityFunction.to_similarity_fn(similarity)
+            loss = losses.MultipleNegativesRankingLoss(self.sentences, scale, compare)
+        self._loss = loss.compute_loss_from_embeddings
         if any(example.texts[2 + _MOST_NEGATIVES :] for example in data.train):
             log.warning(f"Of a row's negatives, only the first {_MOST_NEGATIVES} are trained on")
 
@@ -92,7 +104,9 @@ class Embedding(Task):
 
     def _encode(self, texts: list[str], task: str) -> Tensor:
         model, device = self.sentences, self.options.device
+        saved_limit, model.max_seq_length = model.max_seq_length, self._limit
         features = model.preprocess(texts, prompt=model.prompts.get(task) or None, task=task)
+        model.max_seq_length = saved_limit
         features = {n: v.to(device) if isinstance(v, Tensor) else v for n, v in features.items()}
         vectors: Tensor = model(features)["sentence_embedding"]
         return vectors.float()

@@ -12,8 +12,11 @@ from bitlean.data.scores import read_scores
 from bitlean.training import metrics
 from bitlean.training.options import Options
 from bitlean.training.progress import log
+from bitlean.training.tasks.headed import output_layer
 from bitlean.training.tasks.labelled import Labelled, scores_for
 from bitlean.training.tasks.task import Results
+
+_LARGEST_LOGIT = 10
 
 
 class Regression(Labelled):
@@ -24,7 +27,7 @@ class Regression(Labelled):
         super().__init__(options, data, checkpoint)
         self.tokenize([example.texts for example in data.train])
         values = torch.tensor([example.label for example in data.train], dtype=torch.float64)
-        has_bias = self._output_layer().bias is not None
+        has_bias = output_layer(self.model).bias is not None
         self._mean = float(values.mean()) if has_bias else 0.0
         self._scale = float((values - self._mean).square().mean().sqrt()) or 1.0
         self._targets = ((values - self._mean) / self._scale).float()
@@ -33,12 +36,17 @@ class Regression(Labelled):
                 "This model's head has no bias, so it learns values that are close together and "
                 f"far from 0 badly: subtract {float(values.mean()):.6g} from them"
             )
-        if self._was_a_regressor and not (checkpoint or self.pretrained.fresh):
+        # Older regressors do not say that they are, and look like rerankers.
+        has_these_units = self._was_a_regressor or values.abs().max() <= _LARGEST_LOGIT
+        if self.keeps_head and has_these_units and not checkpoint:
             self._rescale(1 / self._scale, -self._mean / self._scale)
 
     def configure(self, config: Any) -> None:
         self._was_a_regressor = config.problem_type == "regression"
         super().configure(config)
+
+    def mixing(self, earlier: list[str]) -> None:
+        """Its one label is only the name of a column."""
 
     def forward(self, batch: list[int]) -> Tensor:
         targets = self._targets[batch].to(self.options.device)
@@ -48,14 +56,9 @@ class Regression(Labelled):
         self._rescale(self._scale, self._mean)
         super().save(folder)
 
-    def _output_layer(self) -> Any:
-        """With an adapter, this is PEFT's trained copy."""
-        layers = [m for name, m in self.model.named_modules() if "lora_" not in name]
-        return [m for m in layers if isinstance(m, nn.Linear) and m.out_features == 1][-1]
-
     @torch.no_grad()
     def _rescale(self, factor: float, shift: float) -> None:
-        (layer := self._output_layer()).weight.mul_(factor)
+        (layer := output_layer(self.model)).weight.mul_(factor)
         if layer.bias is not None:
             layer.bias.copy_(layer.bias.double() * factor + shift)
 

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from bitlean.data.dataset import MAX_HELD_OUT, Dataset, Example, Split, split_examples
 from bitlean.data.pairs import read_pairs
+from bitlean.encoder.ranking import relevant_label
 from bitlean.training import metrics, processes
 from bitlean.training.options import Options
+from bitlean.training.pretrained import Pretrained
 from bitlean.training.progress import bar, log
-from bitlean.training.tasks.labelled import Labelled, set_labels
+from bitlean.training.tasks.labelled import Labelled, would_be_lost
 from bitlean.training.tasks.retrieval import Chance, query_key, relevance_of
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Results
 
 Relevance = dict[str, dict[str, float]]
 
@@ -27,6 +29,7 @@ class Reranking(Labelled):
     read, key = staticmethod(read_pairs), staticmethod(query_key)
     decisive, has_classes = ("ndcg_at_10", "spearman"), True
     lr, unit, compares_with_base = 2e-5, "pairs", True
+    problem_type = None
 
     @classmethod
     def split(cls, items: list[Example], share: float, seed: int, legacy: bool) -> Split:
@@ -50,10 +53,33 @@ class Reranking(Labelled):
         odds = (1 - scores).sum().clamp(min=1) / scores.sum().clamp(min=1)
         self._weight = self.weighted(odds) if options.class_weights else None
 
+    def labels(self) -> list[str]:
+        return ["relevance"]
+
+    def mixing(self, earlier: list[str]) -> Tensor | None:
+        """The sigmoid of two labels' difference is their softmax."""
+        if len(earlier) != 2:
+            return None
+        try:
+            relevant = relevant_label(earlier, None)
+        except ValueError:  # such a model is no reranker
+            return None
+        return torch.tensor([[1.0 if index == relevant else -1.0 for index in range(2)]])
+
     def configure(self, config: Any) -> None:
-        Task.configure(self, config)
-        set_labels(config, ["relevance"])
-        config.problem_type = None
+        self._was_a_language_model = (config.architectures or [""])[0].endswith("ForCausalLM")
+        super().configure(config)
+
+    def load(self, name: str, quant: str | None) -> Pretrained:
+        pretrained = super().load(name, quant)
+        if self.scores_by_modules:
+            raise would_be_lost(name, "sentence-transformers' modules")
+        if self._was_a_language_model and "rerank" in Path(name).name.lower():
+            raise would_be_lost(name, "its tokens for yes and no")
+        if self.earlier_activation and len(self.earlier_labels) == 1:
+            settings = {"activation_fn": self.earlier_activation}
+            pretrained.model.config.sentence_transformers = settings
+        return pretrained
 
     def forward(self, batch: list[int]) -> Tensor:
         targets = self._targets[batch].to(self.options.device)

@@ -1,6 +1,9 @@
 """The entities in a text. A word is learned, and read, at its first token."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +15,24 @@ from bitlean.data.dataset import Dataset, Example
 from bitlean.data.entities import read_entities
 from bitlean.data.tags import OUTSIDE, split_tag
 from bitlean.encoder.spans import tagged_words
+from bitlean.encoder.words import WORDS_KEY, WordCut, cut_for
 from bitlean.errors import UserError
 from bitlean.training import metrics, processes
 from bitlean.training.batches import IGNORED, padded
 from bitlean.training.options import Options
-from bitlean.training.pretrained import checked_max_length
+from bitlean.training.pretrained import Pretrained
 from bitlean.training.progress import log
-from bitlean.training.tasks.labelled import set_labels
-from bitlean.training.tasks.task import Results, Task
-from bitlean.training.tokens import windowed_rows
+from bitlean.training.tasks.headed import Headed
+from bitlean.training.tasks.task import Results
+from bitlean.training.tokens import Windowed, encodings, windowed_rows
 
 Entities = list[tuple[int, int, str]]
+Words = list[tuple[int, int, int]]  # each one's first token, start and end
 
 _NONE = "(none)"
 
 
-class Tagging(Task):
+class Tagging(Headed):
     read = staticmethod(read_entities)
     head, peft_type = "ForTokenClassification", "TOKEN_CLS"
     decisive, has_classes, unit = ("f1",), True, "texts"
@@ -36,36 +41,56 @@ class Tagging(Task):
         super().__init__(options, data, checkpoint)
         tokenizer, ids = self.tokenizer, self.model.config.label2id
         least = tokenizer.num_special_tokens_to_add() + 2
-        tokenizer.model_max_length = checked_max_length(options.max_length, self.pretrained, least)
+        tokenizer.model_max_length, saved_limit = self.lengths(least)
         self.rows, misfits = [], 0
-        texts = [example.texts[0] for example in data.train]
-        for example, plan in zip(data.train, windowed_rows(tokenizer, texts), strict=True):
-            words = tagged_words(example.texts[0], plan.encoding)
+        for example, plan, words in _read(tokenizer, self._cut, data.train):
+            misfits += _misfits(example, words)
             labels = np.full(len(plan.encoding), IGNORED, np.int32)
             labels[[token for token, *_ in words]] = ids[OUTSIDE]
             starts, ends = ([word[side] for word in words] for side in (1, 2))
             for start, end, kind in example.label.entities:
                 inside = words[bisect_right(ends, start) : bisect_left(starts, end)]
-                misfits += not inside or (inside[0][1], inside[-1][2]) != (start, end)
                 for place, (token, *_) in enumerate(inside):
                     labels[token] = ids.get(f"{'I' if place else 'B'}-{kind}", ids.get(kind))
             for window, row in zip(plan.windows, plan.rows, strict=True):
                 row["labels"] = np.full_like(row["input_ids"], IGNORED)
                 row["labels"][plan.first :][: len(window)] = labels[window.start : window.stop]
-                self.rows += [row] * bool((row["labels"] != IGNORED).any())
+                if (row["labels"] != IGNORED).any():
+                    self.rows.append(row)
+        tokenizer.model_max_length = saved_limit
         if not self.rows:
             raise UserError("this model's tokenizer keeps no word of the texts: choose another")
         if misfits:
             log.warning(
-                f"{misfits:,} entities begin or end inside what this tokenizer takes for a word, "
+                f"{misfits:,} entities begin or end inside a word, "
                 "and are learned as the whole of it"
             )
         learned = torch.from_numpy(np.concatenate([row["labels"] for row in self.rows]))
         self._weights = self.balancing(learned[learned >= 0].bincount(minlength=len(ids)))
 
     def configure(self, config: Any) -> None:
+        self._earlier_config = config.to_dict()
         super().configure(config)
-        set_labels(config, self.data.labels)
+
+    def load(self, name: str, quant: str | None) -> Pretrained:
+        pretrained = super().load(name, quant)
+        self._cut = self._cut_for(pretrained.tokenizer)
+        if self._cut:
+            setattr(pretrained.model.config, WORDS_KEY, self._cut.to_dict())
+        return pretrained
+
+    def _cut_for(self, tokenizer: Any) -> WordCut | None:
+        """Tokens show how the data was cut. Spans may end at any punctuation, and say no more."""
+        examples = self.data.train
+        if examples[0].label.words is not None:
+            sentences = [[e.texts[0][a:b] for a, b in e.label.words] for e in examples]
+            return WordCut.learned(sentences, WordCut.saved(self._earlier_config))
+        if self.keeps_head:  # a trained tagger reads as it did, if the spans fit that
+            if cut := cut_for(self._earlier_config, partial(encodings, tokenizer)):
+                cut = replace(cut, keeps_segments=False)
+            if not any(_misfits(e, words) for e, _, words in _read(tokenizer, cut, examples)):
+                return cut
+        return WordCut()
 
     def forward(self, batch: list[int]) -> Tensor:
         rows = [self.rows[index] for index in batch]
@@ -83,6 +108,28 @@ class Tagging(Task):
     @classmethod
     def guess(cls, predictor: Any, items: list[Example]) -> tuple[str, Results]:
         return "no entity anywhere", _scores(items, [[] for _ in items], predictor.labels)
+
+
+def _read(
+    tokenizer: Any, cut: WordCut | None, examples: list[Example]
+) -> Iterator[tuple[Example, Windowed, Words]]:
+    """Each with its tokens, and its words at their offsets in the example's own text."""
+    texts = [example.texts[0] for example in examples]
+    if cut is None:
+        for example, plan in zip(examples, windowed_rows(tokenizer, texts), strict=True):
+            yield example, plan, tagged_words(example.texts[0], plan.encoding)
+        return
+    spaced = [cut.spaced(text) for text in texts]
+    plans = windowed_rows(tokenizer, [one.text for one in spaced])
+    for example, one, plan in zip(examples, spaced, plans, strict=True):
+        words = tagged_words(one.text, plan.encoding)
+        yield example, plan, [(token, *one.raw_span(start, end)) for token, start, end in words]
+
+
+def _misfits(example: Example, words: Words) -> int:
+    """The number of its entities that begin or end inside a word."""
+    starts, ends = ({word[side] for word in words} for side in (1, 2))
+    return sum(a not in starts or b not in ends for a, b, _ in example.label.entities)
 
 
 def _on_words(example: Example, found: Entities) -> Entities:

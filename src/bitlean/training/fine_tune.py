@@ -33,8 +33,8 @@ from bitlean.training.tasks.task import Results, Task
 Stopping = AbstractContextManager[Callable[[], bool]]
 
 
-class Job:
-    """Making one reads and checks the data, and imports no model library."""
+class FineTune:
+    """One run. Making it reads and checks the data, and imports no model library."""
 
     def __init__(self, options: Options) -> None:
         require_hf_extra("finetune", "transformers", "sklearn", "matplotlib")
