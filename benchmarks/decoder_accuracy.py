@@ -74,7 +74,7 @@ def run(report, arguments):
             Decoder.from_pretrained(source, **quant),
             Decoder.from_pretrained(source, None),
         )
-        ids = torch.tensor(decoder._prompts.of_text(test.read_text("utf-8")[:20000])[:2048]).view(
+        ids = torch.tensor(decoder.generator.prompts.of_text(test.read_text("utf-8")[:20000])[:2048]).view(
             4, -1
         )
         ours, exact = (model(ids).logits.log_softmax(-1) for model in (decoder, floats))

@@ -117,9 +117,9 @@ def test_a_model_comes_back_from_its_file(family, backend, more, tmp_path):
     decoder = Decoder.from_pretrained(path, None)
     assert relative_error(decoder(IDS).logits, model(IDS).logits) < 3e-3
     for text in (TEXT, " two  spaces<|im_end|>", ""):
-        assert decoder._prompts.of_text(text) == tokenizer(text).input_ids
+        assert decoder.generator.prompts.of_text(text) == tokenizer(text).input_ids
     assert open_decoder(path).tokenization.template == tokenizer.chat_template
-    assert decoder._end_ids == [3]
+    assert decoder.generator.end_ids == [3]
     if not more.get("attention_bias"):  # which transformers' reader lacks
         theirs = transformers.AutoModelForCausalLM.from_pretrained(
             tmp_path, gguf_file="m.gguf", config=model.config, dtype=torch.float32

@@ -24,6 +24,8 @@ from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 from bitlean.integrations.transformers.model_sizes import check_sizes
 from bitlean.models.layout import entries_of
+from bitlean.backends.arrays import to_matrix
+from bitlean.checkpoints.opening import LANGUAGE_FAMILIES
 from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
 from bitlean.training.pretrained import NO_REMOTE_CODE
 

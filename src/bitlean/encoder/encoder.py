@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from bitlean.checkpoints.encoder_folder import OWN_FILE, SavedOptions, write_weights
-from bitlean.encoder import ranking, windowed
+from bitlean.encoder import ranking, windowed, words
 from bitlean.encoder.loading import Loaded, load
+from bitlean.encoder.metadata import Metadata
+from bitlean.engine.model import Model
 from bitlean.encoder.padded import Output, run_padded
 from bitlean.encoder.sentence_methods import SentenceMethods
 from bitlean.encoder.sentence_transformers import SCORES
@@ -37,12 +39,19 @@ class Encoder(SentenceMethods):
 
     def __init__(self, loaded: Loaded) -> None:
         """Use `from_pretrained`."""
-        self._model, self._metadata, self._max_length, self._mapping, self._quant_config = loaded
-        self.quant, self._head = self._model.options.scheme, self._model.head
+        self.pipeline, self._mapping, self._quant_config = loaded
+        self.quant = self._model.options.scheme
         self.labels = self._metadata.labels
         self.similarity_fn_name = self._metadata.recipe.similarity
         self.progress: bool | None = False if self._mapping.rank else None
-        self._embedder = Embedder(self._model, self._metadata.recipe)
+
+    @property
+    def _model(self) -> Model:
+        return self.pipeline.model
+
+    @property
+    def _metadata(self) -> Metadata:
+        return self.pipeline.metadata
 
     @classmethod
     def from_pretrained(
@@ -104,7 +113,7 @@ class Encoder(SentenceMethods):
             quant = (
                 self._quant_config if self._quant_config and self._quant_config.quant_algo else None
             )
-            self._metadata.write(written, SavedOptions(quant, self._max_length))
+            self._metadata.write(written, SavedOptions(quant, self.pipeline.max_length))
 
     @cached_property
     def config(self) -> BERTConfig:
@@ -116,7 +125,7 @@ class Encoder(SentenceMethods):
     @property
     def max_length(self) -> int:
         """The tokens that are read of a text at once, special ones included."""
-        return self._max_length
+        return self.pipeline.max_length
 
     def __repr__(self) -> str:
         return f"Encoder({self.config.architecture}, quant={self.quant!r})"
@@ -125,7 +134,7 @@ class Encoder(SentenceMethods):
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
     ) -> Output:
         """Run padded token ids, as a transformers model does."""
-        head = None if self._head == "lm" else self._head
+        head = None if self._model.head == "lm" else self._model.head
         labels = Config(self._metadata.config).labels
         width = {None: self._model.spec.hidden, "answer": 2}.get(head, labels)
         return run_padded(self._model, head, width, input_ids, attention_mask, token_type_ids)
@@ -145,14 +154,14 @@ class Encoder(SentenceMethods):
             dimensions: keep only so many, the first, as a Matryoshka model allows.
             normalize: whether the result has length 1. By default, if the model's vectors have.
         """
-        embedder = self._embedder
+        embedder = self.pipeline.embedder
         if dimensions is not None:
             check_count("dimensions", dimensions)
             if dimensions > embedder.width:
                 raise ValueError(f"this model has {embedder.width} dimensions, not {dimensions}")
             normalize = embedder.normalizes if normalize is None else normalize
         items = checked_texts(texts)
-        reader = self._embedding_reader(self._metadata.recipe.prompt(prompt_name, prompt))
+        reader = self.pipeline.embedding_reader(self._metadata.recipe.prompt(prompt_name, prompt), self.progress)
         vectors = embedder.dense(
             reader,
             items,
@@ -168,16 +177,16 @@ class Encoder(SentenceMethods):
     ) -> Any:
         """Return a SPLADE model's {"indices", "values"} for each text: token ids, and weights."""
         recipe = self._metadata.recipe
-        if self._head != "lm" or self._metadata.is_causal:
-            self._refuse("embed_sparse", "ForMaskedLM")
-        reader = self._embedding_reader(recipe.prompt(prompt_name, prompt))
-        vectors = self._embedder.sparse(reader, checked_texts(texts))
+        if self._model.head != "lm" or self._metadata.is_causal:
+            self.pipeline.refuse("embed_sparse", "ForMaskedLM")
+        reader = self.pipeline.embedding_reader(recipe.prompt(prompt_name, prompt), self.progress)
+        vectors = self.pipeline.embedder.sparse(reader, checked_texts(texts))
         reader.warn()
         return vectors[0] if isinstance(texts, str) else vectors
 
     def classify(self, texts: Any) -> Any:
         """Return a Prediction for each text, or for each pair of texts."""
-        self._require_scores("classify")
+        self.pipeline.require_scores("classify")
         items = checked_texts(texts, pairs=True)
         if isinstance(texts, tuple) and len(items) == 2 and all(isinstance(t, str) for t in items):
             warnings.warn(
@@ -186,7 +195,7 @@ class Encoder(SentenceMethods):
                 stacklevel=2,
             )
         score = self._metadata.label_function()
-        logits = self._text_logits(items, self._metadata.recipe.default_prompt)
+        logits = self.pipeline.text_logits(items, self._metadata.recipe.default_prompt, self.progress)
         results = ranking.predictions(logits, self.labels, score)
         return results[0] if isinstance(texts, str) else results
 
@@ -206,30 +215,33 @@ class Encoder(SentenceMethods):
             label: the one that means relevant, for a model whose labels do not tell.
             prompt: goes before the query, or is a language model's instruction.
         """
-        self._require_scores("rerank")
+        self.pipeline.require_scores("rerank")
         if not isinstance(query, str):
             raise TypeError(f"the query must be a str, not {type(query).__name__}")
         if top_k is not None and top_k < 0:
             raise ValueError(f"top_k must be None, or 0 or more, not {top_k}")
         index, score = ranking.relevant_label(self.labels, label), self._metadata.rerank_function()
         pairs = [(query, text) for text in checked_texts(documents)]
-        logits = self._text_logits(pairs, self._metadata.recipe.prompt(prompt_name, prompt))
+        logits = self.pipeline.text_logits(pairs, self._metadata.recipe.prompt(prompt_name, prompt), self.progress)
         return ranking.ranked(logits, index, score, top_k)
 
     def tag(self, texts: Any) -> Any:
         """Return each text's entities, with `text[start:end]` as their text."""
-        if self._head != "token":
-            self._refuse("tag", "ForTokenClassification")
-        reader, items = Reader(self._metadata.tokenizer, self._max_length), checked_texts(texts)
+        if self._model.head != "token":
+            self.pipeline.refuse("tag", "ForTokenClassification")
+        reader, items = Reader(self._metadata.tokenizer, self.pipeline.max_length), checked_texts(texts)
         check_readable(items)
-        found = windowed.entities(self._model, reader, items, self.labels)
+        cut = words.cut_for(self._metadata.config, reader.tokenizer.split_with_offsets)
+        found = words.tagged(
+            cut, items, lambda some: windowed.entities(self._model, reader, some, self.labels)
+        )
         results = list(with_progress(found, len(items), self.progress))
         return results[0] if isinstance(texts, str) else results
 
     def answer(self, question: Any, context: Any, *, max_answer_tokens: int = 30) -> Any:
         """Return the likeliest Answer in the context. Either argument may be a list, or both."""
-        if self._head != "answer":
-            self._refuse("answer", "ForQuestionAnswering")
+        if self._model.head != "answer":
+            self.pipeline.refuse("answer", "ForQuestionAnswering")
         if max_answer_tokens < 1:
             raise ValueError(f"max_answer_tokens must be 1 or more, not {max_answer_tokens}")
         questions, contexts = checked_texts(question), checked_texts(context)
@@ -245,45 +257,10 @@ class Encoder(SentenceMethods):
         check_readable(questions)
         check_readable(contexts)
 
-        reader = Reader(self._metadata.tokenizer, self._max_length)
+        reader = Reader(self._metadata.tokenizer, self.pipeline.max_length)
         pairs = list(zip(questions, contexts, strict=True))
         found = windowed.answers(self._model, reader, pairs, max_answer_tokens)
         answers = list(with_progress(found, len(pairs), self.progress))
         reader.warn()
         return answers[0] if isinstance(question, str) and isinstance(context, str) else answers
 
-    def _embedding_reader(self, prompt: str, task: str | None = None) -> Reader:
-        metadata, length = self._metadata, self._max_length
-        if task and (own := metadata.text.lengths.get(task)):
-            length = min(own, self._model.max_length)
-        chat = metadata.embedding_chat()
-        return Reader(metadata.tokenizer, length, prompt, self.progress, chat, task)
-
-    def _text_logits(self, items: list[Any], prompt: str) -> Floats:
-        metadata = self._metadata
-        chat = metadata.scoring_chat(has_pairs=not all(isinstance(item, str) for item in items))
-        reader = Reader(metadata.tokenizer, self._max_length, prompt, self.progress, chat)
-        logits = ranking.text_logits(self._model, metadata, reader, items)
-        reader.warn(stacklevel=4)
-        return logits
-
-    def _require_scores(self, task: str) -> None:
-        recipe = self._metadata.recipe
-        has_only_its_head = self._metadata.text.task == "feature-extraction"
-        if recipe.unsupported and not (self._head == "sequence" and has_only_its_head):
-            raise NotImplementedError(f"this model cannot {task} here: {recipe.unsupported}")
-        if recipe.answer_tokens and self._head != "lm":
-            self._refuse(task, "ForCausalLM")
-        judges = self._head == "lm" and self._metadata.is_causal and not recipe.has_modules
-        if not (SCORES in recipe.widths or judges):
-            self._refuse(task, "ForSequenceClassification")
-
-    def _refuse(self, task: str, ending: str) -> NoReturn:
-        if self.config.architecture.endswith(ending) and not self._head:
-            raise ValueError(
-                f"{task} needs the model's head, which its checkpoint lacks: use the original"
-            )
-        raise ValueError(
-            f"{task} needs a model saved as Bert{ending} or the like, and this one is "
-            f"{self.config.architecture}: choose one that is fine-tuned for the task"
-        )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from bitlean.checkpoints.encoder_folder import SavedEncoder
 from bitlean.checkpoints.opening import open_encoder
 from bitlean.encoder.metadata import Metadata
+from bitlean.encoder.pipeline import Pipeline
 from bitlean.encoder.quantization import Quantization
 from bitlean.engine.default_quant import DEFAULT_QUANT
 from bitlean.engine.interface import Placement
@@ -26,9 +27,7 @@ _LEAST_LENGTH = 8
 
 
 class Loaded(NamedTuple):
-    model: Model
-    metadata: Metadata
-    max_length: int
+    pipeline: Pipeline
     mapping: Mapping
     quant_config: QuantConfig | None  # if the scheme was given as one
 

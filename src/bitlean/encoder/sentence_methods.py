@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from bitlean.encoder.metadata import Metadata
+from bitlean.encoder.pipeline import Pipeline
 from bitlean.encoder.texts import Reader, check_count, checked_texts
 from bitlean.encoder.vectors import Embedder
 from bitlean.torch_edge import torch_side
@@ -17,14 +17,11 @@ class _NoModelCard:
         """Evaluators report here for a model card, which an Encoder does not write."""
 
 
-class SentenceMethods(ABC):
-    _metadata: Metadata
-    _embedder: Embedder
+class SentenceMethods:
+    pipeline: Pipeline
+    progress: bool | None
     similarity_fn_name: str
     model_card_data = _NoModelCard()
-
-    @abstractmethod
-    def _embedding_reader(self, prompt: str, task: str | None = None) -> Reader: ...
 
     def encode(
         self,
@@ -49,14 +46,13 @@ class SentenceMethods(ABC):
             )
         check_count("batch_size", batch_size)
         check_count("truncate_dim", truncate_dim)
-        recipe = self._metadata.recipe
+        recipe = self.pipeline.metadata.recipe
         if prompt_name == "text" and "text" not in recipe.prompts:  # LlamaIndex's word
             prompt_name = "document"
         chosen = recipe.prompt(prompt_name if prompt is None else None, prompt)
-        reader = self._embedding_reader(chosen, task)
-        if show_progress_bar is not None:
-            reader.progress = show_progress_bar
-        vectors: Any = self._embedder.dense(
+        progress = self.progress if show_progress_bar is None else show_progress_bar
+        reader = self.pipeline.embedding_reader(chosen, progress, task)
+        vectors: Any = self.pipeline.embedder.dense(
             reader,
             checked_texts(inputs),
             truncate_dim,

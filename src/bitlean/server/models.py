@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from bitlean.checkpoints.opening import generates
 from bitlean.decoder import Decoder
@@ -13,7 +13,8 @@ from bitlean.errors import UserError
 from bitlean.server.errors import Refusal
 from bitlean.text.tokenizer import Sequence
 
-Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each
+
+Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each sequence
 
 POOLINGS = {"cls": "cls", "mean": "mean", "last-token": "lasttoken"}
 
@@ -21,30 +22,32 @@ POOLINGS = {"cls": "cls", "mean": "mean", "last-token": "lasttoken"}
 class _Read(Reader):
     """Its items are sequences already."""
 
-    def sequences(self, items: list[Any]) -> Iterable[Sequence]:
+    def sequences(self, items: list[Any]) -> Iterable[Any]:
         return items
 
 
 class ServedDecoder:
+    """A language model, under the name that requests know it by."""
+
     tasks = ("generate",)
 
     def __init__(self, name: str, decoder: Decoder) -> None:
-        self.name, self.decoder = name, decoder
+        self.name, self.generator = name, decoder.generator
         self.quant, self.max_length = decoder.quant, decoder.max_length
-        self.splitter = decoder._tokenization.tokenizer
+        self.splitter = self.generator.tokenization.tokenizer
 
 
 class ServedEncoder:
     """Its tasks in two halves: reading, for each request, and running, for a batch of many."""
 
     def __init__(self, name: str, encoder: Encoder, pooling: str | None = None) -> None:
-        self.name, self.encoder = name, encoder
+        self.name, self.labels, self.pipeline = name, encoder.labels, encoder.pipeline
         self.quant, self.max_length = encoder.quant, encoder.max_length
-        self.recipe, self.splitter = encoder._metadata.recipe, encoder._metadata.tokenizer._splitter
-        encoder.progress = False
+        self.hidden_size = self.pipeline.model.spec.hidden
+        self.recipe, self.splitter = self.pipeline.metadata.recipe, self.pipeline.metadata.tokenizer.backend
         self.tasks = self._tasks(is_sparse=pooling == "splade")
         if not self.tasks:
-            cause = self.recipe.unsupported or f"no route serves a {encoder.config.architecture}"
+            cause = self.recipe.unsupported or f"no route serves a {self.pipeline.architecture}"
             raise UserError(f"cannot serve {name}: {cause}. Use Encoder, or bitlean predict")
         if pooling in POOLINGS and "embed" in self.tasks and len(self.recipe.poolings) == 1:
             self.recipe.poolings = (POOLINGS[pooling],)
@@ -53,21 +56,25 @@ class ServedEncoder:
 
     def _tasks(self, is_sparse: bool) -> tuple[str, ...]:
         """The first is its own."""
-        encoder, tasks = self.encoder, tuple[str, ...]()
+        head, tasks = self.pipeline.model.head, tuple[str, ...]()
         with suppress(ValueError, NotImplementedError):
-            encoder._require_scores("classify")
+            self.pipeline.require_scores("classify")
             tasks = ("predict",)
-            self.relevant = ranking.relevant_label(encoder.labels, None)
-            tasks = ("rerank", *tasks) if len(encoder.labels) == 1 else (*tasks, "rerank")
-        if tasks or self.recipe.unsupported or encoder._head not in (None, "lm"):
+            self.relevant = ranking.relevant_label(self.labels, None)
+            tasks = ("rerank", *tasks) if len(self.labels) == 1 else (*tasks, "rerank")
+        if tasks or self.recipe.unsupported or head not in (None, "lm"):
             return tasks
-        has_words = encoder._head == "lm" and not encoder._metadata.is_causal
-        return ("embed",) * (not (self.recipe.splade or is_sparse)) + ("embed_sparse",) * has_words
+        if not (self.recipe.splade or is_sparse):
+            tasks += ("embed",)
+        if head == "lm" and not self.pipeline.metadata.is_causal:
+            tasks += ("embed_sparse",)
+        return tasks
 
     def reader(self, task: str, items: list[Any], prompt: str, direction: str | None) -> Reader:
-        metadata = self.encoder._metadata
+        """What turns one request's texts into sequences."""
+        metadata = self.pipeline.metadata
         if task.startswith("embed"):
-            reader = self.encoder._embedding_reader(prompt)
+            reader = self.pipeline.embedding_reader(prompt)
         else:
             chat = metadata.scoring_chat(has_pairs=any(type(item) is tuple for item in items))
             reader = Reader(metadata.tokenizer, self.max_length, prompt, chat=chat)
@@ -79,13 +86,11 @@ class ServedEncoder:
     def runner(self, task: str, reader: Reader, *options: Any) -> Run:
         """The options of "embed" are its dimensions, and whether to normalize."""
         (read := copy.copy(reader)).__class__ = _Read
-        embedder, model, metadata = (
-            self.encoder._embedder,
-            self.encoder._model,
-            self.encoder._metadata,
-        )
+        embedder, model, metadata = self.pipeline.embedder, self.pipeline.model, self.pipeline.metadata
         if task == "embed_sparse":
             return lambda sequences: embedder.sparse(read, sequences)
+        if task == "embed_all":
+            return model.token_outputs
         if task != "embed":
             return lambda sequences: ranking.text_logits(model, metadata, read, sequences)
         dimensions, normalize = options
@@ -99,8 +104,8 @@ class ServedEncoder:
 
     def score(self, task: str) -> scores.Function:
         """Clients expect 0 to 1, even from a cross-encoder that is saved to give logits."""
-        metadata = self.encoder._metadata
-        is_regression = task == "predict" and metadata._values.get("problem_type") == "regression"
+        metadata = self.pipeline.metadata
+        is_regression = task == "predict" and metadata.config.get("problem_type") == "regression"
         if len(metadata.labels) == 1 and not is_regression:
             return scores.sigmoid
         return metadata.rerank_function() if task == "rerank" else metadata.label_function()
@@ -109,13 +114,14 @@ class ServedEncoder:
 Served = ServedEncoder | ServedDecoder
 
 
-def load(source: str, name: str, revision: str | None, pooling: str | None, **quant: Any) -> Served:
+def load(source: str, name: str, revision: str | None, pooling: str | None, **options: Any) -> Served:
+    """As a Decoder if the model generates, else as an Encoder."""
     if not generates(source, revision):
-        encoder = Encoder.from_pretrained(source, revision=revision, **quant)
+        encoder = Encoder.from_pretrained(source, revision=revision, **options)
         return ServedEncoder(name, encoder, pooling)
     if pooling:
         raise UserError(f"{source} is a language model: leave out --pooling")
-    return ServedDecoder(name, Decoder.from_pretrained(source, revision=revision, **quant))
+    return ServedDecoder(name, Decoder.from_pretrained(source, revision=revision, **options))
 
 
 def choose(models: list[Served], name: str | None, *tasks: str) -> Any:

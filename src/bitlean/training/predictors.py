@@ -1,6 +1,7 @@
 """The models that are measured. Each has the methods of an Encoder that its task calls."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from bitlean.backends.gpu import checked_device
 from bitlean.checkpoints.encoder_folder import OPTIONS_KEY
-from bitlean.encoder import Encoder, ranking, scores, spans
+from bitlean.encoder import Encoder, ranking, scores, spans, words
 from bitlean.encoder.texts import check_count
 from bitlean.errors import UserError, naming
 from bitlean.files.hub import SIDE_FILES, model_folder, transformer_folder
@@ -21,7 +22,7 @@ from bitlean.models.config import Config
 from bitlean.training.batches import Tokens, padded
 from bitlean.training.options import check_choice, model_name
 from bitlean.training.progress import bar
-from bitlean.training.tokens import text_rows, windowed_rows
+from bitlean.training.tokens import encodings, text_rows, windowed_rows
 
 _TOKENS_AT_ONCE = 2048
 
@@ -47,8 +48,8 @@ class Stored:
         if self._encoder:
             if loading != Loading():
                 raise UserError("an Encoder runs as it is: give no quant, max_length or device")
-            self.name, self.config = repr(model), model._metadata._values
-            modules, answers = model._metadata.recipe.has_modules, model._metadata.recipe.widths
+            self.name, self.config = repr(model), model.pipeline.metadata.config
+            modules, answers = model.pipeline.metadata.recipe.has_modules, model.pipeline.metadata.recipe.widths
             self.has_modules, self.scores_by_modules = modules, modules and "scores" in answers
         else:
             self.name = model_name(model)
@@ -120,6 +121,10 @@ class Host:
         return ranking.ranked(logits, ranking.relevant_label(self.labels, None), score, None)
 
     def tag(self, texts: list[str]) -> list[list[spans.Entity]]:
+        cut = words.cut_for(vars(self.model.config), partial(encodings, self.tokenizer))
+        return list(words.tagged(cut, texts, self._entities))
+
+    def _entities(self, texts: list[str]) -> list[list[spans.Entity]]:
         plans = list(windowed_rows(self.tokenizer, texts))
         outputs = iter(self._logits([row for plan in plans for row in plan.rows], False))
         found = []
