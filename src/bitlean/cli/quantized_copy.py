@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import bitlean
+from bitlean.backends.arrays import to_matrix
 from bitlean.backends.matrix import Matrix
-from bitlean.checkpoints.opening import is_language_model, open_decoder
+from bitlean.checkpoints.opening import LANGUAGE_FAMILIES, is_language_model, open_decoder
 from bitlean.checkpoints.tensors import weight_files
 from bitlean.cli.calibrating import fitted, tokens_for
 from bitlean.cli.messages import note, refusing
@@ -24,8 +25,6 @@ from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 from bitlean.integrations.transformers.model_sizes import check_sizes
 from bitlean.models.layout import entries_of
-from bitlean.backends.arrays import to_matrix
-from bitlean.checkpoints.opening import LANGUAGE_FAMILIES
 from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
 from bitlean.training.pretrained import NO_REMOTE_CODE
 

@@ -16,7 +16,7 @@ Processor = Callable[[Floats, list[int], int], None]
 FOLLOWED: dict[str, Any] = {
     **dict.fromkeys(("stop_strings", "sequence_bias", "bad_words_ids"), None),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), None),
-    **{"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0},
+    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
 }
 REFUSED: dict[str, Any] = {
     **dict.fromkeys(

@@ -5,19 +5,17 @@ import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from bitlean.checkpoints.encoder_folder import OWN_FILE, SavedOptions, write_weights
 from bitlean.encoder import ranking, windowed, words
 from bitlean.encoder.loading import Loaded, load
 from bitlean.encoder.metadata import Metadata
-from bitlean.engine.model import Model
 from bitlean.encoder.padded import Output, run_padded
 from bitlean.encoder.sentence_methods import SentenceMethods
-from bitlean.encoder.sentence_transformers import SCORES
 from bitlean.encoder.texts import Reader, check_count, check_readable, checked_texts, with_progress
-from bitlean.encoder.vectors import Embedder
 from bitlean.engine.default_quant import DEFAULT_QUANT
+from bitlean.engine.model import Model
 from bitlean.files.hub import HubOptions, transformer_folder
 from bitlean.files.new_folder import new_model_folder
 from bitlean.formats.floats import Floats
@@ -161,7 +159,9 @@ class Encoder(SentenceMethods):
                 raise ValueError(f"this model has {embedder.width} dimensions, not {dimensions}")
             normalize = embedder.normalizes if normalize is None else normalize
         items = checked_texts(texts)
-        reader = self.pipeline.embedding_reader(self._metadata.recipe.prompt(prompt_name, prompt), self.progress)
+        reader = self.pipeline.embedding_reader(
+            self._metadata.recipe.prompt(prompt_name, prompt), self.progress
+        )
         vectors = embedder.dense(
             reader,
             items,
@@ -195,7 +195,9 @@ class Encoder(SentenceMethods):
                 stacklevel=2,
             )
         score = self._metadata.label_function()
-        logits = self.pipeline.text_logits(items, self._metadata.recipe.default_prompt, self.progress)
+        logits = self.pipeline.text_logits(
+            items, self._metadata.recipe.default_prompt, self.progress
+        )
         results = ranking.predictions(logits, self.labels, score)
         return results[0] if isinstance(texts, str) else results
 
@@ -222,14 +224,19 @@ class Encoder(SentenceMethods):
             raise ValueError(f"top_k must be None, or 0 or more, not {top_k}")
         index, score = ranking.relevant_label(self.labels, label), self._metadata.rerank_function()
         pairs = [(query, text) for text in checked_texts(documents)]
-        logits = self.pipeline.text_logits(pairs, self._metadata.recipe.prompt(prompt_name, prompt), self.progress)
+        logits = self.pipeline.text_logits(
+            pairs, self._metadata.recipe.prompt(prompt_name, prompt), self.progress
+        )
         return ranking.ranked(logits, index, score, top_k)
 
     def tag(self, texts: Any) -> Any:
         """Return each text's entities, with `text[start:end]` as their text."""
         if self._model.head != "token":
             self.pipeline.refuse("tag", "ForTokenClassification")
-        reader, items = Reader(self._metadata.tokenizer, self.pipeline.max_length), checked_texts(texts)
+        reader, items = (
+            Reader(self._metadata.tokenizer, self.pipeline.max_length),
+            checked_texts(texts),
+        )
         check_readable(items)
         cut = words.cut_for(self._metadata.config, reader.tokenizer.split_with_offsets)
         found = words.tagged(
@@ -263,4 +270,3 @@ class Encoder(SentenceMethods):
         answers = list(with_progress(found, len(pairs), self.progress))
         reader.warn()
         return answers[0] if isinstance(question, str) and isinstance(context, str) else answers
-

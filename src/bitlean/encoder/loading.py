@@ -86,9 +86,8 @@ def load(
         ranks=mapping.tp_size,
     )
     model = Model.load(source, plan, Options(quantization.scheme, placement, token_budget), ranks)
-    return Loaded(
-        model, metadata, max_length, mapping, quant if isinstance(quant, QuantConfig) else None
-    )
+    quant_config = quant if isinstance(quant, QuantConfig) else None
+    return Loaded(Pipeline(model, metadata, max_length), mapping, quant_config)
 
 
 def _placement(device: Any, dtype: Any, threads: int | None, has_ranks: bool) -> Placement:

@@ -17,7 +17,9 @@ class Pipeline:
         self.architecture = metadata.architecture or f"a bare {metadata.config['model_type']}"
         self.embedder = Embedder(model, metadata.recipe)
 
-    def embedding_reader(self, prompt: str, progress: bool | None = False, task: str | None = None) -> Reader:
+    def embedding_reader(
+        self, prompt: str, progress: bool | None = False, task: str | None = None
+    ) -> Reader:
         """`task` is "query" or "document", for which a model may have a length of its own."""
         metadata, length = self.metadata, self.max_length
         if task and (own := metadata.text.lengths.get(task)):

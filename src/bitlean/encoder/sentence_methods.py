@@ -1,11 +1,9 @@
 """The methods of a SentenceTransformer that its evaluators, LangChain and LlamaIndex call."""
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from bitlean.encoder.pipeline import Pipeline
-from bitlean.encoder.texts import Reader, check_count, checked_texts
-from bitlean.encoder.vectors import Embedder
+from bitlean.encoder.texts import check_count, checked_texts
 from bitlean.torch_edge import torch_side
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,6 @@ class MappedFile:
         array = np.frombuffer(self.data, np.uint8, size, offset)
         if size and not self._writable and hasattr(mmap, "MADV_DONTNEED"):
             start = offset - offset % mmap.PAGESIZE
-            release = self.data.madvise, mmap.MADV_DONTNEED, start, offset + size - start
-            weakref.finalize(array, *release).atexit = False
+            release = partial(self.data.madvise, mmap.MADV_DONTNEED, start, offset + size - start)
+            weakref.finalize(array, release).atexit = False
         return array

@@ -54,7 +54,9 @@ class Subject:
         self._name, self._limits, self._seconds, self._quant = name, limits, seconds, quant
         self.generates = generates(name)
         self._spec: ModelSpec = (
-            open_decoder(name).spec if self.generates else Encoder.from_pretrained(name).pipeline.model.spec
+            open_decoder(name).spec
+            if self.generates
+            else Encoder.from_pretrained(name).pipeline.model.spec
         )
         sizes = [(module.role, math.prod(module.shape)) for module in modules_of(self._spec)]
         self._weights = sum(size for _, size in sizes)

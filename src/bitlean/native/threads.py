@@ -47,7 +47,8 @@ def cpu_quota(root: Path = Path("/")) -> int:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
-                groups += [own := Path(name.lstrip("/")), *own.parents]
+                own = Path(name.lstrip("/"))
+                groups += [own, *own.parents]
     mount, quotas = root / "sys/fs/cgroup", [MAX_THREADS]
     for group in set(groups):
         older = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]

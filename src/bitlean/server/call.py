@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from bitlean.encoder.texts import Reader, chunks
 from bitlean.server.bodies import Body
-from bitlean.text.prompts import ContextError
 from bitlean.server.errors import CONTEXT_EXCEEDED, Refusal
 from bitlean.server.metrics import Metrics
-from bitlean.server.models import Sequence, Served, ServedEncoder, choose
+from bitlean.server.models import Served, ServedEncoder, choose
 from bitlean.server.settings import Settings
 from bitlean.server.worker import QueuedInputs, Worker
+from bitlean.text.prompts import ContextError
+from bitlean.text.tokenizer import Sequence
 
 Result = TypeVar("Result")
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from bitlean.checkpoints.opening import generates
 from bitlean.decoder import Decoder
@@ -12,7 +12,6 @@ from bitlean.encoder.texts import Reader
 from bitlean.errors import UserError
 from bitlean.server.errors import Refusal
 from bitlean.text.tokenizer import Sequence
-
 
 Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each sequence
 
@@ -44,7 +43,10 @@ class ServedEncoder:
         self.name, self.labels, self.pipeline = name, encoder.labels, encoder.pipeline
         self.quant, self.max_length = encoder.quant, encoder.max_length
         self.hidden_size = self.pipeline.model.spec.hidden
-        self.recipe, self.splitter = self.pipeline.metadata.recipe, self.pipeline.metadata.tokenizer.backend
+        self.recipe, self.splitter = (
+            self.pipeline.metadata.recipe,
+            self.pipeline.metadata.tokenizer.backend,
+        )
         self.tasks = self._tasks(is_sparse=pooling == "splade")
         if not self.tasks:
             cause = self.recipe.unsupported or f"no route serves a {self.pipeline.architecture}"
@@ -86,7 +88,11 @@ class ServedEncoder:
     def runner(self, task: str, reader: Reader, *options: Any) -> Run:
         """The options of "embed" are its dimensions, and whether to normalize."""
         (read := copy.copy(reader)).__class__ = _Read
-        embedder, model, metadata = self.pipeline.embedder, self.pipeline.model, self.pipeline.metadata
+        embedder, model, metadata = (
+            self.pipeline.embedder,
+            self.pipeline.model,
+            self.pipeline.metadata,
+        )
         if task == "embed_sparse":
             return lambda sequences: embedder.sparse(read, sequences)
         if task == "embed_all":
@@ -114,7 +120,9 @@ class ServedEncoder:
 Served = ServedEncoder | ServedDecoder
 
 
-def load(source: str, name: str, revision: str | None, pooling: str | None, **options: Any) -> Served:
+def load(
+    source: str, name: str, revision: str | None, pooling: str | None, **options: Any
+) -> Served:
     """As a Decoder if the model generates, else as an Encoder."""
     if not generates(source, revision):
         encoder = Encoder.from_pretrained(source, revision=revision, **options)

@@ -11,7 +11,7 @@ from typing import Any
 from bitlean.decoder.generation import Generation
 from bitlean.decoder.scheduler import Scheduler
 from bitlean.server.metrics import Metrics
-from bitlean.server.models import Run, Sequence, ServedDecoder
+from bitlean.server.models import Run, ServedDecoder
 from bitlean.server.settings import Settings
 from bitlean.text.tokenizer import Sequence
 

@@ -94,7 +94,7 @@ class Escaping:
     @cached_property
     def _twin(self) -> tuple[Any, dict[int, int]]:
         """With the true id of each of its added tokens."""
-        twin = Tokenizer(self._tokenizer.model)  # which is shared, not copied
+        twin: Any = Tokenizer(self._tokenizer.model)  # which is shared, not copied
         twin.normalizer, twin.pre_tokenizer = (
             self._tokenizer.normalizer,
             self._tokenizer.pre_tokenizer,

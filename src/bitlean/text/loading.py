@@ -104,16 +104,14 @@ def _settings(folder: Path, config: Settings, overrides: Settings, tokenizer_jso
         for name, token in optional_json(folder / "special_tokens_map.json").items():
             is_one_token = isinstance(token, dict) and "content" in token
             settings[name] = token | {"special": True} if is_one_token else token
-    kind, name = (
-        config.get("model_type"),
-        settings.get("tokenizer_class") or config.get("tokenizer_class"),
-    )
-    if kind is None and not name:  # TensorRT-LLM's config, beside a tokenizer that we wrote
+    kind = config.get("model_type")
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    if kind is None and not named:  # TensorRT-LLM's config, beside a tokenizer that we wrote
         settings.setdefault(
             "model_input_names", [] if config.get("is_roberta") else ["token_type_ids"]
         )
-        name = GENERIC
-    name = class_name(name, str(kind), tokenizer_json)
+        named = GENERIC
+    name = class_name(named, str(kind), tokenizer_json)
     defaults = CLASSES[name].defaults if name in CLASSES else {}
     return defaults | settings | overrides | {"tokenizer_class": name}
 

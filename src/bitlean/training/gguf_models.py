@@ -44,9 +44,9 @@ def load_gguf(
         if site.key not in source.tensors:  # a tied head
             site.install(model.get_input_embeddings().weight)
         elif isinstance(weight := source.tensors[site.key].read(), Quantized) and site.is_linear:
-            error = unknown_error(torch.device("cpu"))
+            unknown = unknown_error(torch.device("cpu"))
             site.install(
-                QuantizedWeight(to_matrix(weight), torch.float32, False, error).as_parameter()
+                QuantizedWeight(to_matrix(weight), torch.float32, False, unknown).as_parameter()
             )
         else:
             site.install(torch.nn.Parameter(to_tensor(as_array(weight)).float()))

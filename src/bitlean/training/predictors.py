@@ -49,7 +49,10 @@ class Stored:
             if loading != Loading():
                 raise UserError("an Encoder runs as it is: give no quant, max_length or device")
             self.name, self.config = repr(model), model.pipeline.metadata.config
-            modules, answers = model.pipeline.metadata.recipe.has_modules, model.pipeline.metadata.recipe.widths
+            modules, answers = (
+                model.pipeline.metadata.recipe.has_modules,
+                model.pipeline.metadata.recipe.widths,
+            )
             self.has_modules, self.scores_by_modules = modules, modules and "scores" in answers
         else:
             self.name = model_name(model)

@@ -59,13 +59,13 @@ def tokenization_of(keys: dict[str, Any]) -> Tokenization:
         raise
     except Exception as error:  # the library raises nothing more precise
         raise ValueError(f"its tokenizer does not fit together: {error}") from None
-    found = {role: own.get(f"{name}_token_id") for role, name in ROLES.items()}
+    found: dict[str, Any] = {role: own.get(f"{name}_token_id") for role, name in ROLES.items()}
     special = {role: tokens[id] for role, id in found.items() if id in range(len(tokens))}
     usual = model == "llama" or _rule(own) == "llama-bpe"
     adds_bos = bool(own.get("add_bos_token", usual))
     if "post_processor" not in differences:
-        ends = [special["eos_token"]] if own.get("add_eos_token") else []
-        _put_around(tokenizer, [special["bos_token"]] if adds_bos else [], ends)
+        after = [special["eos_token"]] if own.get("add_eos_token") else []
+        _put_around(tokenizer, [special["bos_token"]] if adds_bos else [], after)
     ends = [own.get(f"{name}_token_id") for name in _END_KEYS]
     ends += [
         *own.get("eos_token_ids", ()),

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from bitlean.files.hub import transformer_folder
 from bitlean.data.dataset import Example
 from bitlean.encoder.sentence_transformers import SCORES, VECTOR, SentenceRecipe
 from bitlean.encoder.text_settings import TextSettings
 from bitlean.errors import UserError
+from bitlean.files.hub import transformer_folder
 from bitlean.training import processes
 from bitlean.training.batches import padded
 from bitlean.training.predictors import reads_the_end

@@ -18,7 +18,6 @@ from bitlean.training.pretrained import Pretrained
 from bitlean.training.progress import bar, log
 from bitlean.training.tasks.labelled import Labelled, would_be_lost
 from bitlean.training.tasks.retrieval import Chance, query_key, relevance_of
-from bitlean.training.metrics import Results
 
 Relevance = dict[str, dict[str, float]]
 

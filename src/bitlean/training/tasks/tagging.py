@@ -24,7 +24,6 @@ from bitlean.training.options import Options
 from bitlean.training.pretrained import Pretrained
 from bitlean.training.progress import log
 from bitlean.training.tasks.headed import Headed
-from bitlean.training.metrics import Results
 from bitlean.training.tokens import Windowed, encodings, windowed_rows
 
 Entities = list[tuple[int, int, str]]
