@@ -335,8 +335,15 @@ struct BitleanCrossEntropy {
   float* losses;
 };
 
+struct BitleanChecksum {
+  const void* data;
+  int64_t bytes;
+  uint64_t* result;
+};
+
 // Each returns a BitleanStatus.
 #define BITLEAN_TRAINING_KERNELS(X)            \
+  X(checksum, BitleanChecksum)                 \
   X(pack_panels, BitleanPacking)               \
   X(packed_gemm, BitleanGemm)                  \
   X(gradient_of_weight, BitleanWeightGradient) \

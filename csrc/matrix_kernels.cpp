@@ -3,6 +3,7 @@
 #include "gemm/peak.h"
 #include "gemm/training.h"
 #include "gemm/transposed.h"
+#include "ops/checksum.h"
 #include "ops/cross_entropy.h"
 #include "quant/quantize.h"
 #include "transformer/attention_passes.h"

@@ -167,10 +167,22 @@ Floats attention(const BitleanRuntime& runtime, bool is_rounded) {
   return results;
 }
 
+Floats checksum(const BitleanRuntime& runtime) {
+  Bytes bytes(one_of({1, 8, 70, 65536, 200003}));
+  for (uint8_t& byte : bytes) byte = generator();
+  uint64_t result;
+  const BitleanChecksum job{bytes.data(), int64_t(bytes.size()), &result};
+  require_ok(bitlean_checksum(&runtime, &job));
+  Floats quarters;  // which a float holds exactly
+  for (int shift : {0, 16, 32, 48}) quarters.push_back(uint16_t(result >> shift));
+  return quarters;
+}
+
 }  // namespace
 
 void check_training() {
   for (int turn = 0; turn < 8; ++turn) {
+    compare("checksums", 0, checksum);
     // Instruction sets round to int8 differently.
     compare("the GEMMs of training", 0.04f, gemms);
     compare("adapters", 1e-5f, adapters);

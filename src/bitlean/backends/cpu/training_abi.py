@@ -96,7 +96,12 @@ class CrossEntropy(ctypes.Structure):
     )
 
 
+class Checksum(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_int64), ("result", POINTER(ctypes.c_uint64)))
+
+
 _JOBS = {
+    "checksum": Checksum,
     "pack_panels": Packing,
     "packed_gemm": Gemm,
     "gradient_of_weight": WeightGradient,
