@@ -61,7 +61,8 @@ def step(model, inputs, seed=0):
 def assert_near(found, expected, limit):
     """Each tensor, relative to its own size, or to a twentieth of the usual if that is more."""
     assert found.keys() == expected.keys()
-    floor = 0.05 * torch.stack([value.float().norm() for value in expected.values()]).median()
+    sizes = [value.float().norm() for value in expected.values() if value.any()]
+    floor = 0.05 * torch.stack(sizes).median() if sizes else 1e-30
     errors = {
         n: float((found[n] - v).float().norm() / v.float().norm().clamp(min=floor))
         for n, v in expected.items()

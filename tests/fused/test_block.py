@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import bitlean
+from bitlean.backends.cpu.library import select_kernels
 from bitlean.fused import panels
+from bitlean.fused.workspace import Buffers, Workspace
 from tests.families import DECODERS, FAMILIES
 from tests.fused.steps import (
     assert_near,
@@ -169,15 +171,52 @@ def test_weights_are_rounded_once_for_each_change(monkeypatch):
         lambda: None,
         optimizer.step,
         lambda: weight.data.mul_(2),
-        lambda: weight.detach()[1, 1].fill_(3),
+        lambda: weight.data[1, 1].fill_(3),
+        lambda: weight.detach().mul_(1),
     ]
     step(model, inputs)
-    for change, count in zip(changes, (0, 8, 2, 2), strict=True):
+    for change, count in zip(changes, (0, 8, 2, 2, 0), strict=True):
         change()
         packed.clear()
         found = step(model, inputs)
         assert len(packed) == count
         assert_same(found, step(pickle.loads(pickle.dumps(model)), inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_no_change_of_a_weight_goes_unseen(name, dtype):
+    """Among them those that a plain sum would miss, and that of bytes which fill no word."""
+    weight = torch.randn(1535, 383).to(dtype)
+    with use_kernels(name):
+        work = Workspace(select_kernels(), Buffers(), is_int8=True)
+    marks = [panels._mark_of(work, weight)]
+    with use_threads(1):
+        assert panels._mark_of(work, weight.clone()) == marks[0]
+    for row in [*range(0, 1534, 53), 1534]:
+        for change in (
+            lambda rows: rows[-1, -1].add_(1),
+            lambda rows: rows[-1, 1:4:2].neg_(),
+            lambda rows: rows.copy_(rows.roll(2)),
+            lambda rows: rows.zero_(),
+        ):
+            change(weight[row : row + 1])
+            marks.append(panels._mark_of(work, weight))
+    assert len(set(marks)) == len(marks)
+
+
+def test_a_teachers_pass_between_forward_and_backward():
+    model, inputs = bitlean.fuse(trainable("bert")), batch(9, 4)
+    teacher = {name: -param.detach() for name, param in model.named_parameters()}
+    expected = step(model, inputs)
+
+    def teach(_, __, output):
+        handle.remove()
+        with torch.no_grad():
+            torch.func.functional_call(model, teacher, (), inputs)
+
+    handle = model.register_forward_hook(teach)
+    assert_same(step(model, inputs), expected)
 
 
 def test_activations_are_kept_small():
@@ -224,10 +263,15 @@ def test_the_fused_head(family, tied, monkeypatch):
     assert fused.eval()(**inputs).logits.shape == (2, 150, 300)
 
 
-def test_the_head_without_labels_to_learn_and_with_bad_ones():
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0), 3], ids=repr)
+def test_a_batch_without_labels_to_learn(count):
+    model, inputs = trainable("llama", "ForCausalLM"), batch(5)
+    inputs |= {"labels": torch.full((1, 5), -100), "num_items_in_batch": count}
+    assert_same(step(fused_copy(model, "int8"), inputs), step(model, inputs))
+
+
+def test_bad_labels():
     model, inputs = bitlean.fuse(trainable("llama", "ForCausalLM")), batch(5)
-    found = step(model, inputs | {"labels": torch.full((1, 5), -100), "num_items_in_batch": 3})
-    assert not any(value.any() for value in found.values())
     with pytest.raises(IndexError, match="outside the model's 0 to 11"):
         model(**inputs, labels=torch.full((1, 5), 12))
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import warnings
 
 import pytest
@@ -32,6 +33,22 @@ def narrow(model):
     )
 
 
+def change_an_epsilon(model):
+    model.layers[0].input_layernorm.variance_epsilon = 0.1
+
+
+def replace_an_activation(model):
+    model.layers[0].mlp.act_fn = torch.nn.ReLU()
+
+
+def see_both_ways(model):
+    model.config.is_causal = False
+
+
+def hook_rope(model):
+    model.rotary_emb.register_forward_hook(lambda _, __, output: output[::-1])
+
+
 def shorten(model):
     del model.layers[1]
 
@@ -43,6 +60,10 @@ def shorten(model):
         (hook_a_layer, {}, "a LlamaDecoderLayer has a hook"),
         (parametrize, {}, "no plain weight"),
         (narrow, {}, "where the config calls for"),
+        (change_an_epsilon, {}, "variance_epsilon of a LlamaRMSNorm is not its config's"),
+        (replace_an_activation, {}, "a ReLU is where the config calls for"),
+        (see_both_ways, {}, "its config has changed"),
+        (hook_rope, {}, "a LlamaRotaryEmbedding has a hook"),
         (shorten, {}, "its layers have changed"),
         (lambda model: with_lora(model, use_dora=True), {}, "Dora"),
         (lambda model: with_lora(model, lora_bias=True), {}, "lora_bias"),
@@ -72,6 +93,43 @@ def test_labels_after_padding_get_the_hosts_loss():
     inputs["labels"] = inputs["input_ids"]
     with pytest.warns(UserWarning, match="a label follows padding"):
         assert_same(step(fused_copy(model), inputs), step(model, inputs))
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "labels", "reason"),
+    [
+        ("bert", "ForQuestionAnswering", None, "softmax of its answers"),
+        ("deberta-v2", "ForMaskedLM", torch.full((2, 9), 5), "padding has a label"),
+        ("distilbert", "ForSequenceClassification", torch.tensor([0, 1]), "its head pools"),
+    ],
+)
+def test_a_head_that_reads_padding_gets_the_hosts_states(family, head, labels, reason):
+    model, inputs = trainable(family, head), {n: v.flip(1) for n, v in batch(9, 4).items()}
+    places = dict.fromkeys(["start_positions", "end_positions"], torch.tensor([6, 7]))
+    inputs |= places if labels is None else {"labels": labels}
+    with pytest.warns(UserWarning, match=reason):
+        assert_same(fused_copy(model)(**inputs).loss, model(**inputs).loss)
+
+
+def test_a_loss_from_outside_that_reads_padding_is_found_out():
+    model, inputs = trainable("bert"), batch(9, 4)
+    fused = fused_copy(model)
+    with pytest.warns(UserWarning, match="the loss reads the states of padding"):
+        fused(**inputs)[0].mean().backward()
+    assert_same(fused(**inputs)[0], model(**inputs)[0])
+
+
+def test_patches_and_hooks_on_whole_classes(monkeypatch):
+    model, inputs = trainable("llama"), batch(9, 4)
+    fused, mlp = fused_copy(model), type(model.layers[0].mlp)
+    hook = torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: output * 2 if type(module) is mlp else None
+    )
+    with hook, pytest.warns(UserWarning, match="a hook on all modules"):
+        assert_same(step(fused, inputs), step(model, inputs))
+    monkeypatch.setattr(mlp, "forward", functools.wraps(mlp.forward)(lambda _, input: input))
+    with pytest.warns(UserWarning, match="a LlamaMLP has a forward of its own"):
+        assert_same(step(fused, inputs), step(model, inputs))
 
 
 def test_generate_still_works():

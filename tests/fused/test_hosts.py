@@ -81,6 +81,47 @@ def test_trainer_with_accumulation_and_checkpointing(tmp_path, backward_passes):
     assert_trains_alike(model, train, backward_passes)
 
 
+def train_to_write(model, folder, labels, **options):
+    """A batch for each row of labels."""
+    rows = [{"input_ids": [4, 5, 6, 7, 8, 9], "labels": some} for some in labels]
+    options = STEPS | {"per_device_train_batch_size": 1} | options
+    arguments = transformers.TrainingArguments(folder, **options)
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+
+
+def test_trainer_with_noise_and_a_batch_without_labels(tmp_path, backward_passes):
+    def train(model):
+        labels = [[4, 5, 6, 7, 8, 9], [-100] * 6, [9, 8, 7, 6, 5, 4]]
+        train_to_write(model, tmp_path, labels, neftune_noise_alpha=5)
+        return model
+
+    assert_trains_alike(trainable("llama", "ForCausalLM"), train, backward_passes)
+
+
+def test_neftune_on_a_padded_batch_has_the_hosts_noise(tmp_path, backward_passes):
+    model = set_dropout(save_family(tmp_path, "bert", "ForSequenceClassification"), 0)
+
+    def train(model):
+        trainer_for(model, tmp_path, neftune_noise_alpha=5).train()
+        return model
+
+    assert_trains_alike(model.requires_grad_(), train, backward_passes)
+
+
+def test_only_two_rows_of_the_head_learn(tmp_path):
+    """Under an optimizer that leaves a tensor's version alone."""
+    model = trainable("llama", "ForCausalLM", vocab_size=2000).requires_grad_(False)
+    is_new, losses = (torch.arange(2000) >= 1998)[:, None], []
+    labels = [[1998, 1999] * 3]
+    options = {"optim": "adamw_torch_fused", "max_steps": 30, "weight_decay": 0}
+    for host in (copy.deepcopy(model), bitlean.fuse(model)):
+        host.lm_head.weight.requires_grad_().register_hook(lambda grad: grad * is_new)
+        train_to_write(host, tmp_path, labels, learning_rate=0.01, **options)
+        losses.append(host(torch.arange(4, 10)[None], labels=torch.tensor(labels)).loss.item())
+    assert losses[0] < 4
+    assert losses[1] == pytest.approx(losses[0], rel=0.03)
+
+
 def test_a_resumed_run_has_the_same_bits_and_what_is_saved_is_plain(tmp_path):
     model = bitlean.fuse(
         save_family(tmp_path, "distilbert", "ForSequenceClassification").requires_grad_()

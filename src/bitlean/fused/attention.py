@@ -10,9 +10,7 @@ from torch import Tensor
 from bitlean.backends.cpu import abi
 from bitlean.backends.cpu import training_abi as jobs
 from bitlean.backends.cpu.transformer import describe_attention
-from bitlean.backends.transformer import Floats
 from bitlean.fused.workspace import Workspace, address, kept_rows
-from bitlean.models.rope import Rope
 from bitlean.models.spec import HEAD_NORMS, BlockSpec
 
 
@@ -20,9 +18,9 @@ class Sequences(NamedTuple):
     """The packed rows of a batch. Tables cover every position, and every distance."""
 
     starts: NDArray[np.int64]
-    positions: NDArray[np.int32]
-    ropes: dict[Rope, Floats]
-    buckets: Tensor | None = None  # int32, of each distance, into the tensor "factors"
+    positions: Tensor  # int32, of each token, into `rope`
+    rope: Tensor | None  # a row for each position: its cosines, then its sines
+    buckets: Tensor | None  # int32, of each distance, into the tensor "factors"
 
 
 class Attention:
@@ -51,8 +49,8 @@ class Attention:
         self._job = jobs.AttentionPass(
             describe_attention(block, -1, *norms, relative),
             *(work.is_int8, epsilon, dropout, sequences.starts.ctypes.data, self._sequences),
-            sequences.positions.ctypes.data,
-            sequences.ropes[block.rope].ctypes.data if block.rope else None,
+            sequences.positions.data_ptr(),
+            address(sequences.rope),
         )
 
     def _run(self, kernel: str, kept: Tensor | None, qkv: Tensor, context: Tensor) -> None:

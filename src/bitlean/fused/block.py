@@ -24,6 +24,8 @@ _NO_DROPOUT = jobs.Dropout()
 
 
 class BlockPlan(NamedTuple):
+    """All that one call of a block needs, but for its tensors."""
+
     work: Workspace
     model: ModelSpec
     block: BlockSpec
@@ -180,6 +182,7 @@ class _Pass:
     def _keep(
         self, name: str, width: int, halves: int = 1, is_sensitive: bool = False
     ) -> Tensor | None:
+        """Room for an activation, if there will be a backward pass."""
         if not self._keeps:
             return None
         self._tensors[f"kept.{name}"] = kept = self._work.room_to_keep(
@@ -190,6 +193,7 @@ class _Pass:
     def _activation(
         self, kept: Tensor | None, wide: Tensor, inner: Tensor | None, grad: Tensor | None = None
     ) -> None:
+        """From `wide` to `inner`. With a `grad` it starts from `kept`, and `wide` gets its own."""
         block = self._plan.block
         job = jobs.ActivationPass(
             *(
@@ -242,6 +246,7 @@ class _Pass:
         dropout: jobs.Dropout = _NO_DROPOUT,
         dropped: Tensor | None = None,
     ) -> Tensor:
+        """`other` is added to the result, and `dropped` gets that after `dropout`."""
         forward = self._norm_job(name, dropout)
         forward.kept = kept_rows(self._tensors.get(f"kept.{name}"), self._rows)
         gain, bias = grad.new_empty(self._width), grad.new_empty(self._width)

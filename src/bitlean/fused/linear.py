@@ -21,19 +21,17 @@ class Gemms:
     It serves one pass: another's may take the buffers of its panels.
     """
 
-    def __init__(
-        self, work: Workspace, weights: list[Tensor], panels: Panels, may_keep: bool
-    ) -> None:
-        self._work, self._weights, self._panels, self._may_keep = work, weights, panels, may_keep
+    def __init__(self, work: Workspace, weights: list[Tensor], panels: Panels) -> None:
+        self._work, self._weights, self._panels = work, weights, panels
         self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(rows_in, weights))])]
 
     @cached_property
     def _plain(self) -> Packed:
-        return self._panels.plain(self._work, self._weights, self._may_keep)
+        return self._panels.plain(self._work, self._weights)
 
     @cached_property
     def _transposed(self) -> Packed:
-        return self._panels.transposed(self._work, self._weights, self._may_keep)
+        return self._panels.transposed(self._work, self._weights)
 
     def forward(self, input: Tensor, bias: Tensor | None, output: Tensor) -> None:
         if self._work.is_int8:
@@ -51,6 +49,7 @@ class Gemms:
             output += bias
 
     def to_input(self, grad: Tensor, output: Tensor, adds: bool = False) -> None:
+        """Write the input's gradient into `output`, or add it."""
         if self._work.is_int8:
             linear = abi.Linear(self._transposed.weight)
             self._work.run(
@@ -83,6 +82,8 @@ class Gemms:
 
 
 class Adapter(NamedTuple):
+    """One LoRA adapter of a LinearPlan."""
+
     name: str  # its tensors are that, and ".A" or ".B"
     part: int  # which of the weights it adds to
     scale: float
@@ -97,7 +98,6 @@ class LinearPlan(NamedTuple):
     inputs: int
     adapters: list[Adapter]
     panels: Panels
-    may_keep: bool
 
 
 class Linear:
@@ -106,9 +106,7 @@ class Linear:
     def __init__(self, work: Workspace, plan: LinearPlan, tensors: dict[str, Tensor]) -> None:
         self._work, self._plan, self._tensors = work, plan, tensors
         self._names = [f"{plan.name}.{part}" for part in range(plan.parts)]
-        self._gemms = Gemms(
-            work, [tensors[name] for name in self._names], plan.panels, plan.may_keep
-        )
+        self._gemms = Gemms(work, [tensors[name] for name in self._names], plan.panels)
         self.outputs, self.inputs = self._gemms.spans[-1].stop, plan.inputs
         self._adapters = (jobs.Adapter * len(plan.adapters))(*map(self._described, plan.adapters))
 
@@ -155,12 +153,14 @@ class Linear:
         return jobs.Adapter(*sizes, adapter.scale, adapter.dropout, down.data_ptr(), up.data_ptr())
 
     def _new_lows(self, field: str, rows: int) -> Tensor:
+        """Room for every adapter's low-rank rows, or for their gradients."""
         count = rows * sum(adapter.low_stride for adapter in self._adapters)
         lows = torch.empty(count, dtype=torch.float32, device="cpu")
         self._share_out(field, lows, rows)
         return lows
 
     def _share_out(self, field: str, lows: Tensor, rows: int) -> None:
+        """Point that field of each adapter at its part of `lows`."""
         start = lows.data_ptr()
         for adapter in self._adapters:
             setattr(adapter, field, start)

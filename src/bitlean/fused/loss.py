@@ -16,7 +16,7 @@ _LOGITS_AT_ONCE, _LEAST_ROWS = 2**23, 96
 
 
 def summed_loss(
-    work: Workspace, panels: Panels, may_keep: bool, hidden: Tensor, weight: Tensor, labels: Tensor
+    work: Workspace, panels: Panels, hidden: Tensor, weight: Tensor, labels: Tensor
 ) -> Tensor:
     """Over rows of float32, each with a label."""
     if len(labels) and not 0 <= int(labels.min()) <= int(labels.max()) < len(weight):
@@ -24,7 +24,7 @@ def summed_loss(
             f"a label lies outside the model's 0 to {len(weight) - 1}: use the model's own "
             "tokenizer, and -100 for what is not to be learned"
         )
-    gemms = Gemms(work, [weight], panels, may_keep)
+    gemms = Gemms(work, [weight], panels)
     loss: Tensor = _Loss.apply(work, gemms, hidden.contiguous(), weight, labels.long().contiguous())
     return loss
 
@@ -64,6 +64,9 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not len(ctx.saved_tensors[0]):
+            # A mean over no labels sends back 1 / 0, which torch's loss gives to no logit.
+            grad = torch.zeros_like(grad)
         of_hidden, of_weight = (None if t is None else t * grad for t in ctx.saved_tensors)
         return None, None, of_hidden, of_weight, None
 

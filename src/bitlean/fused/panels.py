@@ -1,6 +1,7 @@
 """Weights rounded to int8 panels, for the GEMM with each and for that with its transpose."""
 
-from typing import Any, NamedTuple
+import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from bitlean.fused.workspace import Workspace, address, new_bytes
 from bitlean.nn.quantized_weight import QuantizedWeight
 
 _WIDEST_PANEL = 64
-_SAMPLES = 251
 
 
 def rows_in(weight: Tensor) -> int:
@@ -24,62 +24,97 @@ def rows_in(weight: Tensor) -> int:
 
 
 class Packed(NamedTuple):
+    """Panels as the library reads them."""
+
     weight: abi.Weight
     memory: tuple[Tensor, ...]  # which it points into
 
 
-class Panels:
-    """Of some weights whose rows follow each other.
+class Mark(NamedTuple):
+    """All that a weight's panels depend on."""
 
-    Those of float weights last until a weight changes, which takes 2 bytes for each. Quantized
-    ones are rounded anew for each pass, since keeping them would undo the saving.
+    kernels: str
+    dtype: torch.dtype
+    shape: torch.Size
+    checksum: int
+
+
+class PanelStore:
+    """The panels of float weights from pass to pass, in 2 bytes for each. A copy is empty."""
+
+    def __init__(self) -> None:
+        self.marks: list[Mark] = []
+        self.pair: tuple[Packed, Packed] | None = None  # plain, and transposed
+
+    def __reduce__(self) -> tuple[type["PanelStore"], tuple[()]]:
+        return PanelStore, ()
+
+
+class Panels:
+    """Of some weights whose rows follow each other, for one forward pass and its backward pass.
+
+    Without a store they are rounded anew for each. So are quantized weights, since keeping their
+    panels would undo the saving. Unless `scales_rows`, a gradient gets a scale for each block.
     """
 
-    def __init__(self, scales_rows: bool = True) -> None:
-        """Unless `scales_rows`, a gradient gets a scale for each of its blocks."""
-        self._scales_rows = scales_rows
-        self._marks: tuple[Any, list[Tensor]] = (None, [])
-        self._pair: tuple[Packed, Packed] | None = None
+    def __init__(self, store: PanelStore | None, scales_rows: bool = True) -> None:
+        self._store, self._scales_rows = store, scales_rows
+        self._marks: list[Mark] = []  # of the weights that the forward pass met
 
-    def __reduce__(self) -> tuple[type["Panels"], tuple[bool]]:
-        return Panels, (self._scales_rows,)
-
-    def plain(self, work: Workspace, weights: list[Tensor], may_keep: bool) -> Packed:
-        if any(isinstance(weight, QuantizedWeight) for weight in weights):
+    def plain(self, work: Workspace, weights: list[Tensor]) -> Packed:
+        if _any_quantized(weights):
             return _pack(work, weights, False, outliers=_stored_outliers(weights), name="plain")
-        if may_keep and self._pair and self._is_current(work, weights):
-            return self._pair[0]
+        if self._store is None:
+            return self._round(work, weights, names=("plain", "transposed"))[0]
+        return self._refreshed(self._store, work, weights)[0]
+
+    def transposed(self, work: Workspace, weights: list[Tensor]) -> Packed:
+        if self._store is None or _any_quantized(weights):
+            return _pack(work, weights, True, self._scales_rows, name="transposed")
+        # A pass with other weights, such as a teacher's, may have come between.
+        if self._store.pair and self._store.marks == self._marks:
+            return self._store.pair[1]
+        return self._refreshed(self._store, work, weights)[1]
+
+    def _refreshed(
+        self, store: PanelStore, work: Workspace, weights: list[Tensor]
+    ) -> tuple[Packed, Packed]:
+        self._marks = [_mark_of(work, weight) for weight in weights]
+        if store.pair is None or store.marks != self._marks:
+            # Emptied first, so that an interrupt leaves no half-written panels under old marks.
+            older, store.pair = store.pair or (None, None), None
+            store.marks, store.pair = self._marks, self._round(work, weights, older=older)
+        return store.pair
+
+    def _round(
+        self,
+        work: Workspace,
+        weights: list[Tensor],
+        names: tuple[str | None, str | None] = (None, None),
+        older: tuple[Packed | None, Packed | None] = (None, None),
+    ) -> tuple[Packed, Packed]:
+        """Transposing finds the largest columns, which the plain panels keep in float."""
         absmaxes = torch.empty(weights[0].shape[1], dtype=torch.float32, device="cpu")
-        older = self._pair or (None, None)
-        names = (None, None) if may_keep else ("plain", "transposed")
         transposed = _pack(
             work, weights, True, self._scales_rows, None, absmaxes, names[1], older[1]
         )
         largest = absmaxes.topk(float_count_for(len(absmaxes))).indices.sort().values.int()
-        plain = _pack(work, weights, False, True, largest, None, names[0], older[0])
-        if may_keep:
-            self._pair, self._marks = (plain, transposed), _marks_of(work, weights)
-        return plain
-
-    def transposed(self, work: Workspace, weights: list[Tensor], may_keep: bool) -> Packed:
-        """After `plain`, of the same weights."""
-        if may_keep and self._pair and not any(isinstance(w, QuantizedWeight) for w in weights):
-            return self._pair[1]
-        return _pack(work, weights, True, self._scales_rows, name="transposed")
-
-    def _is_current(self, work: Workspace, weights: list[Tensor]) -> bool:
-        versions, samples = _marks_of(work, weights)
-        return versions == self._marks[0] and all(map(torch.equal, samples, self._marks[1]))
+        return _pack(work, weights, False, True, largest, None, names[0], older[0]), transposed
 
 
-def _marks_of(work: Workspace, weights: list[Tensor]) -> tuple[Any, list[Tensor]]:
-    """Fused optimizers and writes through .data leave a version as it is, but not a sample."""
-    versions = [(w.data_ptr(), w.shape, w.is_inference() or w._version) for w in weights]
-    flat = (weight.detach().view(-1) for weight in weights)
-    return (work.kernels.name, versions), [w[:: len(w) // _SAMPLES | 1].clone() for w in flat]
+def _any_quantized(weights: list[Tensor]) -> bool:
+    return any(isinstance(weight, QuantizedWeight) for weight in weights)
+
+
+def _mark_of(work: Workspace, weight: Tensor) -> Mark:
+    """Reads every byte: fused optimizers and writes through .data leave no other trace."""
+    checksum = ctypes.c_uint64()
+    work.run("checksum", jobs.Checksum(weight.data_ptr(), weight.nbytes, ctypes.pointer(checksum)))
+    return Mark(work.kernels.name, weight.dtype, weight.shape, checksum.value)
 
 
 def _stored_outliers(weights: list[Tensor]) -> Tensor:
+    """The columns that the quantized weights keep in float."""
     parts = [w.matrix.parts for w in weights if isinstance(w, QuantizedWeight)]
     columns = [part["float_columns"].tolist() for part in parts if "float_columns" in part]
     # Those that most of the weights share come first.

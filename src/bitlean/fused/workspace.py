@@ -33,6 +33,7 @@ def new_bytes(count: int) -> Tensor:
 
 
 def kept_rows(kept: Tensor | None, count: int) -> abi.Rows:
+    """Describe what `room_to_keep` gave, if anything, to the library."""
     if kept is None:
         return abi.Rows(None, 0, count)
     return abi.Rows(kept.data_ptr(), abi.DTYPES.get(kept.dtype, jobs.KEPT_INT8), count)
@@ -76,6 +77,8 @@ class Buffers(threading.local):
 
 
 class Workspace:
+    """What one call of a fused model computes with."""
+
     def __init__(self, kernels: Kernels, buffers: Buffers, is_int8: bool) -> None:
         self.kernels, self.buffers, self.is_int8 = kernels, buffers, is_int8
 

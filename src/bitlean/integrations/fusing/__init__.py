@@ -7,7 +7,9 @@ from typing import TypeVar
 from torch import nn
 
 from bitlean.convert.int8_matmuls import use_int8_matmuls
-from bitlean.integrations.fusing.language_head import HeadForward
+from bitlean.integrations.fusing.head import HeadForward
+from bitlean.integrations.fusing.language_head import LanguageHeadForward
+from bitlean.integrations.fusing.modules import home_of
 from bitlean.integrations.fusing.patching import Forward, Obstacle, tell
 from bitlean.integrations.fusing.stack import StackForward
 
@@ -48,15 +50,19 @@ def fuse(model: Model, precision: str = "int8", *, enabled: bool = True) -> Mode
         stacks = {body: StackForward(body, precision == "int8") for body in bodies}
     except Obstacle as obstacle:
         Forward.remove_all(model)
+        more = ""
         if precision == "int8":
             with suppress(ValueError):  # it has no layer that could
                 use_int8_matmuls(model).__dict__["_bitlean_int8_layers"] = True
-        tell(
-            obstacle,
-            ", with its large linear layers in int8" * ("_bitlean_int8_layers" in vars(model)),
-        )
+                more = ", with its large linear layers in int8"
+        tell(obstacle, more)
         return model
     for host in hosts:
-        if type(host).__name__.endswith("ForCausalLM") and host.model in stacks:
-            HeadForward(host, stacks[host.model])
+        stack = next((stacks[child] for child in host.children() if child in stacks), None)
+        if stack is None or not home_of(type(host).forward).startswith("transformers."):
+            continue
+        if stack.spec.is_rms and type(host).forward.__qualname__.endswith("ForCausalLM.forward"):
+            LanguageHeadForward(host, stack)
+        else:
+            HeadForward(host, stack)
     return model

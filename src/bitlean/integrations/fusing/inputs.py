@@ -17,10 +17,16 @@ FOLLOWED = (
 
 
 class Tokens(NamedTuple):
+    """Where a batch's tokens are, without its padding."""
+
     shape: torch.Size  # of the padded batch
     places: Tensor  # of the tokens, in that batch flattened
     starts: NDArray[np.int64]
     positions: Tensor
+
+    @property
+    def has_padding(self) -> bool:
+        return len(self.places) < self.shape.numel()
 
     def of(self, padded: Tensor) -> Tensor:
         """As a batch of one."""
@@ -28,14 +34,16 @@ class Tokens(NamedTuple):
         return whole.index_select(0, self.places)[None]
 
     def padded(self, rows: Tensor) -> Tensor:
-        if len(rows) < self.shape.numel():
+        """The batch again, with zeros for its padding."""
+        if self.has_padding:
             rows = rows.new_zeros(self.shape.numel(), rows.shape[1]).index_copy_(
                 0, self.places, rows
             )
         return rows.reshape(*self.shape, -1)
 
 
-def pack(spec: ModelSpec, given: dict[str, Any]) -> Tokens:
+def pack(spec: ModelSpec, given: dict[str, Any], has_cache: bool) -> Tokens:
+    """`has_cache` says whether the host's own forward would make a key-value cache."""
     ids, mask, positions = map(given.get, ("input_ids", "attention_mask", "position_ids"))
     source = given.get("inputs_embeds") if ids is None else ids
     if (
@@ -68,10 +76,12 @@ def pack(spec: ModelSpec, given: dict[str, Any]) -> Tokens:
             positions = counts.cumsum(1) * counts + spec.padding_id
     elif positions.shape[-1] != shape[1] or positions.numel() not in (shape[1], shape.numel()):
         raise Obstacle("position_ids has not one position for each token")
-    elif (
-        mask is None and spec.blocks[0].is_causal
-    ):  # texts that share a row, each from its own start
-        is_first[:, 1:] |= (positions.diff() != 1).numpy()
+    elif mask is None and (jumps := positions.diff() != 1).any():
+        # Texts that share a row. With a cache, transformers reads them as one.
+        if not spec.blocks[0].is_causal:
+            raise Obstacle("position_ids jump, and attention is not causal")
+        if not has_cache:
+            is_first[:, 1:] |= jumps.numpy()
     places = torch.from_numpy(np.flatnonzero(is_token))
     starts = np.append(np.flatnonzero(is_first[is_token]), len(places)).astype(np.int64)
     positions = positions.expand(shape).flatten()[places]

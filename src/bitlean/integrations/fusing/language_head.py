@@ -6,9 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.fused.loss import summed_loss
-from bitlean.fused.panels import Panels
-from bitlean.integrations.fusing.modules import check_unchanged, floats, host_linear, is_sharded
-from bitlean.integrations.fusing.patching import Forward, Obstacle
+from bitlean.fused.panels import Panels, PanelStore
+from bitlean.integrations.fusing.head import HeadForward
+from bitlean.integrations.fusing.modules import (
+    SHARDING_HOOKS,
+    check_unchanged,
+    floats,
+    has_hooks,
+    host_linear,
+    is_sharded,
+)
+from bitlean.integrations.fusing.patching import Obstacle
 from bitlean.integrations.fusing.stack import StackForward
 
 _OF_THE_LOSS = (
@@ -21,56 +29,62 @@ _OF_THE_LOSS = (
 )
 
 
-class HeadForward(Forward):
-    def __init__(self, model: nn.Module, stack: StackForward) -> None:
-        super().__init__(model)
-        # A softmax's few large values would set the scale of a whole row.
-        self._stack, self._panels = stack, Panels(scales_rows=False)
+class LanguageHeadForward(HeadForward):
+    _LABELLED_PADDING = "a label follows padding: pad on the right, and label padding -100"
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __init__(self, model: nn.Module, stack: StackForward) -> None:
+        super().__init__(model, stack)
+        self._store = PanelStore()
+
+    def _targets(self, given: dict[str, Any]) -> Any:
+        if not isinstance(labels := given.get("labels"), Tensor):
+            return None
+        shifted = nn.functional.pad(labels[..., 1:], (0, 1), value=given.get("ignore_index", -100))
+        return given.get("shift_labels", shifted)
+
+    def _run(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         model, given = self.module, self.by_name(args, options)
-        if not (self.is_on and isinstance(given.get("labels"), Tensor)):
+        if (targets := self._targets(given)) is None:
             return self.host(*args, **options)
-        args, options = (), {"use_cache": False} | given  # the config's is meant for generating
-        ignored, mask = given.get("ignore_index", -100), given.get("attention_mask")
-        targets = given.get(
-            "shift_labels", nn.functional.pad(given["labels"][..., 1:], (0, 1), value=ignored)
-        )
+        # The config's use_cache is meant for generating, but also decides how positions are read.
+        if "position_ids" not in given:
+            given = {"use_cache": False} | given
+        if not (model.training and torch.is_grad_enabled()):
+            return self.host(**given)
         try:
-            work, is_learned = self._stack.workspace(targets), targets != ignored
-            if (
-                isinstance(mask, Tensor)
-                and mask.shape == targets.shape
-                and (is_learned & (mask == 0)).any()
-            ):
-                options["bitlean_fused"] = False
-                raise Obstacle("a label follows padding: pad on the right, and label padding -100")
-            if not (model.training and torch.is_grad_enabled()):
-                return self.host(*args, **options)
-            weight = self._weight(given)
+            work, weight = self._stack.workspace(targets), self._weight(given)
         except Obstacle as obstacle:
             self._stack.tell_once(obstacle)
-            return self.host(*args, **options)
+            return self.host(**given)
 
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
         body = model.model(
             **{n: v for n, v in given.items() if n not in _OF_THE_LOSS}, return_dict=True
         )
-        rows, labels = floats(body.last_hidden_state[is_learned]), targets[is_learned]
-        loss = summed_loss(work, self._panels, not is_sharded(model), rows, weight, labels)
+        is_learned = targets.flatten() != given.get("ignore_index", -100)
+        rows = floats(body.last_hidden_state.flatten(0, 1)[is_learned])
+        labels = targets.flatten()[is_learned]
+        # A softmax's few large values would set the scale of a whole row.
+        panels = Panels(None if is_sharded(model) else self._store, scales_rows=False)
+        loss = summed_loss(work, panels, rows, weight, labels)
         output = CausalLMOutputWithPast(loss / given.get("num_items_in_batch", len(labels)))
         for name in body.keys() - {"last_hidden_state"}:
             output[name] = body[name]
         return output
 
     def _weight(self, given: dict[str, Any]) -> Tensor:
+        """That of the head, or an Obstacle if the fused loss would not be the host's."""
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
         model = self.module
+        if has_hooks(model, SHARDING_HOOKS):
+            raise Obstacle("it has a hook, which may want logits, so the head is not fused")
         if torch.as_tensor(given.get("logits_to_keep", 0)).any() or not given.get(
             "return_dict", model.config.return_dict
         ):
             raise Obstacle("its logits are wanted, so the head is not fused")
-        if self._earlier or model.loss_function.__name__ != "ForCausalLMLoss":
+        if self._earlier or model.loss_function is not ForCausalLMLoss:
             raise Obstacle("it has a loss of its own, so the head is not fused")
         try:
             for module in model.lm_head.modules():

@@ -13,8 +13,9 @@ from bitlean.formats.int8_codes import GROUP
 from bitlean.fused.attention import Sequences
 from bitlean.fused.block import BlockPlan, run_block
 from bitlean.fused.linear import Adapter, LinearPlan
-from bitlean.fused.panels import Panels
+from bitlean.fused.panels import Panels, PanelStore
 from bitlean.fused.workspace import Workspace
+from bitlean.integrations.fusing.blueprint import Blueprint
 from bitlean.integrations.fusing.modules import (
     HostLinear,
     check_parameter,
@@ -27,6 +28,8 @@ from bitlean.integrations.fusing.modules import (
 from bitlean.integrations.fusing.patching import Forward, Obstacle
 from bitlean.models.layout import block_modules
 from bitlean.models.spec import ModelSpec
+
+_DISTANCE_DROPOUT = "attention.self.pos_dropout"
 
 
 class Parts(NamedTuple):
@@ -45,28 +48,38 @@ class Call:
 
 
 def layer_path(spec: ModelSpec, index: int) -> str:
+    """The layer's name within its body."""
     name = spec.blocks[index].names["down"]
     return str(name).partition("{}")[0] + str(index)
 
 
 class LayerForward(Forward):
-    def __init__(self, layer: nn.Module, spec: ModelSpec, index: int) -> None:
+    def __init__(self, layer: nn.Module, twin: nn.Module, spec: ModelSpec, index: int) -> None:
+        """`twin` is the layer as the config builds it."""
         if "forward" in vars(layer):
             raise Obstacle(f"a {type(layer).__name__} has a forward of its own")
         super().__init__(layer)
         self._spec, self._block = spec, spec.blocks[index]
-        self._panels: dict[str, Panels] = defaultdict(Panels)
+        self._stores: dict[str, PanelStore] = defaultdict(PanelStore)
         start = len(layer_path(spec, index)) + 1
         self._modules = {
             module.name.rpartition(".")[2]: (module, [name[start:] for name in module.sources[0]])
             for module in block_modules(spec, index)
         }
+        followed = [*self._block.dropouts.values(), _DISTANCE_DROPOUT]
+        for module, paths in self._modules.values():
+            if module.role == "linear":
+                followed += paths
+        self._blueprint = Blueprint.of(twin, followed)
 
     def parts(self) -> Parts:
         """Raises an Obstacle for anything that the native block would not do as the layer does."""
         layer, parts, sharded = self.module, Parts({}, {}, {}), is_sharded(self.module)
         for module in layer.modules():
             check_unchanged(module, is_called=module is layer)
+        if vars(layer).get("forward") is not self:  # a wrapper around it would see packed rows
+            raise Obstacle(f"a {type(layer).__name__} has a forward of its own")
+        self._blueprint.check(layer)
         try:
             for name, (wanted, paths) in self._modules.items():
                 found, shapes = (
@@ -79,10 +92,6 @@ class LayerForward(Forward):
                     )
                     continue
                 (parts.norms[name],) = found
-                if not type(found[0]).__name__.endswith(
-                    "RMSNorm" if self._spec.is_rms else "LayerNorm"
-                ):
-                    raise Obstacle(f"a norm is a {type(found[0]).__name__}")
                 for entry in wanted.entries():
                     check_parameter(found[0], entry.kind, wanted.shape, sharded)
             for place, path in self._block.dropouts.items():
@@ -126,6 +135,7 @@ class LayerForward(Forward):
         return run_block(plan, floats(hidden).contiguous(), tensors)
 
     def _plan_linear(self, name: str, call: Call, tensors: dict[str, Tensor]) -> LinearPlan:
+        """It adds the weights, biases and adapters to `tensors`."""
         hosts, adapters = call.parts.linears[name], []
         for part, host in enumerate(hosts):
             tensors[f"{name}.{part}"] = host.base.weight
@@ -143,12 +153,13 @@ class LayerForward(Forward):
             )
             tensors[f"{name}.bias"] = torch.cat(list(biases))
         inputs = self._modules[name][0].shape[1]
-        return LinearPlan(name, len(hosts), inputs, adapters, self._panels[name], call.may_keep)
+        panels = Panels(self._stores[name] if call.may_keep else None)
+        return LinearPlan(name, len(hosts), inputs, adapters, panels)
 
     def _factors(self, distances: Tensor) -> Tensor:
         """DeBERTa's, from the layer's own projections: there are few rows."""
         query, key, _ = (attrgetter(path)(self.module) for path in self._modules["qkv"][1])
-        rows = self.module.attention.self.pos_dropout(distances)
+        rows = self.module.get_submodule(_DISTANCE_DROPOUT)(distances)
         factors = floats(torch.stack([query(rows), key(rows)])).mT.unflatten(
             1, (self._block.heads, -1)
         )

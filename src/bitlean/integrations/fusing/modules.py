@@ -1,20 +1,26 @@
 """What the native block takes from a host's modules, and what it cannot follow there."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from bitlean.backends.cpu.abi import DTYPES
 from bitlean.integrations.fusing.patching import Obstacle
 from bitlean.nn.quantized_weight import QuantizedWeight
 
-_KNOWN = ("torch.", "transformers.", "peft.tuners.lora.layer", "bitlean.")
-# transformers' hooks record outputs that nobody has asked for here, and FSDP's gather weights.
-_HARMLESS_HOOKS, _SHARDING_HOOKS = ("transformers.",), ("transformers.", "torch.distributed.")
+# transformers wraps some forwards with the package `kernels`, where that is installed.
+_KNOWN = ("torch.", "transformers.", "kernels.", "peft.tuners.lora.layer", "bitlean.")
+# These record outputs that nobody has asked for here, and FSDP's gather weights.
+_HARMLESS_HOOKS = ("transformers.utils.output_capturing",)
+SHARDING_HOOKS = (*_HARMLESS_HOOKS, "torch.distributed.")
 
 
 class HostAdapter(NamedTuple):
+    """An active LoRA adapter: its two linear layers, and their settings."""
+
     down: Any
     up: Any
     scale: float
@@ -22,6 +28,8 @@ class HostAdapter(NamedTuple):
 
 
 class HostLinear(NamedTuple):
+    """A linear layer, out of PEFT's wrapper."""
+
     base: Any
     adapters: list[HostAdapter]
 
@@ -30,7 +38,13 @@ def is_sharded(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def home_of(function: Callable[..., Any]) -> str:
+    """The module that has its code. functools.wraps gives a patch the __module__ of its target."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def has_hooks(module: nn.Module, harmless: tuple[str, ...] = _HARMLESS_HOOKS) -> bool:
+    """Other than those that come from the `harmless` packages."""
     tables = (
         module._forward_hooks,
         module._forward_pre_hooks,
@@ -44,13 +58,28 @@ def has_hooks(module: nn.Module, harmless: tuple[str, ...] = _HARMLESS_HOOKS) ->
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def has_own_forward(module: nn.Module, is_called: bool = False) -> bool:
+    """Whether it, or its class, has code from elsewhere. One that `is_called` has our forward."""
+    kind = type(module)
+    if not (kind.__module__.startswith(_KNOWN) and home_of(kind.forward).startswith(_KNOWN)):
+        return True
+    return "forward" in vars(module) and not is_called
+
+
 def check_unchanged(module: nn.Module, is_called: bool = False) -> None:
     """Of a module whose work the native block does. One that `is_called` has our forward."""
-    if has_hooks(module, _SHARDING_HOOKS if is_called else _HARMLESS_HOOKS):
+    if has_hooks(module, SHARDING_HOOKS if is_called else _HARMLESS_HOOKS):
         raise Obstacle(f"a {type(module).__name__} has a hook")
-    if not type(module).__module__.startswith(_KNOWN) or (
-        "forward" in vars(module) and not is_called
-    ):
+    if has_own_forward(module, is_called):
         raise Obstacle(f"a {type(module).__name__} has a forward of its own")
 
 
@@ -77,8 +106,9 @@ def check_parameter(
 
 
 def host_linear(module: Any, shape: tuple[int, ...], may_be_sharded: bool) -> HostLinear:
+    """Raises an Obstacle unless it is a plain product of that shape, with or without LoRA."""
     adapters = []
-    if type(module).__module__ == "peft.tuners.lora.layer":
+    if (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
         if module.disable_adapters and module.merged:
             raise Obstacle("a merged adapter is disabled")
         names = [] if module.disable_adapters or module.merged else module.active_adapters
@@ -96,7 +126,8 @@ def host_linear(module: Any, shape: tuple[int, ...], may_be_sharded: bool) -> Ho
                 )
             )
         module = module.base_layer
-    if not isinstance(module, nn.Linear):
+    forward = type(module).forward
+    if not (forward is nn.Linear.forward or home_of(forward).startswith("bitlean.nn.linear")):
         raise Obstacle(f"a linear layer is a {type(module).__module__}.{type(module).__name__}")
     check_parameter(module, "weight", shape, may_be_sharded)
     if module.bias is not None:
@@ -108,8 +139,11 @@ def dropout_of(given: Any, owner: nn.Module) -> float:
     """Hosts hold a Dropout, an Identity or a number."""
     if isinstance(given, nn.Identity):
         return 0.0
-    is_on = (given if isinstance(given, nn.Module) else owner).training
-    probability = getattr(given, "p", given) * is_on
+    if isinstance(given, nn.Dropout):
+        owner, given = given, given.p
+    if not isinstance(given, int | float):
+        raise Obstacle(f"a dropout is a {type(given).__name__}")
+    probability = given if owner.training else 0.0
     if not 0 <= probability < 1:
         raise Obstacle(f"a dropout is {probability}")
     return float(probability)

@@ -49,6 +49,7 @@ class Forward:
                         module.forward = earlier
 
     def host(self, *args: Any, **options: Any) -> Any:
+        """Run the forward that this one stands in for."""
         if self._earlier:
             return self._earlier(*args, **options)
         return type(self.module).forward(self.module, *args, **options)

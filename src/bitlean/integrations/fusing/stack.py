@@ -1,6 +1,10 @@
 """A host's body with fused blocks. Its embeddings, final norm and pooler stay its own."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -10,47 +14,61 @@ from torch import Tensor, nn
 
 from bitlean.backends.choice import native_kernels
 from bitlean.backends.cpu.library import Kernels, select_kernels
-from bitlean.backends.transformer import RopeTable
 from bitlean.fused.attention import Sequences
-from bitlean.fused.embedding import LookUp
 from bitlean.fused.workspace import Buffers, Workspace
+from bitlean.integrations.fusing.blueprint import WatchedConfig, empty_twin
+from bitlean.integrations.fusing.embeddings import embed
 from bitlean.integrations.fusing.inputs import FOLLOWED, Tokens, pack
 from bitlean.integrations.fusing.layer import Call, LayerForward, Parts, layer_path
-from bitlean.integrations.fusing.modules import check_unchanged, has_hooks, is_sharded
+from bitlean.integrations.fusing.modules import (
+    check_unchanged,
+    has_global_hooks,
+    has_hooks,
+    has_own_forward,
+    is_sharded,
+)
 from bitlean.integrations.fusing.patching import Forward, Obstacle, tell
-from bitlean.models import spec_of
 from bitlean.ops.linear import is_traced
 
 _OUTPUTS = ("output_attentions", "output_hidden_states")
 # Of those that hosts pass on unnamed, the ones that change what a body does.
 _UNNAMED = (*_OUTPUTS, "is_causal", "cache", "past_key_values")
+_PADDING_IS_READ = (
+    "the loss reads the states of padding, which were zeros in the step that showed it. Mask them, "
+    "and call fuse again"
+)
+_STEPS_ASIDE = ContextVar("steps_aside", default=False)
 
 
-def _config_values(body: Any) -> dict[str, Any]:
-    """As config.json has them."""
-    values: dict[str, Any] = body.config.to_dict() | {"architectures": None, "auto_map": None}
-    if values.get("use_bidirectional_attention"):
-        # Loading turns the window into a radius, and older transformers never turns it back.
-        for layer in body.layers:
-            if bound := layer.self_attn.sliding_window:
-                values["sliding_window"] = 2 * (bound - 1)
-    return values
+@contextmanager
+def stepping_aside() -> Iterator[None]:
+    """Within it, bodies run their own forward. Not every head passes arguments on to its body."""
+    token = _STEPS_ASIDE.set(True)
+    try:
+        yield
+    finally:
+        _STEPS_ASIDE.reset(token)
 
 
 class StackForward(Forward):
     def __init__(self, body: Any, is_int8: bool) -> None:
         self._kernels_for(body.device)
-        if not type(body).__module__.startswith(("transformers.", "torch.")):
+        if has_own_forward(body, is_called=True):
             raise Obstacle(f"{type(body).__name__} is not transformers' own class")
+        self._config = WatchedConfig(body)
+        self.spec, twin = self._config.spec, empty_twin(body)
+        paths = [layer_path(self.spec, index) for index in range(len(self.spec.blocks))]
         try:
-            self._spec = spec = spec_of(_config_values(body))
-            layers = [body.get_submodule(layer_path(spec, i)) for i in range(len(spec.blocks))]
-        except (NotImplementedError, ValueError, AttributeError) as error:
-            raise Obstacle(str(error).partition(": run ")[0]) from None
+            layers = [body.get_submodule(path) for path in paths]
+        except AttributeError as error:
+            raise Obstacle(str(error)) from None
         super().__init__(body)
-        self._layers = [LayerForward(layer, spec, index) for index, layer in enumerate(layers)]
-        self._ropes = {block.rope: RopeTable(block.rope) for block in spec.blocks if block.rope}
+        self._layers = [
+            LayerForward(layer, twin.get_submodule(paths[index]), self.spec, index)
+            for index, layer in enumerate(layers)
+        ]
         self._buffers, self._is_int8, self._told = Buffers(), is_int8, set[str]()
+        self._is_padding_read = False
         self._parts()
 
     @staticmethod
@@ -64,6 +82,7 @@ class StackForward(Forward):
         )
 
     def workspace(self, input: Tensor) -> Workspace:
+        """For a call with that input, or an Obstacle if no kernel may run on it."""
         if torch.compiler.is_compiling() or is_traced(input):
             raise Obstacle("it is being compiled or traced")
         return Workspace(self._kernels_for(input.device), self._buffers, self._is_int8)
@@ -73,24 +92,57 @@ class StackForward(Forward):
             self._told.add(str(obstacle))
             tell(obstacle)
 
-    def __call__(self, *args: Any, bitlean_fused: bool = True, **options: Any) -> Any:
+    def __call__(self, *args: Any, **options: Any) -> Any:
         given = self.by_name(args, options)
         source = given.get("input_ids", given.get("inputs_embeds"))
-        if self.is_on and bitlean_fused and isinstance(source, Tensor):
-            try:
-                work = self.workspace(source)
-                self._check_arguments(given)
-                layers, tokens = self._parts(), pack(self._spec, given)
-            except Obstacle as obstacle:
-                self.tell_once(obstacle)
-            else:
-                return self._run(work, layers, tokens, given)
+        if not (self.is_on and isinstance(source, Tensor)):
+            return self.host(*args, **options)
+        if torch.compiler.is_compiling() or _STEPS_ASIDE.get():
+            return self.host(*args, **options)
+        try:
+            work = self.workspace(source)
+            self._check_arguments(given)
+            layers, tokens = self._parts(), pack(self.spec, given, self._host_caches(given))
+            if tokens.has_padding:
+                self._check_padding(given["attention_mask"])
+            positions, ropes = self._ropes(tokens)
+            hidden = embed(self.module, self._module("words"), self._buffers, tokens, given)
+        except Obstacle as obstacle:
+            self.tell_once(obstacle)
+        else:
+            rows = self._through_blocks(work, layers, tokens, positions, ropes, hidden)
+            return self._output(tokens, rows, given)
         return self.host(*args, **options)
+
+    def _host_caches(self, given: dict[str, Any]) -> bool:
+        """Whether the body's own forward would make a key-value cache."""
+        body = self.module
+        is_training = body.training and torch.is_grad_enabled()
+        if is_training and getattr(body, "gradient_checkpointing", False):
+            return False
+        return bool(given.get("use_cache", getattr(body.config, "use_cache", False)))
+
+    def _check_padding(self, mask: Tensor) -> None:
+        """Its states are zeros, so nothing may read them."""
+        if self._is_padding_read:
+            raise Obstacle(_PADDING_IS_READ)
+        if getattr(self.module, "pooler", None) and not mask[:, 0].all():
+            raise Obstacle("its pooler takes a token that attention_mask hides")
+        if "final_norm" in self.spec.names:
+            norm = self._module("final_norm")
+            if has_hooks(norm) or has_own_forward(norm):
+                raise Obstacle("its last norm has a hook or a forward that would see padding")
+
+    def _note_gradient(self, tokens: Tokens, grad: Tensor) -> None:
+        """Only its gradient shows what a loss from outside the model reads."""
+        if (grad.flatten(0, 1).abs().amax(1).index_fill_(0, tokens.places, 0) > 0).any():
+            self._is_padding_read = True
+            self.tell_once(Obstacle(_PADDING_IS_READ))
 
     def _check_arguments(self, given: dict[str, Any]) -> None:
         body, config = self.module, self.module.config
-        may_cache = self._spec.blocks[0].is_causal and not body.training and config.use_cache
-        if self._spec.is_rms and given.get("use_cache", may_cache):
+        may_cache = self.spec.blocks[0].is_causal and not body.training and config.use_cache
+        if self.spec.is_rms and given.get("use_cache", may_cache):
             raise Obstacle(
                 "a key-value cache is wanted, as in generate (use_cache=False does without)"
             )
@@ -103,7 +155,14 @@ class StackForward(Forward):
 
     def _parts(self) -> list[tuple[nn.Module, Parts]]:
         """What to call for each layer, which may be a wrapper of torch's, and the layer's parts."""
-        owner, _, name = layer_path(self._spec, 0).removesuffix(".0").rpartition(".")
+        self._config.check(self.module)
+        if has_global_hooks():
+            raise Obstacle("there is a hook on all modules")
+        if has_own_forward(self.module, is_called=True) or self._earlier:
+            raise Obstacle(f"a {type(self.module).__name__} has a forward of its own")
+        if self.spec.relative and not self.spec.relative.is_disentangled:
+            check_unchanged(self._module("distances"))
+        owner, _, name = layer_path(self.spec, 0).removesuffix(".0").rpartition(".")
         if owner:
             check_unchanged(attrgetter(owner)(self.module))
         called = list(getattr(self.module.get_submodule(owner), name))
@@ -115,34 +174,56 @@ class StackForward(Forward):
             (module, forward.parts()) for module, forward in zip(called, self._layers, strict=True)
         ]
 
-    def _run(
+    def _ropes(self, tokens: Tokens) -> tuple[Tensor, list[Tensor | None]]:
+        """Each token's row in the tables, and each block's table, from the host's own module."""
+        positions, rows = tokens.positions.unique(return_inverse=True)
+        if not self.spec.blocks[0].rope:
+            return rows.int(), [None] * len(self._layers)
+        check_unchanged(rotary := self.module.rotary_emb)
+        kinds: list[tuple[str, ...]] = [()] * len(self._layers)
+        if "layer_type" in inspect.signature(rotary.forward).parameters:
+            kinds = [(kind,) for kind in self.module.config.layer_types]
+        tables, size = {}, self.spec.blocks[0].head_size
+        for kind in set(kinds):
+            cos, sin = rotary(positions.float(), positions[None], *kind)
+            if cos.requires_grad or cos.shape[-1] != size:
+                raise Obstacle("its rotary embeddings learn, or are not as wide as a head")
+            tables[kind] = torch.cat([cos[0, :, : size // 2], sin[0, :, : size // 2]], 1).float()
+        return rows.int(), [tables[kind] for kind in kinds]
+
+    def _through_blocks(
         self,
         work: Workspace,
         layers: list[tuple[nn.Module, Parts]],
         tokens: Tokens,
-        given: dict[str, Any],
-    ) -> Any:
+        positions: Tensor,
+        ropes: list[Tensor | None],
+        hidden: Tensor,
+    ) -> Tensor:
+        dtype = hidden.dtype
+        distances, buckets = self._distances(int(np.diff(tokens.starts).max()))
+        more = [] if distances is None else [distances]
+        for (module, parts), forward, rope in zip(layers, self._layers, ropes, strict=True):
+            # A rank is not to hold a whole copy of what it shards.
+            may_keep = not (is_sharded(forward.module) or is_sharded(self.module))
+            call = Call(work, Sequences(tokens.starts, positions, rope, buckets), parts, may_keep)
+            hidden = module(hidden, *more, bitlean_call=call)
+        return hidden.to(dtype)
+
+    def _output(self, tokens: Tokens, rows: Tensor, given: dict[str, Any]) -> Any:
+        """What the host returns, from the rows of the last block."""
         from transformers import modeling_outputs
 
-        body, names = self.module, self._spec.names
-        hidden = self._embed(tokens, given)[0]
-        dtype, positions = hidden.dtype, tokens.positions.numpy().astype(np.int32)
-        distances, buckets = self._distances(int(np.diff(tokens.starts).max()))
-        ropes = {rope: table.covering(positions) for rope, table in self._ropes.items()}
-        sequences = Sequences(tokens.starts, positions, ropes, buckets)
-        for (module, parts), forward in zip(layers, self._layers, strict=True):
-            # A rank is not to hold a whole copy of what it shards.
-            call = Call(
-                work, sequences, parts, not (is_sharded(forward.module) or is_sharded(body))
-            )
-            hidden = module(hidden, *([] if distances is None else [distances]), bitlean_call=call)
-        hidden = hidden.to(dtype)
-        if "final_norm" in names:
-            hidden = self._module("final_norm")(hidden[None])[0]
-
-        states = tokens.padded(hidden)
+        body = self.module
+        norm = self._module("final_norm") if "final_norm" in self.spec.names else nn.Identity()
+        if tokens.has_padding:
+            states = tokens.padded(norm(rows))
+            if states.requires_grad:
+                states.register_hook(partial(self._note_gradient, tokens))
+        else:
+            states = norm(tokens.padded(rows))
         output: Any
-        if self._spec.is_rms:
+        if self.spec.is_rms:
             output = modeling_outputs.BaseModelOutputWithPast(last_hidden_state=states)
         elif hasattr(body, "pooler"):
             pooled = body.pooler and body.pooler(states)
@@ -152,46 +233,11 @@ class StackForward(Forward):
         return output if given.get("return_dict", body.config.return_dict) else output.to_tuple()
 
     def _module(self, name: str) -> Any:
-        return attrgetter(str(self._spec.names[name]))(self.module)
-
-    def _embed(self, tokens: Tokens, given: dict[str, Any]) -> Tensor:
-        table, around = self._module("words"), getattr(self.module, "embeddings", None)
-        name = "input_ids" if "input_ids" in given else "inputs_embeds"
-        value = tokens.of(given[name])
-        is_plain = (
-            type(table) is nn.Embedding
-            and type(table.weight) is nn.Parameter
-            and "forward" not in vars(table)
-        )
-        is_plain = is_plain and not (
-            has_hooks(table, ()) or table.sparse or table.max_norm or table.scale_grad_by_freq
-        )
-        if name == "input_ids" and is_plain:
-            name, value = (
-                "inputs_embeds",
-                LookUp.apply(self._buffers, table.weight, value, table.padding_idx),
-            )
-        if around is None:
-            words: Tensor = table(value) if name == "input_ids" else value
-            return words
-        types = (
-            tokens.of(given["token_type_ids"])
-            if "token_type_ids" in given
-            else torch.zeros_like(tokens.positions[None])
-        )
-        inputs = {
-            "input_ids": None,
-            name: value,
-            "position_ids": tokens.positions[None],
-            "token_type_ids": types,
-        }
-        taken = inspect.signature(type(around).forward).parameters
-        rows: Tensor = around(**{key: value for key, value in inputs.items() if key in taken})
-        return rows
+        return attrgetter(str(self.spec.names[name]))(self.module)
 
     def _distances(self, longest: int) -> tuple[Tensor | None, Tensor | None]:
         """For the distances that occur: each head's bias, or the table's rows and buckets."""
-        if not (relative := self._spec.relative):
+        if not (relative := self.spec.relative):
             return None, None
         buckets = torch.tensor(
             relative.buckets[relative.reach - longest + 1 : relative.reach + longest], device="cpu"
@@ -199,5 +245,5 @@ class StackForward(Forward):
         if not relative.is_disentangled:
             return self._module("distances")(buckets).T, None
         first, last = int(buckets.min()), int(buckets.max())
-        rows = self._module("distances").weight[first : last + 1]
-        return self._module("distance_norm")(rows), (buckets - first).int()
+        rows = self._module("distance_norm")(self._module("distances").weight)
+        return rows[first : last + 1], (buckets - first).int()
