@@ -36,8 +36,6 @@ SCHEMES = ["int8", "int8-weight", "nf4", "fp4", "fp8", "fp8-e5m2", "int4"]
 # Twice the relative error that each scheme's steps give on normal values.
 TOLERANCES = dict(zip(SCHEMES, [0.03, 0.02, 0.19, 0.25, 0.06, 0.11, 0.16], strict=True))
 ROUND_INPUTS = ("int8", "int4")  # going forward
-# From the product with the decoded weight.
-PRODUCT_TOLERANCES = dict.fromkeys(SCHEMES, 2e-6) | dict.fromkeys(ROUND_INPUTS, 0.012)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -61,8 +59,6 @@ with use_kernels(""):
         n for n in _library.instruction_sets if "refuses" not in str(_library.failure_of(n))
     ]
 KERNELS = ["reference", *INSTRUCTION_SETS]
-# Without VNNI, x86 rounds inputs to coarser codes.
-IS_COARSE = INSTRUCTION_SETS[-1] in ("avx2", "avx512bw")
 # The other sets share their optimizers with one of these.
 OPTIMIZER_SETS = [n for n in INSTRUCTION_SETS if n in ("scalar", "avx2", "avx512bw", "neon-base")]
 

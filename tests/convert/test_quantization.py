@@ -9,14 +9,13 @@ import bitlean
 from bitlean.nn import Linear4bit, Linear8bitLt, LinearFP8
 from bitlean.nn.quantized_weight import QuantizedWeight
 from tests.helpers import (
-    IS_COARSE,
-    PRODUCT_TOLERANCES,
     ROUND_INPUTS,
     SCHEMES,
     assert_same,
     decoded,
     relative_error,
 )
+from tests.rounding import product_tolerance
 from tests.tiny_models import TiedModel, tiny_config
 
 
@@ -154,8 +153,7 @@ def test_dequantize_gives_an_ordinary_model_with_the_same_values(scheme):
     model, ids = bitlean.quantize(TiedModel(), scheme, embeddings=True), torch.tensor([1, 5, 9])
     expected = model(ids)
     bitlean.dequantize(model)
-    tolerance = 0.015 if IS_COARSE and scheme == "int4" else PRODUCT_TOLERANCES[scheme]
-    assert relative_error(model(ids), expected) < tolerance
+    assert relative_error(model(ids), expected) < 2**0.5 * product_tolerance(scheme)  # two layers
     assert all(type(p) is nn.Parameter and p.requires_grad for p in model.parameters())
     assert type(model.body) is nn.Linear
     assert model.state_dict().keys() == TiedModel().state_dict().keys()

@@ -24,6 +24,7 @@ from tests.helpers import (
     use_kernels,
     use_threads,
 )
+from tests.rounding import engine_tolerance
 
 HELLO = [{"role": "user", "content": "the film"}]
 
@@ -73,10 +74,11 @@ def test_in_float_it_is_transformers(family, tmp_path):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_scheme_is_near_the_reference_and_float(scheme, saved):
     ids, results = torch.randint(5, 290, (1, 70)), {}
-    tolerance = 0.045 if scheme == "int4" else 0.04  # without VNNI, its inputs are coarser
     for name in KERNELS:
         with use_kernels(name):
             results[name] = Decoder.from_pretrained(saved[0], scheme)(ids).logits
+            # Whatever the scheme, the head is one product in int8.
+            tolerance = max(engine_tolerance(scheme, gain=4.2), engine_tolerance("int8", gain=1))
         assert relative_error(results[name], results["reference"]) < tolerance, name
     assert relative_error(results[name], saved[1](ids).logits) < 2 * TOLERANCES[scheme] + 0.02
 

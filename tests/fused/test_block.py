@@ -23,13 +23,13 @@ from tests.fused.steps import (
 )
 from tests.helpers import (
     INSTRUCTION_SETS,
-    IS_COARSE,
     ROUND_INPUTS,
     SCHEMES,
     assert_same,
     use_kernels,
     use_threads,
 )
+from tests.rounding import engine_rounding
 
 pytestmark = [needs_kernels, no_fallback]
 LENGTHS = (1, 70, 33)
@@ -42,7 +42,8 @@ def test_gradients_are_autograds(family):
     for name in INSTRUCTION_SETS:
         with use_kernels(name):
             assert_near(step(exact, inputs), expected, 1e-4)
-            assert 1e-3 < overall_error(step(rounded, inputs), expected) < 0.06, name
+            gain = overall_error(step(rounded, inputs), expected) / engine_rounding("int8")
+        assert 1 < gain < (7.2 if family in DECODERS else 4.2), name
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,8 @@ def test_lora_over_every_scheme(family, scheme):
     assert all("lora_" in name for name in expected.keys() - {"result"})
     if scheme not in ROUND_INPUTS:
         assert_near(step(fused_copy(ours), inputs), expected, 1e-4)
-    assert_near(step(fused_copy(ours, "int8"), inputs), expected, 0.13 if IS_COARSE else 0.08)
+    gain = 13 if family in DECODERS else 7  # of the worst tensor
+    assert_near(step(fused_copy(ours, "int8"), inputs), expected, gain * engine_rounding("int8"))
 
 
 def test_adapters_come_and_go_after_fusing():

@@ -12,14 +12,13 @@ from bitlean.runtime.batching import Sequence
 from tests.families import DECODERS, FAMILIES, padded, save_family
 from tests.helpers import (
     INSTRUCTION_SETS,
-    IS_COARSE,
     KERNELS,
-    ROUND_INPUTS,
     SCHEMES,
     relative_error,
     use_kernels,
     use_threads,
 )
+from tests.rounding import engine_tolerance
 
 LENGTHS = (1, 5, 33, 290)  # past every window, and past one tile of keys
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -185,8 +184,8 @@ def test_every_scheme_runs_saves_and_pickles(saved, scheme, tmp_path):
         expected = Encoder.from_pretrained(saved[0], scheme)(*inputs).last_hidden_state
     encoder = Encoder.from_pretrained(saved[0], scheme)
     states = encoder(*inputs).last_hidden_state
-    rounding = 0.05 if IS_COARSE else 0.03  # the GEMM has an exact test
-    assert relative_error(states, expected) < (rounding if scheme in ROUND_INPUTS else 2e-5)
+    gain = 4.4 if saved[1].config.model_type in DECODERS else 2.6
+    assert relative_error(states, expected) < engine_tolerance(scheme, gain)
     encoder.save_pretrained(tmp_path)
     for copy in (Encoder.from_pretrained(tmp_path), pickle.loads(pickle.dumps(encoder))):
         assert torch.equal(copy(*inputs).last_hidden_state, states)

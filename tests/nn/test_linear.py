@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import bitlean
 from bitlean.nn import Linear4bit, Linear8bitLt, LinearFP8
 from tests.helpers import (
-    PRODUCT_TOLERANCES,
     SCHEMES,
     TOLERANCES,
     assert_same,
@@ -22,6 +21,7 @@ from tests.helpers import (
     quantized,
     relative_error,
 )
+from tests.rounding import product_tolerance
 
 BUILDERS = {
     "int8": lambda *sizes, **more: Linear8bitLt(*sizes, has_fp16_weights=False, **more),
@@ -49,7 +49,7 @@ def test_products_are_those_of_the_decoded_weight(matrix_kernels, scheme, rows):
     ours = bitlean.quantize(copy.deepcopy(floats), scheme)
     assert 0 < relative_error(ours.weight.dequantize(), floats.weight) < 0.6 * TOLERANCES[scheme]
     outputs, grad = [ours(input), decoded(ours).double()(input.double())], torch.randn(rows, 70)
-    assert relative_error(*outputs) < PRODUCT_TOLERANCES[scheme]
+    assert relative_error(*outputs) < product_tolerance(scheme)
     assert relative_error(*(torch.autograd.grad(y, input, grad)[0] for y in outputs)) < 2e-6
 
 
@@ -103,7 +103,7 @@ def test_strides_do_not_change_the_codes(scheme):
 def test_a_huge_input_column(matrix_kernels, scheme):
     module, input = layer(scheme, 256, 64), torch.randn(8, 256)
     input[:, 5] = 1e5
-    assert relative_error(module(input), decoded(module)(input)) < PRODUCT_TOLERANCES[scheme]
+    assert relative_error(module(input), decoded(module)(input)) < product_tolerance(scheme)
 
 
 @every_scheme
