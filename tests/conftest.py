@@ -1,7 +1,5 @@
 import gc
 import os
-from collections import defaultdict
-from itertools import count
 
 import pytest
 import torch
@@ -9,6 +7,8 @@ from hypothesis import settings
 
 from bitlean.backends.cpu import library
 from tests.helpers import KERNELS, OPTIMIZER_SETS, use_kernels
+
+pytest_plugins = ["tests.sampling"]
 
 # Tests build their own tiny models, so any download is a bug.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -20,16 +20,6 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
-    """For a sample to reach every value of a grid, n must share no factor with an inner axis."""
-    cases = defaultdict(count)
-    for item in items:
-        sampled = item.get_closest_marker("sampled")
-        if sampled and next(cases[item.function]) % sampled.args[0]:
-            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_collection_finish():

@@ -75,7 +75,7 @@ def test_a_run_whose_record_has_no_precision_resumes_in_fp32(command, tmp_path, 
     assert_same(weights(tmp_path / "out"), weights(tmp_path / "straight"))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2, always={"quant": ["--quant", "nf4"]})
 @pytest.mark.parametrize("quant", [[], ["--quant", "nf4"], ["--quant", "int8"]], ids=str)
 def test_lora_learns_and_its_model_predicts(command, files, tmp_path, capsys, quant):
     assert main(command("--lora", 4, "--epochs", 15, *quant)) == 0
@@ -88,7 +88,7 @@ def test_lora_learns_and_its_model_predicts(command, files, tmp_path, capsys, qu
     assert adapted(torch.tensor([[2, 8, 6, 9, 4, 3]])).logits.argmax() == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.sampled(2)
 def test_qlora_resumes_to_the_same_bits(command, tmp_path, monkeypatch):
     flags = "--lora", 4, "--quant", "nf4"
     main(command(*flags, out="straight"))
@@ -129,7 +129,7 @@ def test_other_forms_of_a_chat(tmp_path, name, records):
     assert load(path, "causal-lm").train == [chat("q", "a")]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, always={"model": "llama", "flags": ["--lora", 8, "--quant", "nf4"]})
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 @pytest.mark.parametrize("flags", [[], ["--lora", 8, "--quant", "nf4"]], ids=str)
 def test_a_language_model_learns_text(command, tmp_path, capsys, model, flags):

@@ -199,7 +199,7 @@ def damage(path):
     path.write_bytes(content)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(2, always={"version": 2})
 @pytest.mark.parametrize("version", [1, 2])
 def test_only_a_whole_checkpoint_resumes(finetune, tmp_path, monkeypatch, capsys, version):
     save_base(tmp_path, "bert")

@@ -70,7 +70,7 @@ def test_killed_in_mid_save_they_resume_to_the_same_bits(folder, capsys):
     assert "processes (2, now 1)" in capsys.readouterr().err
 
 
-@pytest.mark.exhaustive
+@pytest.mark.sampled(5)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("task", DATA)
@@ -83,7 +83,7 @@ def test_each_task_reports_the_score_of_its_folder(folder, task):
     assert metrics_in(OutputFolder(folder / "out").results()) == pytest.approx(found, abs=0.02)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.sampled(3)
 def test_qlora_under_torchrun(folder):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     words = command(folder, "out", "--lora", "4", "--quant", "nf4")

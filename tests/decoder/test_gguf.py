@@ -95,7 +95,6 @@ def test_written_blocks_are_what_the_package_reads(kind, error):
     assert relative_error(torch.from_numpy(read), weight) < error
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("family", "backend", "more"),
     [

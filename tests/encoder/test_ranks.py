@@ -42,7 +42,6 @@ def run_rank(folder):
     encoder.embed(TEXTS)
 
 
-@pytest.mark.exhaustive
 def test_two_ranks_agree_with_one_and_a_dead_rank_ends_the_other(tmp_path):
     from tests.families import save_family
     from tests.tiny_models import save_encoder

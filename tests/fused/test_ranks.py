@@ -72,7 +72,6 @@ def run_rank():
     distributed.destroy_process_group()
 
 
-@pytest.mark.exhaustive
 @needs_kernels
 def test_ddp_and_fsdp2_give_the_gradients_of_one_process():
     codes, errors = run_ranks(2, __file__)

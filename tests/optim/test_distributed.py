@@ -168,7 +168,7 @@ def resume(folder, wrap=shard):
         assert_same(train(model, optimizer, range(3, 5)), unsharded(make, range(5)))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.sampled(2)
 def test_two_ranks_train_as_one_and_their_checkpoint_resumes_on_one_and_three(tmp_path):
     for count, stage in ((2, "save"), (3, "resume")):
         codes, errors = run_ranks(count, __file__, stage, tmp_path)

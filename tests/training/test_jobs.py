@@ -107,7 +107,7 @@ def check_in_its_own_library(task, folder, results):
         ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(2, always={"options": {"lora": 8, "lr": 1e-2}})
 @pytest.mark.parametrize("options", [{}, {"lora": 8, "lr": 1e-2}], ids=len)
 @pytest.mark.parametrize("task", DATA)
 def test_it_learns_and_its_folder_has_that_score(finetune, tmp_path, task, options):
