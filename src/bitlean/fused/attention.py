@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bitlean.engine.native import describe_attention
-from bitlean.formats.floats import Floats
 from bitlean.fused.workspace import Workspace, address, kept_rows
-from bitlean.models.rope import Rope
 from bitlean.models.spec import HEAD_NORMS, BlockSpec
 from bitlean.native import abi
 from bitlean.native import training_abi as jobs
@@ -20,9 +18,9 @@ class Sequences(NamedTuple):
     """The packed rows of a batch. Tables cover every position, and every distance."""
 
     starts: NDArray[np.int64]
-    positions: NDArray[np.int32]
-    ropes: dict[Rope, Floats]
-    buckets: Tensor | None = None  # int32, of each distance, into the tensor "factors"
+    positions: Tensor  # int32, of each token, into `rope`
+    rope: Tensor | None  # a row for each position: its cosines, then its sines
+    buckets: Tensor | None  # int32, of each distance, into the tensor "factors"
 
 
 class Attention:
@@ -51,8 +49,8 @@ class Attention:
         self._job = jobs.AttentionPass(
             describe_attention(block, -1, *norms, relative),
             *(work.is_int8, epsilon, dropout, sequences.starts.ctypes.data, self._sequences),
-            sequences.positions.ctypes.data,
-            sequences.ropes[block.rope].ctypes.data if block.rope else None,
+            sequences.positions.data_ptr(),
+            address(sequences.rope),
         )
 
     def _run(self, kernel: str, kept: Tensor | None, qkv: Tensor, context: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from bitlean.backends.cpu.tensors import rows_of
 from bitlean.engine.interface import ACTIVATIONS
 from bitlean.fused.attention import Attention, Sequences
 from bitlean.fused.linear import Linear, LinearPlan
@@ -24,6 +25,8 @@ _NO_DROPOUT = jobs.Dropout()
 
 
 class BlockPlan(NamedTuple):
+    """All that one call of a block needs, but for its tensors."""
+
     work: Workspace
     model: ModelSpec
     block: BlockSpec
@@ -116,7 +119,7 @@ class _Pass:
         branch = self._norm(f"{name}_output", branch, branch)
 
         job = self._norm_job(f"{name}_sum", self._dropout(name))
-        job.input, job.residual = abi.rows_of(branch), hidden.data_ptr()
+        job.input, job.residual = rows_of(branch), hidden.data_ptr()
         if job.norm.gain:
             job.kept, job.output = (
                 kept_rows(self._keep(f"{name}_sum", self._width), self._rows),
@@ -180,6 +183,7 @@ class _Pass:
     def _keep(
         self, name: str, width: int, halves: int = 1, is_sensitive: bool = False
     ) -> Tensor | None:
+        """Room for an activation, if there will be a backward pass."""
         if not self._keeps:
             return None
         self._tensors[f"kept.{name}"] = kept = self._work.room_to_keep(
@@ -190,6 +194,7 @@ class _Pass:
     def _activation(
         self, kept: Tensor | None, wide: Tensor, inner: Tensor | None, grad: Tensor | None = None
     ) -> None:
+        """From `wide` to `inner`. With a `grad` it starts from `kept`, and `wide` gets its own."""
         block = self._plan.block
         job = jobs.ActivationPass(
             *(
@@ -219,7 +224,7 @@ class _Pass:
         if self._has(name) or (always_keeps and self._keeps):
             job = self._norm_job(name, width=rows.shape[1])
             job.input, job.kept = (
-                abi.rows_of(rows),
+                rows_of(rows),
                 kept_rows(self._keep(name, job.width), self._rows),
             )
             job.output = result.data_ptr() if self._has(name) else None
@@ -242,6 +247,7 @@ class _Pass:
         dropout: jobs.Dropout = _NO_DROPOUT,
         dropped: Tensor | None = None,
     ) -> Tensor:
+        """`other` is added to the result, and `dropped` gets that after `dropout`."""
         forward = self._norm_job(name, dropout)
         forward.kept = kept_rows(self._tensors.get(f"kept.{name}"), self._rows)
         gain, bias = grad.new_empty(self._width), grad.new_empty(self._width)

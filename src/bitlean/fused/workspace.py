@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bitlean.backends.cpu.tensors import DTYPES, training_runtime
 from bitlean.native import abi
 from bitlean.native import training_abi as jobs
 from bitlean.native.library import Kernels
@@ -33,9 +34,10 @@ def new_bytes(count: int) -> Tensor:
 
 
 def kept_rows(kept: Tensor | None, count: int) -> abi.Rows:
+    """Describe what `room_to_keep` gave, if anything, to the library."""
     if kept is None:
         return abi.Rows(None, 0, count)
-    return abi.Rows(kept.data_ptr(), abi.DTYPES.get(kept.dtype, jobs.KEPT_INT8), count)
+    return abi.Rows(kept.data_ptr(), DTYPES.get(kept.dtype, jobs.KEPT_INT8), count)
 
 
 class Buffers(threading.local):
@@ -76,12 +78,14 @@ class Buffers(threading.local):
 
 
 class Workspace:
+    """What one call of a fused model computes with."""
+
     def __init__(self, kernels: Kernels, buffers: Buffers, is_int8: bool) -> None:
         self.kernels, self.buffers, self.is_int8 = kernels, buffers, is_int8
 
     def run(self, kernel: str, job: ctypes.Structure) -> None:
         function = getattr(self.kernels.functions, f"bitlean_{kernel}")
-        abi.check_status(function(self.kernels.team_runtime(), job))
+        abi.check_status(function(training_runtime(self.kernels), job))
 
     def room_to_keep(self, rows: int, width: int, is_sensitive: bool = False) -> Tensor:
         """A softmax magnifies the rounding of its queries and keys, so they are sensitive."""
