@@ -47,7 +47,7 @@ def save(folder, draw, head, labels=(), **settings):
 
 
 def before_and_after(base, draw, task, rows):
-    options = draw.choice([{}, {"precision": "fp32"}, {"lora": 2}])
+    options = draw.choice([{}, {"precision": "fp32"}, {"lora": 2}, {"lora": 2, "quant": "nf4"}])
     out = base.with_name("out")
     # The rate must be above 0, and this one moves no float32.
     bitlean.finetune(base, rows, out, task, 1, lr=1e-30, holdout=0, **options)
