@@ -14,6 +14,8 @@ pytest_plugins = ["tests.sampling"]
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["USE_HUB_KERNELS"] = "0"
+# No test touches the user's cache. Those of the cache itself give it a folder.
+os.environ["BITLEAN_CACHE"] = "off"
 # Triton reads this when it is imported, which torch may do at any time.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from bitlean.backends.arrays import to_matrix, to_quantized
 from bitlean.encoder import Encoder, QuantConfig
 from bitlean.engine.choice import DenseLayer
 from bitlean.engine.interface import POOLINGS
@@ -73,8 +74,12 @@ def test_quantized_matches_the_reference(saved, quant):
             assert relative_error(states, expected) < 2e-5, name
 
 
+def rounded(weight, scheme):
+    return to_matrix(quantized(weight.numpy(), scheme))
+
+
 def signed_matrix(rows, columns):
-    return quantized(torch.randn(rows, columns) / columns**0.5, "int8")
+    return rounded(torch.randn(rows, columns) / columns**0.5, "int8")
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
@@ -89,7 +94,7 @@ def test_packed_int8_is_the_exact_product_of_its_codes(name, rows, columns):
     expected = input @ matrix.decode(torch.float32).T + bias
     expected += change @ format.decode_stored(parts, torch.arange(rows)).T
     with use_kernels(name):
-        output = torch.from_numpy(DenseLayer(matrix, bias)(input.numpy()))
+        output = torch.from_numpy(DenseLayer(to_quantized(matrix), bias.numpy())(input.numpy()))
     assert output[5].isnan().all()
     assert torch.equal(output[3], bias)
     # All but a row in which a last bit has moved a code.
@@ -105,13 +110,13 @@ def test_signs_keep_a_mean_from_setting_the_scale(matrix_kernels):
     on_reference = matrix.format.quantize(weight := torch.randn(64, 384))
     assert all(
         torch.equal(part, on_reference[name])
-        for name, part in quantized(weight, "int8").parts.items()
+        for name, part in rounded(weight, "int8").parts.items()
     )
 
 
 @pytest.mark.skipif(not INSTRUCTION_SETS, reason="needs the native kernels")
 def test_an_unknown_format_fails(monkeypatch):
-    matrix = quantized(torch.randn(8, 64), "nf4")
+    matrix = rounded(torch.randn(8, 64), "nf4")
     monkeypatch.setitem(abi.KINDS, "nf4", 40)
     for product, width in ((linear_now, 64), (backward_now, 8)):
         for rounds in (False, True):

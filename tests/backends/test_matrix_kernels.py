@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
+from bitlean.formats.layouts import WEIGHT_RUN_NORM
 from bitlean.nn.weight_state import from_tensors
 from bitlean.numerics import int8_codes
 from bitlean.numerics.fp8_weights import FP8_DTYPES, saturate
@@ -130,7 +131,7 @@ def test_inputs_that_line_up_with_the_weights_do_not_overflow(matrix_kernels):
     floats[:8] = torch.randn(8, 128).sign()
     weight = quantized(floats, "int8", rotation=1)
     codes = weight.codes.view(64, -1).float()
-    assert int8_codes.greatest_run_norms(codes).max() <= int8_codes.WEIGHT_RUN_NORM
+    assert int8_codes.greatest_run_norms(codes).max() <= WEIGHT_RUN_NORM
     for input in (codes, -codes):
         expected = int8_codes.round_inputs(input, 181).double() @ weight.dequantize().double().T
         assert relative_error(linear(input, weight), expected) < 1e-6

@@ -12,6 +12,7 @@ from bitlean.decoder import Decoder
 from bitlean.decoder.sampling import Sampler, Sampling
 from bitlean.decoder.scheduler import Scheduler
 from bitlean.text.stream import TextStream
+from bitlean.text.tokenization import Tokenization
 from tests.decoder.language_models import TEXT, byte_level, save_language_model, sentencepiece
 from tests.families import DECODERS, save_family
 from tests.helpers import (
@@ -101,7 +102,7 @@ def test_bits_ignore_steps_neighbours_and_threads(scheme, name, saved):
 
     ids = torch.randint(5, 290, (150,)).tolist()
     with use_kernels(name):
-        model, pages = Decoder.from_pretrained(saved[0], scheme)._model, []
+        model, pages = Decoder.from_pretrained(saved[0], scheme).generator.model, []
         with use_threads(1):
             whole = model.step([Chunk(ids, 0, [])], of_all=True)
         for first, end in ((0, 63), (63, 64), (64, 65), (65, 149), (149, 150)):
@@ -166,7 +167,7 @@ def test_a_stream_splits_no_character_and_holds_back_a_stop(backend):
     tokenizer = backend()
     before, ids = (tokenizer.encode(text).ids for text in ("the", "the " + TEXT + "the ∑ end"))
     for stop, expected in ((), " " + TEXT + "the ∑ end"), (("the x", "🙂 the"), " " + TEXT[:-2]):
-        stream, pieces = TextStream(tokenizer, before, stop), []
+        stream, pieces = TextStream(Tokenization(tokenizer, {}, (), None), before, stop), []
         for id in ids[len(before) :]:
             pieces += [] if stream.has_stopped else [stream.add(id)]
         assert "".join(pieces) + stream.finish() == expected

@@ -8,17 +8,20 @@ import peft
 import pytest
 import torch
 import transformers
-from bitlean.decoder.weights import in_groups
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bitlean
-from bitlean.checkpoints.gguf.blocks import SCHEME_OF, from_blocks, to_blocks
+from bitlean.backends.arrays import to_matrix
+from bitlean.checkpoints.gguf import blocks as gguf_blocks
+from bitlean.checkpoints.gguf.blocks import from_blocks, to_blocks
 from bitlean.checkpoints.opening import open_decoder
 from bitlean.cli.main import main
 from bitlean.decoder import Decoder
+from bitlean.engine.rounding import quantized
 from bitlean.errors import CheckpointError
 from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.numerics.schemes import format_for
 from bitlean.ops.linear import backward_now, linear_now
 from tests.decoder.language_models import (
     STORABLE,
@@ -31,6 +34,7 @@ from tests.decoder.language_models import (
 from tests.helpers import KERNELS, assert_same, exact_in_groups, relative_error, use_kernels
 
 TYPES = gguf.GGMLQuantizationType
+BLOCK_TYPES = {kind.name: kind for kind in gguf_blocks.TYPES.values() if kind.read}
 IDS = torch.arange(5, 290, 4)[None]
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -59,11 +63,21 @@ def random_blocks(kind, rows, columns):
     return blocks
 
 
-@pytest.mark.parametrize("kind", SCHEME_OF)
+def matrix_of(kind, blocks):
+    return to_matrix(from_blocks(BLOCK_TYPES[kind], blocks.flatten(1).numpy()))
+
+
+def test_types_are_those_of_the_package():
+    for number, kind in gguf_blocks.TYPES.items():
+        assert TYPES(number).name == kind.name
+        assert gguf.GGML_QUANT_SIZES[number] == (kind.weights, kind.size)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_each_type_keeps_its_values_and_multiplies(kind):
     blocks = random_blocks(kind, 53, 512)
     expected = torch.from_numpy(gguf.dequantize(blocks.flatten(1).numpy(), TYPES[kind]))
-    matrix = from_blocks(kind, blocks, 512)
+    matrix = matrix_of(kind, blocks)
     assert_same(matrix.decode(torch.float32), expected)
     for name in KERNELS:
         for rows in (1, 7):
@@ -73,10 +87,10 @@ def test_each_type_keeps_its_values_and_multiplies(kind):
                 assert relative_error(backward_now(grad, matrix), grad @ expected) < 2e-6, name
 
 
-@pytest.mark.parametrize("kind", SCHEME_OF)
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
 @pytest.mark.parametrize("pair", [(0, 0), (255, 255), (0, 255)])
 def test_the_greatest_sums_do_not_overflow(kind, pair):
-    matrix = from_blocks(kind, random_blocks(kind, 16, 256), 256)
+    matrix = matrix_of(kind, random_blocks(kind, 16, 256))
     matrix.parts["codes"].view(-1, 2)[:] = torch.tensor(pair)
     input = torch.tensor([1.0, 1.0 if pair[0] == pair[1] else -1.0]).repeat(5, 128)
     for name in KERNELS:
@@ -89,9 +103,9 @@ def test_the_greatest_sums_do_not_overflow(kind, pair):
     ("kind", "error"), [("IQ4_NL", 0.08), ("Q4_0", 0.09), ("Q6_K", 0.02), ("Q8_0", 0.006)]
 )
 def test_written_blocks_are_what_the_package_reads(kind, error):
-    matrix = in_groups(weight := torch.randn(21, 512), SCHEME_OF[kind])
-    read = gguf.dequantize(to_blocks(matrix, torch.arange(21)).numpy(), TYPES[kind])
-    assert_same(torch.from_numpy(read), matrix.decode(torch.float32))
+    matrix = quantized((weight := torch.randn(21, 512)).numpy(), BLOCK_TYPES[kind].kind)
+    read = gguf.dequantize(to_blocks(matrix), TYPES[kind])
+    assert_same(torch.from_numpy(read), to_matrix(matrix).decode(torch.float32))
     assert relative_error(torch.from_numpy(read), weight) < error
 
 
@@ -110,15 +124,15 @@ def test_written_blocks_are_what_the_package_reads(kind, error):
     ],
 )
 def test_a_model_comes_back_from_its_file(family, backend, more, tmp_path):
-    model, tokenizer = save_language_model(tmp_path, family, backend, **STORABLE[family] | more)
-    path = tmp_path / "m.gguf"
+    model, _ = save_language_model(tmp_path, family, backend, **STORABLE[family] | more)
+    path, tokenizer = tmp_path / "m.gguf", transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert convert(tmp_path, path, "f16") == 0
     decoder = Decoder.from_pretrained(path, None)
     assert relative_error(decoder(IDS).logits, model(IDS).logits) < 3e-3
     for text in (TEXT, " two  spaces<|im_end|>", ""):
         assert decoder.generator.prompts.of_text(text) == tokenizer(text).input_ids
     assert open_decoder(path).tokenization.template == tokenizer.chat_template
-    assert decoder.generator.end_ids == [3]
+    assert decoder.generator.end_ids[0] == 3
     if not more.get("attention_bias"):  # which transformers' reader lacks
         theirs = transformers.AutoModelForCausalLM.from_pretrained(
             tmp_path, gguf_file="m.gguf", config=model.config, dtype=torch.float32
@@ -187,18 +201,18 @@ def test_calibration_helps_and_export_loses_nothing(family, tmp_path, monkeypatc
         )
     assert errors[1] < errors[0] / 3
     assert convert(tmp_path / "q", tmp_path / "q.gguf", "iq4_nl") == 0
-    before, after = (open_decoder(tmp_path / name).checkpoint.tensors for name in ("q", "q.gguf"))
+    before, after = (open_decoder(tmp_path / name).tensors for name in ("q", "q.gguf"))
     key = "model.layers.1.self_attn.k_proj.weight"
-    assert_same(after[key].matrix.parts, before[key].matrix.parts)
+    np.testing.assert_equal(after[key].read().parts, before[key].read().parts)
 
 
 @pytest.mark.parametrize("kind", ["iq4_nl", "q4_0"])
 def test_calibration_on_the_models_own_text(kind, saved, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("bitlean.convert.calibration.LENGTH", 48)
-    errors, path = [], tmp_path / "m.gguf"
+    errors, path, ids = [], tmp_path / "m.gguf", torch.randint(5, 290, (20, 48))
     for flags in (["--no-calibration"], ["--overwrite"]):
         assert convert(saved[0], path, kind, *flags) == 0
-        errors.append(divergence(Decoder.from_pretrained(path)(IDS).logits, saved[1](IDS).logits))
+        errors.append(divergence(Decoder.from_pretrained(path)(ids).logits, saved[1](ids).logits))
     assert errors[1] < 0.9 * errors[0] and "Calibrating: 100%" in capsys.readouterr().err
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert kinds.pop("output.weight") == "Q8_0" and {*kinds.values()} == {"F32", kind.upper()}
@@ -309,6 +323,4 @@ def test_no_header_crashes_the_reader(data, saved):
 
 def test_int4_refuses_what_its_scales_cannot_hold():
     with pytest.raises(ValueError, match=r"float16 scales.*1e\+08"):
-        QuantizedWeight.from_floats(
-            torch.full((2, 32), 1e8), in_groups(torch.ones(2, 32), "int4").format
-        )
+        QuantizedWeight.from_floats(torch.full((2, 32), 1e8), format_for("int4", 2, 32))

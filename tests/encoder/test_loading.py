@@ -9,10 +9,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from bitlean.backends.matrix import Matrix
 from bitlean.cli.main import main
 from bitlean.encoder import Encoder, Mapping, QuantConfig
 from bitlean.errors import CheckpointError
+from bitlean.formats.quantized import Quantized
 from tests.helpers import SCHEMES, TOLERANCES, assert_same, relative_error
 from tests.tiny_models import save_encoder, sentences
 
@@ -107,7 +107,7 @@ def test_old_names_shards_and_a_sparse_config(tmp_path):
         (
             lambda f: (f / "model.safetensors").unlink(),
             FileNotFoundError,
-            "no encoder.safetensors or model",
+            "no model.safetensors",
         ),
         (lambda f: (f / "config.json").write_text("{"), ValueError, r"config\.json"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), ValueError, r"tokenizer\.json"),
@@ -190,7 +190,9 @@ def test_quant_config(tmp_path, algorithm, scheme):
     save_encoder(tmp_path)
     excluded = ["bert.layers.0.*", "*mlp.fc", "attention.output.dense"]
     encoder = Encoder.from_pretrained(tmp_path, QuantConfig(algorithm, exclude_modules=excluded))
-    quantized = {n: w.format for n, w in encoder._model.weights().items() if isinstance(w, Matrix)}
+    quantized = {
+        n: w.layout for n, w in encoder._model.weights().items() if isinstance(w, Quantized)
+    }
     assert quantized.keys() == {"blocks.1.qkv.weight", "blocks.1.down.weight"}
     assert {(f.scheme, getattr(f, "block", 128)) for f in quantized.values()} == {(scheme, 128)}
     with pytest.raises(ValueError, match="'mpl', which names no module"):

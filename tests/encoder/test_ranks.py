@@ -31,8 +31,8 @@ def run_rank(folder):
     np.testing.assert_array_equal(encoder.embed(TEXTS[0]), vectors[0])
     np.save(f"{folder}/rank{rank}.npy", vectors)
     weights = encoder._model.weights()
-    assert weights["blocks.0.qkv.weight"].rows == 96
-    assert weights["blocks.0.down.weight"].format.columns == 128
+    assert weights["blocks.0.qkv.weight"].shape[0] == 96
+    assert weights["blocks.0.down.weight"].shape[1] == 128
     with pytest.raises(RuntimeError, match="different inputs"):
         encoder.embed(TEXTS[rank])
 

@@ -5,6 +5,7 @@ The library's own reader for NumPy copies each tensor, and knows no 8-bit floats
 
 import json
 import math
+import shutil
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -134,3 +135,22 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     write_file(
         path, lambda name, metadata: save_file(dense, name, metadata), record_of(checksums, {})
     )
+
+
+def add_checksums(path: Path) -> None:
+    """To a file that another library has written. They are in its header, so all of it moves."""
+    with replacing(path) as written, written.open("wb") as target, path.open("rb") as source:
+        header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
+        header["__metadata__"] = (header.get("__metadata__") or {}) | record_of(
+            _checksums_of(path), {}
+        )
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
+        target.write(len(text).to_bytes(8, "little") + text)
+        shutil.copyfileobj(source, target)
+        shutil.copymode(path, written)
+
+
+def _checksums_of(path: Path) -> dict[str, int]:
+    file = SafetensorsFile(path)
+    return {key: zlib.crc32(file.bytes_of(key).data) for key in file.stored}

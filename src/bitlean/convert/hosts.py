@@ -1,11 +1,14 @@
 """Keeping a model of transformers or diffusers true to its weights, without importing either."""
 
-from functools import partial
+from functools import partial, wraps
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 
+from bitlean.checkpoints.safetensors_file import add_checksums
+from bitlean.files.mapping import Identity
 from bitlean.formats.schemes import FORMAT_VERSION
 from bitlean.nn.quantized_weight import QuantizedWeight
 
@@ -21,8 +24,10 @@ def update_config(model: nn.Module) -> None:
     """After this, `save_pretrained` writes what `from_pretrained` can read."""
     if hasattr(type(model), "base_model_prefix"):
         _update_transformers(model)
+        _save_with_checksums(model)
     elif hasattr(type(model), "register_to_config") and hasattr(model, "_internal_dict"):
         _update_diffusers(model)
+        _save_with_checksums(model)
     else:
         for child in model.children():
             update_config(child)
@@ -54,6 +59,30 @@ def _update_diffusers(top: Any) -> None:
         rest = {key: value for key, value in top.config.items() if key != "quantization_config"}
         top._internal_dict = type(top.config)(rest)
         _unmark(top)
+
+
+def _save_with_checksums(top: Any) -> None:
+    """Neither library has a hook for it, and a method of the instance would make a cycle."""
+    original = getattr(type(top), "save_pretrained", None)
+    if original is None or hasattr(original, "adds_checksums") or not _record_of(top):
+        return
+
+    @wraps(original)
+    def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **named: Any) -> Any:
+        is_first = not (
+            distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
+        )
+        if not (_record_of(self) and is_first):
+            return original(self, save_directory, *arguments, **named)
+        before = {Identity.of(path) for path in Path(save_directory).glob("*.safetensors")}
+        result = original(self, save_directory, *arguments, **named)
+        for path in list(Path(save_directory).glob("*.safetensors")):
+            if Identity.of(path) not in before:
+                add_checksums(path)
+        return result
+
+    save_pretrained.adds_checksums = True  # type: ignore[attr-defined]
+    type(top).save_pretrained = save_pretrained
 
 
 def _record_of(model: nn.Module) -> dict[str, Any] | None:

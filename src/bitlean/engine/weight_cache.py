@@ -144,7 +144,7 @@ def _write(path: Path, key: str, files: list[Identity], pack: Pack, limit: int) 
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
-    _evict(path.parent, limit)
+        _evict(path.parent, limit)
 
 
 def _wait_for_timestamps(files: list[Identity]) -> None:

@@ -8,12 +8,12 @@ from tokenizers import AddedToken
 from bitlean.files.json_files import optional_json
 from bitlean.text.classes import Settings, TokenizerClass, text_of
 
-_ROLES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+ROLES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 
 def named_tokens(settings: Settings) -> dict[str, Any]:
     """By names such as eos_token. Each is a text, or a dict with its flags too."""
-    named = {name: settings.get(name) for name in _ROLES}
+    named = {name: settings.get(name) for name in ROLES}
     named |= {name: token for name, token in settings.items() if name.endswith("_token")}
     for key in (
         "extra_special_tokens",
@@ -71,7 +71,7 @@ def _listed(saved: Any, folder: Path, settings: Settings) -> dict[int, AddedToke
         return {
             int(id): _from_dict(token) for id, token in settings["added_tokens_decoder"].items()
         }
-    roles = (settings.get(name) for name in _ROLES)
+    roles = (settings.get(name) for name in ROLES)
     special = {text_of(token) for token in (*roles, *_unnamed_tokens(settings)) if token}
     older = {
         int(id): AddedToken(text, normalized=text not in special, special=text in special)

@@ -120,11 +120,12 @@ class TokenizerClass(NamedTuple):
     ends: tuple[str, str] = ("cls_token", "sep_token")
     mask_strips_left: bool = False  # if the class has to add it
     resets_special_flags: bool = False
+    unknown_id: int | None = None  # of a Unigram, whatever its unk_token
 
 
 _WITH_TYPES = {"model_input_names": ["token_type_ids"]}
 _BERT = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
-_DEBERTA = _BERT | _WITH_TYPES | {"bos_token": "[CLS]", "eos_token": "[SEP]"}
+_DEBERTA = _BERT | _WITH_TYPES | {"bos_token": "[CLS]", "eos_token": "[SEP]", "unk_id": 1}
 _LLAMA = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _ROBERTA = _LLAMA | {
     "cls_token": "<s>",
@@ -153,7 +154,7 @@ CLASSES = {
     ),
     "RobertaTokenizer": TokenizerClass(models.BPE, _gpt2, _ROBERTA, _UNTYPED),
     "XLMRobertaTokenizer": TokenizerClass(
-        models.Unigram, _xlm_roberta, _ROBERTA, _UNTYPED, _BOS_AND_EOS
+        models.Unigram, _xlm_roberta, _ROBERTA, _UNTYPED, _BOS_AND_EOS, unknown_id=3
     ),
     "CamembertTokenizer": TokenizerClass(
         models.Unigram, _xlm_roberta, _CAMEMBERT, _UNTYPED, _BOS_AND_EOS, mask_strips_left=True

@@ -1,5 +1,6 @@
 """A folder's tokenizer, as transformers' AutoTokenizer builds it, without importing transformers."""
 
+import json
 import re
 import warnings
 from importlib.util import find_spec
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer, models, processors
 from bitlean.errors import CheckpointError
 from bitlean.files.hub import transformer_folder
 from bitlean.files.json_files import optional_json
-from bitlean.text.added_tokens import add_tokens
+from bitlean.text.added_tokens import ROLES, add_tokens
 from bitlean.text.classes import CLASSES, GENERIC, Settings, TokenizerClass, class_name, text_of
 
 _SOURCES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
@@ -78,8 +79,8 @@ def _load(source: Path, config: Settings, overrides: Settings, lenient: bool) ->
             Tokenizer.from_str(text),
             _settings(source.parent, config, overrides, text),
         )
-        loaded = Loaded(_built(saved, source.parent, settings), settings)
-        if (found := _obstacle(saved, text, settings, overrides)) is None:
+        loaded = Loaded(_built(saved, text, source.parent, settings), settings)
+        if (found := _obstacle(saved, settings, overrides)) is None:
             return loaded
         obstacle = found
     if find_spec("transformers"):
@@ -102,6 +103,12 @@ def _settings(folder: Path, config: Settings, overrides: Settings, tokenizer_jso
         return settings
     if "added_tokens_decoder" not in settings:
         for name, token in optional_json(folder / "special_tokens_map.json").items():
+            if (
+                name.endswith("_token")
+                and name not in ROLES
+                and isinstance(settings.get(name), str)
+            ):
+                continue  # of the tokens that are a model's own, the config's wins
             is_one_token = isinstance(token, dict) and "content" in token
             settings[name] = token | {"special": True} if is_one_token else token
     kind = config.get("model_type")
@@ -121,7 +128,7 @@ def _class_of(saved: Any, settings: Settings) -> TokenizerClass | None:
     return kind if kind and isinstance(saved.model, kind.model) else None
 
 
-def _built(saved: Any, folder: Path, settings: Settings) -> Any:
+def _built(saved: Any, text: str, folder: Path, settings: Settings) -> Any:
     """It may add to `settings`."""
     if saved.truncation:
         settings.setdefault("truncation_side", saved.truncation["direction"])
@@ -130,7 +137,7 @@ def _built(saved: Any, folder: Path, settings: Settings) -> Any:
     tokenizer = saved
     if not settings.get(RESOLVED):
         if kind := _class_of(saved, settings):
-            kind.build(tokenizer := Tokenizer(saved.model), saved, settings)
+            kind.build(tokenizer := Tokenizer(_model(saved, text, settings, kind)), saved, settings)
             tokenizer.post_processor = saved.post_processor
         add_tokens(tokenizer, saved, folder, settings, kind)
         if kind and kind.pair:
@@ -144,7 +151,20 @@ def _built(saved: Any, folder: Path, settings: Settings) -> Any:
     return tokenizer
 
 
-def _obstacle(saved: Any, text: str, settings: Settings, overrides: Settings) -> _Obstacle | None:
+def _model(saved: Any, text: str, settings: Settings, kind: TokenizerClass) -> Any:
+    """A class of Unigram chooses its own unknown token. Building one anew is slow, and seldom needed."""
+    if kind.model is not models.Unigram:
+        return saved.model
+    unknown = kind.unknown_id or saved.model.token_to_id(text_of(settings["unk_token"]))
+    unknown = settings.get("unk_id", 0) if unknown is None else unknown
+    if re.search(rf'"unk_id":\s*{unknown}\b', text) and not re.search(
+        r'"byte_fallback":\s*true', text
+    ):
+        return saved.model
+    return models.Unigram([*map(tuple, json.loads(text)["model"]["vocab"])], unknown, False)
+
+
+def _obstacle(saved: Any, settings: Settings, overrides: Settings) -> _Obstacle | None:
     if settings.get(RESOLVED):
         return None
     for key in overrides.keys() & {"add_bos_token", "add_eos_token"}:  # saved ones are dropped
@@ -154,8 +174,6 @@ def _obstacle(saved: Any, text: str, settings: Settings, overrides: Settings) ->
     name, kind = settings["tokenizer_class"], _class_of(saved, settings)
     if name != GENERIC and not kind:
         return _Obstacle(f"the tokenizer_class {name}", False)
-    if kind and kind.model is models.Unigram and re.search(r'"byte_fallback":\s*true', text):
-        return _Obstacle(f"byte_fallback, which {name} turns off,", True)
     for key, value in settings.items():
         if value and key not in _KNOWN_SETTINGS and not key.endswith("_token"):
             return _Obstacle(f"the setting {key}", False)

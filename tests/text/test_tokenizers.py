@@ -9,8 +9,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bitlean.encoder import tokenizer as loading
 from bitlean.encoder.texts import Reader
+from bitlean.text import loading
 from bitlean.text.tokenizer import Tokenizer
 from tests.encoder.text_models import CORPUS, PAIRS, TEXTS, edit_json, tokenizer_of
 
@@ -85,7 +85,8 @@ def grid():
 
 
 @pytest.mark.parametrize(("name", "model_type", "tried"), list(grid()))
-def test_tokens_are_transformers(tmp_path, name, model_type, tried):
+@pytest.mark.filterwarnings("error:.*needs transformers")
+def test_tokens_are_transformers(tmp_path, no_transformers, name, model_type, tried):
     has_types = model_type in ("bert", "nomic_bert", "roberta", "xlm-roberta", "camembert")
     for setting in tried:
         folder = write_folder(tmp_path / setting, name, model_type, setting)
@@ -107,26 +108,22 @@ def no_transformers(monkeypatch):
     monkeypatch.setattr(loading, "find_spec", lambda name: None)
 
 
-@pytest.mark.parametrize(("name", "model_type"), COMMON)
-def test_common_folders_need_no_transformers(tmp_path, no_transformers, name, model_type):
-    for setting in ("as saved", "no post_processor", "cased", "no types", "from the left"):
-        assert Tokenizer.find(write_folder(tmp_path / setting, name, model_type, setting))
-
-
 @pytest.mark.filterwarnings("error")
 def test_what_needs_transformers_is_named(tmp_path, request):
-    rare = write_folder(tmp_path / "rare", "Qwen2", "qwen3")
-    added = write_folder(tmp_path / "added", "Bert", "bert", "added_tokens_decoder")
-    saved = write_folder(tmp_path / "saved", "Qwen2", "qwen3")
+    rare, saved, mended = (
+        write_folder(tmp_path / n, "Bert", "bert") for n in ("rare", "saved", "x")
+    )
+    edit_json(rare / "tokenizer_config.json", tokenizer_class="FunnelTokenizer")
+    edit_json(mended / "tokenizer_config.json", fix_mistral_regex=True)
     Tokenizer.find(rare).save(saved)
     request.getfixturevalue("no_transformers")
     assert Tokenizer.find(saved)
-    with pytest.warns(UserWarning, match="Qwen2Tokenizer needs transformers"):
+    with pytest.warns(UserWarning, match="FunnelTokenizer needs transformers"):
         Tokenizer.find(rare)
-    with pytest.raises(ModuleNotFoundError, match="added_tokens_decoder needs transformers"):
-        Tokenizer.find(added)
-    with pytest.warns(UserWarning, match="added_tokens_decoder"):
-        Tokenizer.find(added, lenient=True)
+    with pytest.raises(ModuleNotFoundError, match="fix_mistral_regex needs transformers"):
+        Tokenizer.find(mended)
+    with pytest.warns(UserWarning, match="fix_mistral_regex"):
+        Tokenizer.find(mended, lenient=True)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
