@@ -8,9 +8,9 @@ import math
 from functools import cache
 
 import torch
-
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.formats.int8_codes import GROUP, WEIGHT_RUN_NORM, round_inputs, round_rows
+
+from bitlean.native.library import select_kernels
 from tests.helpers import use_kernels
 
 NARROW_SETS = ("avx2", "avx512bw")  # without VNNI, x86 sums products in 16 bits

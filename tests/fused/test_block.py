@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import bitlean
-from bitlean.backends.cpu.library import select_kernels
 from bitlean.fused import panels
 from bitlean.fused.workspace import Buffers, Workspace
+from bitlean.native.library import select_kernels
 from tests.families import DECODERS, FAMILIES
 from tests.fused.steps import (
     assert_near,

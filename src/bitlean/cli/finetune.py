@@ -13,7 +13,7 @@ from bitlean.cli.allocator import collecting_seldom, keep_freed_memory
 from bitlean.cli.devices import add_device_argument
 from bitlean.cli.messages import noting
 from bitlean.cli.scores import print_scores, print_warnings
-from bitlean.convert.new_folder import ADAPTER_FOLDER, CARD_NAMES, is_own_card
+from bitlean.files.new_folder import ADAPTER_FOLDER, CARD_NAMES, is_own_card
 from bitlean.training import processes
 from bitlean.training.options import CHOICES, RANGES, Options
 
@@ -33,13 +33,11 @@ def add_data_arguments(group: Any) -> None:
     add("--text-column", metavar="NAME", help="(found by its name)")
     add("--text-pair-column", metavar="NAME", help="the second text of each pair")
     add("--label-column", metavar="NAME", help="labels, scores or tags (found by its name)")
-    add("--encoding", metavar="NAME", help="of files that are neither Unicode nor Windows-1252")
+    add("--encoding", metavar="NAME", help="such as cp1252, of files not in UTF-8, 16 or 32")
     add("--skip-bad-rows", action="store_true", help="count them and go on, rather than stop")
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "train a Hugging Face model to classify, score, tag, embed, rerank or write texts"
-    parser = add_parser("finetune", help=summary, description=summary)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
@@ -94,12 +92,13 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
 def _run(arguments: Namespace) -> None:
     started = time.perf_counter()
     with collecting_seldom(), noting("data"), noting("training"):
-        from bitlean.training.job import Job
+        from bitlean.training.fine_tune import FineTune
 
-        job = Job(options := Options(**{n: v for n, v in vars(arguments).items() if n != "run"}))
+        options = Options(**{n: v for n, v in vars(arguments).items() if n != "run"})
+        fine_tune = FineTune(options)
         keep_freed_memory()
-        results = job.run(_catching_signals())
-    if job.is_finished or processes.rank():
+        results = fine_tune.run(_catching_signals())
+    if fine_tune.is_finished or processes.rank():
         return
     print_scores(results)
     seconds, folder = time.perf_counter() - started, options.output

@@ -4,6 +4,7 @@ import atexit
 import gc
 import ipaddress
 import os
+import re
 import signal
 import socket
 import sys
@@ -13,8 +14,8 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from bitlean.cli.inputs import add_quant_argument, quant_of, refusing
-from bitlean.cli.messages import note
+from bitlean.cli.engine_options import add_engine_arguments, engine_options
+from bitlean.cli.messages import note, refusing
 from bitlean.errors import UserError, require_extra
 from bitlean.server.settings import Settings
 
@@ -51,10 +52,9 @@ def _one_of(**choices: Any) -> Callable[[str], Any]:
     return parse
 
 
-def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
-    summary = "serve embeddings, reranking, labels and chat, as OpenAI, TEI and Cohere do"
+def add_arguments(parser: ArgumentParser) -> None:
     notes = "Each flag from --port on may be a variable: MAX_BATCH_TOKENS for --max-batch-tokens."
-    parser = add_parser("serve", help=summary, description=summary, epilog=notes)
+    parser.epilog = notes
     parser.set_defaults(run=_run)
     parser.add_argument(
         "models", metavar="MODEL", nargs="*", help="a folder, hub name or GGUF file"
@@ -63,7 +63,7 @@ def add_command(add_parser: Callable[..., ArgumentParser]) -> None:
     parser.add_argument(
         "--host", "--hostname", default="127.0.0.1", help="to listen on (127.0.0.1)"
     )
-    add_quant_argument(parser)
+    add_engine_arguments(parser)
 
     def add(name: str, metavar: str, help: str, default: Any = None, **options: Any) -> None:
         flag, default = f"--{name.replace('_', '-')}", os.environ.get(name.upper()) or default
@@ -104,7 +104,7 @@ def _run(arguments: Namespace) -> None:
     from bitlean.server.app import application
     from bitlean.server.call import Server
 
-    arguments.cors_allow_origin = tuple(arguments.cors_allow_origin.replace(",", " ").split())
+    arguments.cors_allow_origin = _origins(arguments.cors_allow_origin)
     settings = Settings(
         **{field.name: getattr(arguments, field.name) for field in fields(Settings)}
     )
@@ -128,6 +128,20 @@ def _run(arguments: Namespace) -> None:
         note(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         (server := uvicorn.Server(config)).run([listener])
+
+
+def _origins(given: str) -> tuple[str, ...]:
+    """As a browser spells them, or they would never match."""
+    origins = []
+    for word in given.replace(",", " ").split():
+        origin = word.lower().removesuffix("/")
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+            raise UserError(
+                f"--cors-allow-origin has {word!r}, which is no origin: give a scheme, a host and "
+                "any port, as in http://localhost:3000"
+            )
+        origins.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin))
+    return tuple(origins)
 
 
 def _allow_many_connections() -> None:
@@ -156,8 +170,9 @@ def _bound(host: str, port: int) -> socket.socket:
 def _models(arguments: Namespace) -> list[Any]:
     from bitlean.server.models import load
 
-    if not (sources := arguments.models or [arguments.model_id] * bool(arguments.model_id)):
+    if not (arguments.models or arguments.model_id):
         raise UserError("there is nothing to serve: name a MODEL")
+    sources = arguments.models or [arguments.model_id]
     names = arguments.served_model_name.split(",") if arguments.served_model_name else sources
     if len({*names}) != len(sources) or len(names) != len(sources):
         raise UserError("each model needs a name of its own: check MODEL and --served-model-name")
@@ -167,7 +182,7 @@ def _models(arguments: Namespace) -> list[Any]:
     for source, name in zip(sources, names, strict=True):
         models.append(
             model := load(
-                source, name, arguments.revision, arguments.pooling, **quant_of(arguments)
+                source, name, arguments.revision, arguments.pooling, **engine_options(arguments)
             )
         )
         note(f"{name}: {', '.join(model.tasks)} ({model.quant or 'float32'})")

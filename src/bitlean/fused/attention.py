@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bitlean.backends.cpu import abi
-from bitlean.backends.cpu import training_abi as jobs
-from bitlean.backends.cpu.transformer import describe_attention
+from bitlean.engine.native import describe_attention
 from bitlean.fused.workspace import Workspace, address, kept_rows
 from bitlean.models.spec import HEAD_NORMS, BlockSpec
+from bitlean.native import abi
+from bitlean.native import training_abi as jobs
 
 
 class Sequences(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from bitlean.checkpoints.opening import generates, open_decoder
 from bitlean.convert import dequantize
 from bitlean.decoder import Decoder
-from bitlean.decoder.sources import generates, open_source
 from bitlean.encoder import Encoder
 from bitlean.errors import UserError
 from bitlean.integrations.fusing import fuse
@@ -54,7 +54,7 @@ class Subject:
         self._name, self._limits, self._seconds, self._quant = name, limits, seconds, quant
         self.generates = generates(name)
         self._spec: ModelSpec = (
-            open_source(name).spec if self.generates else Encoder.from_pretrained(name)._model.spec
+            open_decoder(name).spec if self.generates else Encoder.from_pretrained(name).pipeline.model.spec
         )
         sizes = [(module.role, math.prod(module.shape)) for module in modules_of(self._spec)]
         self._weights = sum(size for _, size in sizes)
@@ -91,7 +91,7 @@ class Subject:
         # Of one length, so that plain PyTorch has no padding.
         texts = [" ".join(words[i % len(words) :] + words[: i % len(words)]) for i in range(256)]
         texts = texts[: self._rows(len(words) * self._body, 256)]
-        sequences = encoder._embedding_reader("").sequences([*texts])
+        sequences = encoder.pipeline.embedding_reader("").sequences([*texts])
         tokens = sum(len(sequence.ids) for sequence in sequences)
 
         def embed(model: Any, tokenizer: Any) -> None:
@@ -117,7 +117,7 @@ class Subject:
             f"{count} tokens, in {decoder.quant or 'float32'}",
             count,
             {OURS: partial(decoder.generate, [5], reuse_prefix=False, **lengths)},
-            count * decoder._model.step_bytes / self._limits.memory_bytes,
+            count * decoder.generator.model.step_bytes / self._limits.memory_bytes,
             "the memory's speed",
         )
         ids = torch.tensor([[5]])

@@ -1,5 +1,7 @@
 """`bitlean.finetune` and `bitlean.evaluate`: whole jobs, from users' data to a score."""
 
+import bitlean.needs_torch  # noqa: F401  # isort: skip
+
 import os
 import warnings
 from collections.abc import Iterator
@@ -56,11 +58,11 @@ def finetune(
             or "causal-lm". By default, the one that the data's shape calls for.
     """
     given = dict(locals())
-    from bitlean.training.job import Job
+    from bitlean.training.fine_tune import FineTune
     from bitlean.training.options import Options
 
     with _naming_keywords():
-        return _warned(Job(Options(**given)).run())
+        return _warned(FineTune(Options(**given)).run())
 
 
 def evaluate(

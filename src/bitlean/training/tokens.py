@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bitlean.encoder.texts import chunks
-from bitlean.encoder.tokenizer import windows
 from bitlean.errors import UserError
+from bitlean.text.tokenizer import windows
 from bitlean.training.batches import Tokens, as_tokens
 
 
@@ -43,3 +43,8 @@ def windowed_rows(tokenizer: Any, texts: list[str]) -> Iterator[Windowed]:
             plan = windows(len(ids := encoding.ids), size)
             rows = [[*before, *ids[w.start : w.stop], *after] or [0] for w in plan]
             yield Windowed(encoding, plan, [as_tokens(input_ids=row) for row in rows], len(before))
+
+
+def encodings(tokenizer: Any, texts: list[str]) -> list[Any]:
+    """Of whole texts, without special tokens."""
+    return [plan.encoding for plan in windowed_rows(tokenizer, texts)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from bitlean.backends.cpu.abi import DTYPES
+from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.integrations.fusing.patching import Obstacle
 from bitlean.nn.quantized_weight import QuantizedWeight
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.backends.choice import native_kernels
-from bitlean.backends.cpu.library import Kernels, select_kernels
 from bitlean.fused.attention import Sequences
 from bitlean.fused.workspace import Buffers, Workspace
 from bitlean.integrations.fusing.blueprint import WatchedConfig, empty_twin
@@ -28,6 +27,7 @@ from bitlean.integrations.fusing.modules import (
     is_sharded,
 )
 from bitlean.integrations.fusing.patching import Forward, Obstacle, tell
+from bitlean.native.library import Kernels, select_kernels
 from bitlean.ops.linear import is_traced
 
 _OUTPUTS = ("output_attentions", "output_hidden_states")

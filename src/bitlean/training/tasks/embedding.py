@@ -8,28 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.convert.atomic import writing
 from bitlean.data.dataset import Dataset, Example
 from bitlean.data.pairs import read_pairs
 from bitlean.encoder import Encoder
 from bitlean.encoder.sentence_transformers import VECTOR, SentenceRecipe
 from bitlean.errors import UserError, require_hf_extra
+from bitlean.files.atomic import writing
 from bitlean.training import metrics, processes
 from bitlean.training.batches import Batches, generator_for, without_duplicates
+from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.predictors import Stored
 from bitlean.training.pretrained import (
     NO_REMOTE_CODE,
     checked_max_length,
     load_pretrained,
+    own_max_length,
     quiet_libraries,
 )
 from bitlean.training.progress import log
 from bitlean.training.tasks.retrieval import Chance, query_key, relevance_of
-from bitlean.training.tasks.task import Results, Task
+from bitlean.training.tasks.task import Task
 
 _MOST_NEGATIVES = 4  # of a row, in one step
 _QUERIES_AT_ONCE = 256
+_COSINE_SCALE = 20.0  # the losses' own default; vectors of any length need none
 
 
 class Embedding(Task):
@@ -40,6 +43,7 @@ class Embedding(Task):
 
     def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
         from sentence_transformers.sentence_transformer import losses
+        from sentence_transformers.util import SimilarityFunction
 
         if options.batch_size == 1 and not data.train[0].texts[2:]:
             raise UserError("a pair is learned against the others of its batch: raise --batch-size")
@@ -47,16 +51,25 @@ class Embedding(Task):
         self.sentences = _around(self.model, self.pretrained.folder)
         for module in list(self.sentences)[1:]:
             module.requires_grad_(not options.lora)
-        self.sentences.similarity_fn_name = "cosine"  # as the losses have it
         self.tokenizer = self.pretrained.tokenizer = self.sentences.tokenizer
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        own_limit = own_max_length(self.pretrained)
         least = self.tokenizer.num_special_tokens_to_add() + 1
-        self.sentences.max_seq_length = checked_max_length(
-            options.max_length, self.pretrained, least
-        )
+        self._limit = checked_max_length(options.max_length, self.pretrained, least)
+        self.sentences.max_seq_length = self._limit
+        if options.max_length is None and (self.pretrained.folder / "modules.json").is_file():
+            self.sentences.max_seq_length = own_limit  # a trained embedder reads as far as it did
         self._is_scored = data.train[0].label is not None
-        kind = losses.CoSENTLoss if self._is_scored else losses.MultipleNegativesRankingLoss
-        self._loss = kind(self.sentences).compute_loss_from_embeddings
+        similarity = self.sentences.similarity_fn_name
+        is_unit = similarity == "cosine" or type(self.sentences[-1]).__name__ == "Normalize"
+        scale = _COSINE_SCALE if is_unit else 1.0
+        if self._is_scored:
+            compare = SimilarityFunction.to_similarity_pairwise_fn(similarity)
+            loss = losses.CoSENTLoss(self.sentences, scale, compare)
+        else:
+            compare = SimilarityFunction.to_similarity_fn(similarity)
+            loss = losses.MultipleNegativesRankingLoss(self.sentences, scale, compare)
+        self._loss = loss.compute_loss_from_embeddings
         if any(example.texts[2 + _MOST_NEGATIVES :] for example in data.train):
             log.warning(f"Of a row's negatives, only the first {_MOST_NEGATIVES} are trained on")
 
@@ -92,7 +105,9 @@ class Embedding(Task):
 
     def _encode(self, texts: list[str], task: str) -> Tensor:
         model, device = self.sentences, self.options.device
+        saved_limit, model.max_seq_length = model.max_seq_length, self._limit
         features = model.preprocess(texts, prompt=model.prompts.get(task) or None, task=task)
+        model.max_seq_length = saved_limit
         features = {n: v.to(device) if isinstance(v, Tensor) else v for n, v in features.items()}
         vectors: Tensor = model(features)["sentence_embedding"]
         return vectors.float()
@@ -125,7 +140,7 @@ class Embedding(Task):
     def stored_predictor(cls, stored: Stored) -> Any:
         if stored.runs_natively:
             encoder = stored.encoder()
-            return _Sparse(encoder) if encoder._metadata.recipe.splade else encoder
+            return _Sparse(encoder) if encoder.pipeline.metadata.recipe.splade else encoder
         require_hf_extra(f"evaluating {stored.name}", "transformers", *cls.libraries)
         quant, max_length, device = stored.loading
         with quiet_libraries():
