@@ -50,16 +50,9 @@ bench:
 run-benchmarks: install
 	$(BIN)/python -m benchmarks --write $(ARGS)
 
-# In the environment of $(PYTHON), which must have bitlean with its test extra, so that it needs no network.
+# Installs and builds nothing, so that it runs on a bare machine. TRITON_INTERPRET=1 rehearses it on a CPU.
 gpu-check:
-	@$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	@bash -o pipefail -c '{ \
-		echo "~~~"; $(PYTHON) -m bitlean info; \
-		timeout -s INT -k 15 320 $(PYTHON) -m pytest -q --tb=short --numprocesses auto --maxprocesses 8 \
-			tests/backends/triton --ignore tests/backends/triton/test_compilation.py; \
-		tests=$$?; echo "~~~"; \
-		HF_HUB_OFFLINE=1 timeout 240 $(PYTHON) -u -m benchmarks gpu_speed && exit $$tests; \
-	} 2>&1 | tee gpu-report.md'
+	@bash -o pipefail -c 'PYTHON="$(PYTHON)" tests/gpu_check.sh 2>&1 | tee gpu-report.md'
 
 # For the x86 instruction sets that this CPU lacks. Needs SIMDe's headers (Debian: libsimde-dev).
 test-avx512:

@@ -1,9 +1,9 @@
 import gc
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
 
 from bitlean.native import library
 from tests.helpers import KERNELS, OPTIMIZER_SETS, use_kernels
@@ -18,8 +18,13 @@ os.environ["USE_HUB_KERNELS"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # `make gpu-check` does without
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

@@ -10,6 +10,7 @@ from bitlean.native import abi
 from bitlean.numerics.int8_codes import round_inputs, round_rows
 from bitlean.ops.linear import backward_now, linear_now
 from bitlean.text.tokenizer import Sequence
+from tests.backends.cases import padded_ids
 from tests.helpers import (
     INSTRUCTION_SETS,
     ROUND_INPUTS,
@@ -32,11 +33,6 @@ SHAPES = {
 def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     return folder, save_encoder(folder, **SHAPES[request.param])
-
-
-def padded_ids():
-    lengths = torch.tensor([[1], [5], [16], [17], [41]])
-    return torch.randint(4, 12, (5, 41)), torch.arange(41) < lengths, torch.randint(0, 2, (5, 41))
 
 
 def test_float_matches_transformers(matrix_kernels, saved):

@@ -1,6 +1,5 @@
 """Every instruction set gives the reference's bits. Each run is left to itself, so drift shows."""
 
-from functools import lru_cache
 from itertools import product
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.backends.cases import OPTIONS, outcome
 from tests.helpers import (
     DTYPES,
     OPTIMIZER_SETS,
@@ -18,55 +18,6 @@ from tests.helpers import (
     use_kernels,
     use_threads,
 )
-
-SHAPES = [(), (1,), (255,), (1025,), (3, 300), (3, 288), (5, 64), (70, 7), (2, 3, 11)]
-OPTIONS = {
-    "8 bits": {},
-    "32 bits": {"optim_bits": 32},
-    "one scale": {"block_wise": False},
-    "nearest": {"stochastic_rounding": False, "skip_zeros": True},
-    "all": {"skip_zeros": True, "block_wise": False, "max_unorm": 0.01, "percentile_clipping": 5},
-}
-
-
-def awkward_gradient(shape, generator, step):
-    def draw():
-        return torch.rand(shape, generator=generator)
-
-    decades = (0, 3, 14, 40)[step % 4]
-    grad = torch.randn(shape, generator=generator) * 10 ** (2 - decades * draw())
-    grad = torch.where(draw() < 0.2, 0.0, grad)
-    for special in (float("nan"), float("inf"), -1e30, 3e38):
-        grad = torch.where(draw() < 0.001 * (step == 3), special, grad)
-    return grad * (step != 0 or len(shape) != 2)
-
-
-@lru_cache(maxsize=4)
-def weights_and_gradients(shapes, steps):
-    generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(shape, generator=generator) for shape in shapes]
-    return weights, [[awkward_gradient(shape, generator, s) for shape in shapes] for s in steps]
-
-
-def outcome(
-    kernels,
-    variant,
-    dtype,
-    options,
-    shapes=SHAPES,
-    layout=lambda tensor: tensor,
-    device="cpu",
-    steps=range(6),
-):
-    weights, gradients = weights_and_gradients(tuple(map(tuple, shapes)), steps)
-    params = [torch.nn.Parameter(layout(weight.to(device, dtype, copy=True))) for weight in weights]
-    with use_kernels(kernels):
-        optimizer = make(variant, params, min_8bit_size=0, **options)
-        for grads in gradients:
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad.to(device, dtype, copy=True)
-            optimizer.step()
-    return params, optimizer.state_dict()["state"]
 
 
 @pytest.mark.sampled(4)

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
-from bitlean.nn.weight_state import from_tensors
 from bitlean.numerics import int8_codes
 from bitlean.numerics.fp8_weights import FP8_DTYPES, saturate
+from tests.backends.cases import forward_and_backward, unrotated
 from tests.helpers import (
     DTYPES,
     INSTRUCTION_SETS,
@@ -18,12 +18,6 @@ from tests.helpers import (
     use_kernels,
     use_threads,
 )
-
-
-def forward_and_backward(weight, input, bias, grad):
-    input = input.detach().requires_grad_()
-    output = linear(input, weight, bias)
-    return output, torch.autograd.grad(output, input, grad)[0]
 
 
 def assert_like_reference(weight, rows, dtype=torch.float32):
@@ -107,11 +101,6 @@ def test_every_backend_writes_the_same_codes(scheme, dtype, inputs):
     for name in INSTRUCTION_SETS:
         with use_kernels(name):
             assert_same(quantized(floats, scheme).matrix.parts, expected)
-
-
-def unrotated(codes):
-    state = {"weight": codes.to(torch.int8), "SCB": torch.full((len(codes),), 127.0)}
-    return from_tensors(state, "weight", torch.float32, transposed=False)
 
 
 @pytest.mark.parametrize("rows", [1, 7])

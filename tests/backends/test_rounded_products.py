@@ -5,9 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bitlean.backends.choice import linear_backend
-from bitlean.ops import linear as ops
-from bitlean.ops.trainable_linear import _input_format
+from tests.backends.cases import operands, products
 from tests.helpers import (
     DTYPES,
     INSTRUCTION_SETS,
@@ -20,23 +18,6 @@ from tests.helpers import (
 )
 
 SIZES = st.sampled_from([1, 5, 31, 32, 64, 97, 128, 160, 258])
-
-
-def products(input, weight, grad, matrix, bias=None):
-    backend = linear_backend(input, matrix.format)
-    kept = ops.quantize(_input_format(*input.shape), input)
-    return (
-        backend.rounded_linear(input, matrix, bias),
-        backend.rounded_backward(grad, matrix),
-        backend.input_gradient(grad, weight),
-        backend.weight_gradient(grad, kept, weight.dtype),
-    )
-
-
-def operands(rows, inputs, outputs, scheme="nf4", dtype=torch.float32):
-    shapes = (rows, inputs), (outputs, inputs), (rows, outputs), (outputs,)
-    input, weight, grad, bias = (torch.randn(shape).to(dtype) for shape in shapes)
-    return input, weight, grad, quantized(weight, scheme).matrix, bias
 
 
 def assert_like_reference(arguments):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from bitlean import optim
 from bitlean.optim.state import as_floats
-from tests.backends.test_kernels import OPTIONS, outcome
+from tests.backends.cases import OPTIONS, outcome
 from tests.helpers import (
     DTYPES,
     OPTIMIZER_SETS,

@@ -11,8 +11,7 @@ import torch
 
 from bitlean import optim
 from bitlean.backends import gpu
-from tests.backends.test_kernels import OPTIONS
-from tests.backends.test_rounded_products import operands, products
+from tests.backends.cases import OPTIONS, operands, products
 from tests.helpers import DTYPES, SCHEMES, VARIANTS, make, parameter, train
 
 compiled = {}

@@ -8,7 +8,7 @@ from bitlean.cli.main import main
 from bitlean.encoder import Encoder
 from bitlean.engine.interface import POOLINGS
 from bitlean.text.tokenizer import Sequence
-from tests.backends.test_encoder_kernels import padded_ids
+from tests.backends.cases import padded_ids
 from tests.backends.triton.devices import DEVICE, HAS_GPU
 from tests.helpers import relative_error, use_kernels
 from tests.tiny_models import save_encoder

@@ -13,8 +13,7 @@ from bitlean.numerics import int8_codes
 from bitlean.numerics.rotation import rotate
 from bitlean.numerics.schemes import format_for
 from bitlean.ops.linear import linear_now
-from tests.backends.test_matrix_kernels import forward_and_backward, unrotated
-from tests.backends.test_rounded_products import operands, products
+from tests.backends.cases import forward_and_backward, operands, products, unrotated
 from tests.backends.triton.devices import DEVICE, assert_same_values
 from tests.helpers import DTYPES, SCHEMES, quantized, relative_error, use_kernels
 

@@ -7,8 +7,8 @@ import torch
 
 from bitlean import optim
 from bitlean.backends.reference import optimizer_step as reference
-from tests.backends.test_kernels import OPTIONS, outcome
-from tests.backends.test_kernels import SHAPES as ALL_SHAPES
+from tests.backends.cases import OPTIONS, outcome
+from tests.backends.cases import SHAPES as ALL_SHAPES
 from tests.backends.triton.devices import DEVICE, HAS_GPU, TRITON, assert_same_values, needs_gpu
 from tests.helpers import DTYPES, VARIANTS, make, train, use_kernels
 
