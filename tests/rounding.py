@@ -8,9 +8,10 @@ import math
 from functools import cache
 
 import torch
-from bitlean.formats.int8_codes import GROUP, WEIGHT_RUN_NORM, round_inputs, round_rows
 
+from bitlean.formats.layouts import GROUP, WEIGHT_RUN_NORM
 from bitlean.native.library import select_kernels
+from bitlean.numerics.int8_codes import round_inputs, round_rows
 from tests.helpers import use_kernels
 
 NARROW_SETS = ("avx2", "avx512bw")  # without VNNI, x86 sums products in 16 bits

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from bitlean.backends.cpu.tensors import rows_of
 from bitlean.engine.interface import ACTIVATIONS
 from bitlean.fused.attention import Attention, Sequences
 from bitlean.fused.linear import Linear, LinearPlan
@@ -118,7 +119,7 @@ class _Pass:
         branch = self._norm(f"{name}_output", branch, branch)
 
         job = self._norm_job(f"{name}_sum", self._dropout(name))
-        job.input, job.residual = abi.rows_of(branch), hidden.data_ptr()
+        job.input, job.residual = rows_of(branch), hidden.data_ptr()
         if job.norm.gain:
             job.kept, job.output = (
                 kept_rows(self._keep(f"{name}_sum", self._width), self._rows),
@@ -223,7 +224,7 @@ class _Pass:
         if self._has(name) or (always_keeps and self._keeps):
             job = self._norm_job(name, width=rows.shape[1])
             job.input, job.kept = (
-                abi.rows_of(rows),
+                rows_of(rows),
                 kept_rows(self._keep(name, job.width), self._rows),
             )
             job.output = result.data_ptr() if self._has(name) else None

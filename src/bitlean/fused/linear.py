@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bitlean.backends.cpu.tensors import rows_of
 from bitlean.fused.panels import Packed, Panels, rows_in
 from bitlean.fused.workspace import Workspace, address
 from bitlean.native import abi
@@ -37,7 +38,7 @@ class Gemms:
         if self._work.is_int8:
             linear = abi.Linear(self._plain.weight, address(bias))
             self._work.run(
-                "packed_gemm", jobs.Gemm(linear, abi.rows_of(input), False, output.data_ptr())
+                "packed_gemm", jobs.Gemm(linear, rows_of(input), False, output.data_ptr())
             )
             return
         for span, weight in zip(self.spans, self._weights, strict=True):
@@ -52,9 +53,7 @@ class Gemms:
         """Write the input's gradient into `output`, or add it."""
         if self._work.is_int8:
             linear = abi.Linear(self._transposed.weight)
-            self._work.run(
-                "packed_gemm", jobs.Gemm(linear, abi.rows_of(grad), adds, output.data_ptr())
-            )
+            self._work.run("packed_gemm", jobs.Gemm(linear, rows_of(grad), adds, output.data_ptr()))
             return
         if not adds:
             output.zero_()

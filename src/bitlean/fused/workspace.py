@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bitlean.backends.cpu.tensors import DTYPES, training_runtime
 from bitlean.native import abi
 from bitlean.native import training_abi as jobs
 from bitlean.native.library import Kernels
@@ -36,7 +37,7 @@ def kept_rows(kept: Tensor | None, count: int) -> abi.Rows:
     """Describe what `room_to_keep` gave, if anything, to the library."""
     if kept is None:
         return abi.Rows(None, 0, count)
-    return abi.Rows(kept.data_ptr(), abi.DTYPES.get(kept.dtype, jobs.KEPT_INT8), count)
+    return abi.Rows(kept.data_ptr(), DTYPES.get(kept.dtype, jobs.KEPT_INT8), count)
 
 
 class Buffers(threading.local):
@@ -84,7 +85,7 @@ class Workspace:
 
     def run(self, kernel: str, job: ctypes.Structure) -> None:
         function = getattr(self.kernels.functions, f"bitlean_{kernel}")
-        abi.check_status(function(self.kernels.team_runtime(), job))
+        abi.check_status(function(training_runtime(self.kernels), job))
 
     def room_to_keep(self, rows: int, width: int, is_sensitive: bool = False) -> Tensor:
         """A softmax magnifies the rounding of its queries and keys, so they are sensitive."""
