@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.numerics import dynamic_map
 from bitlean.numerics.blocks import Storage
 from bitlean.numerics.dynamic_map import create_dynamic_map
@@ -88,7 +88,7 @@ def optimizer_update_32bit(
         by_name.update(zip(names, state if len(names) > 1 else [state], strict=True))
     states = [by_name[slot.name] for slot in update.rule.slots]
     dense = [state.contiguous() for state in states]
-    job = Job(update, p, g, g if skip_zeros else None, Storage.FLOAT, dense, seed=0)
+    job = ParamStep(update, p, g, g if skip_zeros else None, Storage.FLOAT, dense, seed=0)
     squared_norms = optimizer_step([job], {0: Clipping(max_unorm)})
     for state, values in zip(states, dense, strict=True):
         state.copy_(values)

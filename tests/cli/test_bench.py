@@ -69,7 +69,7 @@ def test_refusals(bench, words, message):
 def test_rates_leave_out_the_first_turn(monkeypatch):
     times = iter([9, 9, 2, 5])
     monkeypatch.setattr(jobs, "seconds_of", lambda _: next(times))
-    job = jobs.Job("", 10, {"a": None, "b": None}, 1, "")
+    job = jobs.Contest("", 10, {"a": None, "b": None}, 1, "")
     assert job.tokens_per_second(0) == {"a": 5, "b": 2}
 
 

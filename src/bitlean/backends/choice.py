@@ -12,7 +12,7 @@ from bitlean.backends.cpu.optimizer_step import NativeStep
 from bitlean.backends.cpu.tensors import DTYPES
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference import linear as reference
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.native.abi import KINDS
 from bitlean.native.library import Kernels, kernels_in_use
 from bitlean.numerics.weight_format import Parts, WeightFormat
@@ -45,7 +45,7 @@ def linear_backend(tensor: Tensor, format: WeightFormat) -> LinearBackend:
     return on_gpu or reference
 
 
-def step_backend(job: Job) -> Any:
+def step_backend(job: ParamStep) -> Any:
     """None stands for the reference."""
     if (kernels := native_kernels(job.param.device)) and _native_step(kernels).accepts(job):
         return _native_step(kernels)

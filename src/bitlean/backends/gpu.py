@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bitlean.backends import gpu_checks
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.backends.uploads import is_capturing
 from bitlean.formats.schemes import SCHEMES
 from bitlean.native.library import select_kernels
@@ -51,7 +51,7 @@ def wants_triton(device: torch.device) -> bool:
     return device.type == "cpu" and kernels.name == "triton"
 
 
-def optimizer_backend(job: Job) -> Any:
+def optimizer_backend(job: ParamStep) -> Any:
     """Return the module, or None for the reference."""
     device = job.param.device
     kind = job.update.rule, len(job.update.coefficients), job.storage, job.param.dtype

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.backends.reference import optimizer_step as reference
-from bitlean.backends.step import Job, Rule, Update
+from bitlean.backends.step import ParamStep, Rule, Update
 from bitlean.numerics import state_slots
 from bitlean.numerics.blocks import Storage
 from bitlean.numerics.schemes import format_for
@@ -41,7 +41,7 @@ def check_step(
             param, grad = _random(dtype, 2, *shape).to(place, copy=True)
             zeros = [torch.zeros(shape) for _ in rule.slots]
             state = [t.to(place, copy=True) for t in state_slots.encode(rule.slots, zeros, storage)]
-            jobs.append(Job(update, param, grad, None, storage, state, seed))
+            jobs.append(ParamStep(update, param, grad, None, storage, state, seed))
         if not backend.accepts(jobs[0]):
             return
         for step in (1, 2):

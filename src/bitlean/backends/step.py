@@ -58,7 +58,7 @@ class Update:
     transform: Callable[[Tensor], Tensor] | None = None
 
 
-class Job(NamedTuple):
+class ParamStep(NamedTuple):
     """One parameter's step."""
 
     update: Update
@@ -77,7 +77,7 @@ class Job(NamedTuple):
         return number[self.lane] if number.ndim else number
 
 
-def on_host(job: Job) -> Job:
+def on_host(job: ParamStep) -> ParamStep:
     """Return the job with plain numbers in its update. For a GPU's tensors, this waits."""
     update = job.update
     if isinstance(update.step, Tensor):
@@ -97,7 +97,7 @@ def on_host(job: Job) -> Job:
     )
 
 
-def check_memory(job: Job) -> None:
+def check_memory(job: ParamStep) -> None:
     for tensor in (job.param, job.grad, *job.state):
         # A view of freed memory has its offset for an address, which `addresses_of` lets pass.
         if not tensor.untyped_storage().nbytes():

@@ -30,7 +30,9 @@ _LORA_RANK = 16
 _MEMORY_SHARE = 0.8  # of what is free
 
 
-class Job(NamedTuple):
+class Contest(NamedTuple):
+    """One job, as a call for bitlean and one for each way of plain PyTorch."""
+
     description: str
     tokens: int  # of one call
     calls: dict[str, Callable[[], object]]
@@ -73,7 +75,7 @@ class Subject:
             dequantize(pretrained.model)
         return pretrained
 
-    def _with_plain(self, job: Job, head: str, run: Callable[[Any, Any], object]) -> Job:
+    def _with_plain(self, job: Contest, head: str, run: Callable[[Any, Any], object]) -> Contest:
         try:
             plain = self._plain(head, 4 + 2 * len(_dtypes()))
         except UserError as error:
@@ -87,7 +89,7 @@ class Subject:
         rows = self._seconds * self._limits.float_products / 2 / products_per_row
         return max(1, min(most, int(rows)))
 
-    def embedding(self) -> Job:
+    def embedding(self) -> Contest:
         encoder = Encoder.from_pretrained(self._name, **self._quant)
         encoder.progress, words = False, _WORDS.split()[: encoder.max_length // 4]
         # Of one length, so that plain PyTorch has no padding.
@@ -101,7 +103,7 @@ class Subject:
                 batch = tokenizer(texts[first : first + 32], padding=True, return_tensors="pt")
                 model(batch.input_ids, batch.attention_mask)[0].mean(1)
 
-        job = Job(
+        job = Contest(
             f"{len(texts)} sentences, in {encoder.quant or 'float32'}",
             tokens,
             {OURS: partial(encoder.embed, texts)},
@@ -110,12 +112,12 @@ class Subject:
         )
         return self._with_plain(job, "", embed)
 
-    def generation(self) -> Job:
+    def generation(self) -> Contest:
         decoder = Decoder.from_pretrained(self._name, **self._quant)
         count = int(self._seconds * self._limits.memory_bytes / 8 / self._weights)
         count = min(max(count, 4), 64, decoder.max_length - 1)
         lengths: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count}
-        job = Job(
+        job = Contest(
             f"{count} tokens, in {decoder.quant or 'float32'}",
             count,
             {OURS: partial(decoder.generate, [5], reuse_prefix=False, **lengths)},
@@ -126,7 +128,7 @@ class Subject:
         options = lengths | {"do_sample": False, "attention_mask": torch.ones_like(ids)}
         return self._with_plain(job, "ForCausalLM", lambda model, _: model.generate(ids, **options))
 
-    def training(self) -> Job:
+    def training(self) -> Contest:
         """As `finetune` does it by default, but a language model gets an adapter."""
         head = "ForCausalLM" if self.generates else "ForSequenceClassification"
         try:
@@ -158,7 +160,9 @@ class Subject:
         calls |= {name: partial(step, model, theirs, dtype) for name, dtype in _dtypes().items()}
         kind = f"LoRA of rank {_LORA_RANK}" if self.generates else "all weights"
         least = ids.numel() * products / self._limits.int8_products
-        return Job(f"{rows} by {length} tokens, {kind}", ids.numel(), calls, least, "the int8 peak")
+        return Contest(
+            f"{rows} by {length} tokens, {kind}", ids.numel(), calls, least, "the int8 peak"
+        )
 
 
 def _dtypes() -> dict[str, torch.dtype]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job, Rule, Update
+from bitlean.backends.step import ParamStep, Rule, Update
 from bitlean.backends.uploads import upload
 from bitlean.numerics.blocks import Storage
 from bitlean.ops import step_dispatch as dispatch
@@ -30,7 +30,7 @@ class Clipping(NamedTuple):
     groups: tuple[Any, ...] = ()  # process groups whose members hold the tensor's other shards
 
 
-def clip_gradients(jobs: list[Job], clippings: dict[int, Clipping]) -> None:
+def clip_gradients(jobs: list[ParamStep], clippings: dict[int, Clipping]) -> None:
     histories = {i: c.history for i, c in clippings.items() if c.history is not None}
     for indices in _alike(jobs, clippings, histories):
         own = [jobs[index] for index in indices]
@@ -51,7 +51,7 @@ def clip_gradients(jobs: list[Job], clippings: dict[int, Clipping]) -> None:
 
 
 def clip_directions(
-    jobs: list[Job], clippings: dict[int, Clipping], whole_params: dict[int, Tensor]
+    jobs: list[ParamStep], clippings: dict[int, Clipping], whole_params: dict[int, Tensor]
 ) -> dict[int, Tensor]:
     """`whole_params` are those of jobs that have only the rows that a sparse gradient touches."""
     squared_norms: dict[int, Tensor] = {}
@@ -71,7 +71,7 @@ def clip_directions(
 
 
 def _alike(
-    jobs: list[Job], clippings: dict[int, Clipping], indices: Iterable[int]
+    jobs: list[ParamStep], clippings: dict[int, Clipping], indices: Iterable[int]
 ) -> list[list[int]]:
     kinds = defaultdict(list)
     for index in indices:
@@ -79,7 +79,7 @@ def _alike(
     return list(kinds.values())
 
 
-def _per_job(jobs: list[Job], name: str, device: torch.device) -> Tensor:
+def _per_job(jobs: list[ParamStep], name: str, device: torch.device) -> Tensor:
     values = [getattr(job.update, name) for job in jobs]
     known = upload([0 if isinstance(v, Tensor) else v for v in values], np.float64, device)
     if not any(isinstance(value, Tensor) for value in values):
@@ -88,7 +88,7 @@ def _per_job(jobs: list[Job], name: str, device: torch.device) -> Tensor:
     return torch.stack([job.own(v) if isinstance(v, Tensor) else plain for job, v, plain in pieces])
 
 
-def _multiply(jobs: list[Job], indices: list[int], factors: Tensor) -> None:
+def _multiply(jobs: list[ParamStep], indices: list[int], factors: Tensor) -> None:
     for index, pair in zip(indices, factors.unbind(), strict=True):
         earlier = jobs[index].factors
         jobs[index] = jobs[index]._replace(factors=pair if earlier is None else pair * earlier)
@@ -96,10 +96,12 @@ def _multiply(jobs: list[Job], indices: list[int], factors: Tensor) -> None:
 
 def _squared_norms(tensors: list[Tensor], clipping: Clipping) -> Tensor:
     idle = Update(DESCENT, rate=0.0)
-    return _measure([Job(idle, t, t, None, Storage.FLOAT, (), 0) for t in tensors], clipping)[:, 0]
+    return _measure([ParamStep(idle, t, t, None, Storage.FLOAT, (), 0) for t in tensors], clipping)[
+        :, 0
+    ]
 
 
-def _measure(jobs: list[Job], clipping: Clipping) -> Tensor:
+def _measure(jobs: list[ParamStep], clipping: Clipping) -> Tensor:
     sums = dispatch.measure(jobs)
     for group in clipping.groups:
         torch.distributed.all_reduce(sums, group=group)

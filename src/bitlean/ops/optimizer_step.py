@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.numerics.blocks import Storage
 from bitlean.ops import step_dispatch as dispatch
 from bitlean.ops.clipping import DESCENT, Clipping, clip_directions, clip_gradients
@@ -51,7 +51,7 @@ def _check_subclasses(*tensors: Tensor) -> None:
             )
 
 
-def optimizer_step(jobs: Sequence[Job], clippings: dict[int, Clipping]) -> dict[int, Tensor]:
+def optimizer_step(jobs: Sequence[ParamStep], clippings: dict[int, Clipping]) -> dict[int, Tensor]:
     """Step every job in place. `clippings` is keyed by position in `jobs`.
 
     Returns, by the same keys, the squared norm of each direction that `max_unorm` looked at.
@@ -81,7 +81,7 @@ def optimizer_step(jobs: Sequence[Job], clippings: dict[int, Clipping]) -> dict[
     return squared_norms
 
 
-def _step_transformed(job: Job, transform: Callable[[Tensor], Tensor]) -> None:
+def _step_transformed(job: ParamStep, transform: Callable[[Tensor], Tensor]) -> None:
     """The rule moves a scratch tensor from zero to the direction. The weight then descends."""
     update, param = replace(job.update, transform=None), job.param
     direction = torch.zeros(param.shape, dtype=torch.float32, device=param.device)
@@ -90,4 +90,4 @@ def _step_transformed(job: Job, transform: Callable[[Tensor], Tensor]) -> None:
     )
     descent = replace(update, rule=DESCENT, grad_scale=1.0, unscale=1.0)
     grad = transform(direction).to(param.dtype).contiguous()
-    dispatch.step([Job(descent, param, grad, None, Storage.FLOAT, (), job.seed, job.lane)])
+    dispatch.step([ParamStep(descent, param, grad, None, Storage.FLOAT, (), job.seed, job.lane)])

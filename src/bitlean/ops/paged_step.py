@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.numerics.blocks import BLOCK_SIZE, Storage, blocks_of
 from bitlean.numerics.rounding import seed_at
 from bitlean.ops.clipping import Clipping
@@ -20,11 +20,11 @@ PAGE_BYTES = 2**26
 _BUFFERS = 3
 _ALIGNMENT = 256
 
-Piece = tuple[Job, Clipping | None]
-Step = Callable[[Sequence[Job], dict[int, Clipping]], Any]
+Piece = tuple[ParamStep, Clipping | None]
+Step = Callable[[Sequence[ParamStep], dict[int, Clipping]], Any]
 
 
-def step_paged(jobs: Sequence[Job], clippings: dict[int, Clipping], step: Step) -> None:
+def step_paged(jobs: Sequence[ParamStep], clippings: dict[int, Clipping], step: Step) -> None:
     """`step` takes jobs whose state is on their device."""
     resident: list[Piece] = []
     paged: dict[torch.device, list[Piece]] = defaultdict(list)
@@ -45,7 +45,7 @@ def _run(pieces: list[Piece], step: Step) -> None:
     step([job for job, _ in pieces], clippings)
 
 
-def _cut(job: Job) -> list[Job]:
+def _cut(job: ParamStep) -> list[ParamStep]:
     """Into runs of whole blocks, which give the bits of the whole. Some steps cannot be cut."""
     param, grad = job.param, job.grad
     count = -(-_bytes_of(job) // PAGE_BYTES)
@@ -78,7 +78,7 @@ def _cut(job: Job) -> list[Job]:
     ]
 
 
-def _distinct(job: Job) -> dict[int, Tensor]:
+def _distinct(job: ParamStep) -> dict[int, Tensor]:
     """Two slots may share their codes."""
     return {tensor.data_ptr(): tensor for tensor in job.state}
 
@@ -87,7 +87,7 @@ def _padded(tensor: Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
-def _bytes_of(job: Job) -> int:
+def _bytes_of(job: ParamStep) -> int:
     return sum(map(_padded, _distinct(job).values()))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job, Update
+from bitlean.backends.step import ParamStep, Update
 from bitlean.native.library import select_kernels
 from bitlean.ops.step_dispatch import Table, by_backend
 
@@ -20,14 +20,14 @@ from bitlean.ops.step_dispatch import Table, by_backend
 class RecordedStep:
     """It keeps no tensor alive."""
 
-    def __init__(self, table: Table, jobs: Sequence[Job], state: list[Tensor]) -> None:
+    def __init__(self, table: Table, jobs: Sequence[ParamStep], state: list[Tensor]) -> None:
         self._table = table
         self._positions = [index for index, job in enumerate(jobs) if job.param.numel()]
         self._state = list(map(weakref.ref, state))
         self._facts = _facts([job.param for job in jobs], [job.grad for job in jobs], state)
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], state: list[Any]) -> "RecordedStep | None":
+    def of(cls, jobs: Sequence[ParamStep], state: list[Any]) -> "RecordedStep | None":
         """Record unclipped jobs that have been checked, if they all run on the same kernels.
 
         `state` holds their state tensors, and any others whose replacement must be noticed.

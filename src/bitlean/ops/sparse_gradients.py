@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.numerics.blocks import BLOCK_SIZE, Storage, blocks_of
 
 
 class TouchedPart:
     """Copies of the whole blocks that hold the touched rows: step `job`, then `write_back`."""
 
-    job: Job
+    job: ParamStep
 
-    def __init__(self, whole: Job) -> None:
+    def __init__(self, whole: ParamStep) -> None:
         self._tensors = [whole.param, *whole.state]
         rows, grad = _rows_and_values(whole.grad)
         gate = None if whole.gate is None else grad

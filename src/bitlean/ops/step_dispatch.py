@@ -11,7 +11,7 @@ from torch import Tensor
 from bitlean.backends.choice import step_backend
 from bitlean.backends.cpu.optimizer_step import NativeStep
 from bitlean.backends.reference import optimizer_step as reference
-from bitlean.backends.step import Job, Update, on_host
+from bitlean.backends.step import ParamStep, Update, on_host
 from bitlean.backends.uploads import upload
 
 
@@ -20,17 +20,17 @@ class Table(Protocol):
 
 
 class Backend(Protocol):
-    def record(self, jobs: Sequence[Job]) -> Table | None: ...
-    def step(self, jobs: Sequence[Job]) -> None: ...
-    def measure(self, jobs: Sequence[Job]) -> Tensor: ...
+    def record(self, jobs: Sequence[ParamStep]) -> Table | None: ...
+    def step(self, jobs: Sequence[ParamStep]) -> None: ...
+    def measure(self, jobs: Sequence[ParamStep]) -> Tensor: ...
 
 
-def step(jobs: Sequence[Job]) -> None:
+def step(jobs: Sequence[ParamStep]) -> None:
     for backend, _, share in by_backend(jobs):
         backend.step(share)
 
 
-def measure(jobs: Sequence[Job]) -> Tensor:
+def measure(jobs: Sequence[ParamStep]) -> Tensor:
     """As the reference's, for jobs of one device. The result is on `sums_device`."""
     device = sums_device(jobs[0].param)
     sums = torch.zeros(len(jobs), 2, dtype=torch.float64, device=device)
@@ -44,9 +44,9 @@ def sums_device(param: Tensor) -> torch.device:
     return param.device if param.is_cuda else torch.device("cpu")
 
 
-def by_backend(jobs: Sequence[Job]) -> Iterator[tuple[Backend, list[int], list[Job]]]:
+def by_backend(jobs: Sequence[ParamStep]) -> Iterator[tuple[Backend, list[int], list[ParamStep]]]:
     """Yield each backend with positions in `jobs`, and with those jobs. Idle ones are left out."""
-    shares: dict[tuple[Any, torch.device], list[tuple[int, Job]]] = defaultdict(list)
+    shares: dict[tuple[Any, torch.device], list[tuple[int, ParamStep]]] = defaultdict(list)
     for index, job in enumerate(jobs):
         if not job.param.numel():
             continue

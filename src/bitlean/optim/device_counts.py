@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.backends.uploads import prepare_for_capture
 from bitlean.ops.clipping import Clipping
 from bitlean.ops.optimizer_step import optimizer_step
@@ -22,7 +22,7 @@ class Scaling(NamedTuple):
 
 
 def step_on_device(
-    jobs: list[Job],
+    jobs: list[ParamStep],
     clippings: dict[int, Clipping],
     settings: list[Settings],
     counters: list[Tensor],

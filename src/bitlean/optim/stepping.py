@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.backends.uploads import NOT_READY_FOR_CAPTURE, is_capturing
 from bitlean.numerics.rounding import seed_at
 from bitlean.ops.clipping import Clipping
@@ -162,8 +162,8 @@ def _add_bookkeeping(state: State, param: Tensor, settings: Settings) -> None:
         history_of(state, param)
 
 
-def _jobs_of(batch: _Batch) -> tuple[list[Job], dict[int, Clipping]]:
-    jobs: list[Job] = []
+def _jobs_of(batch: _Batch) -> tuple[list[ParamStep], dict[int, Clipping]]:
+    jobs: list[ParamStep] = []
     clippings = {}
     for seed, param, grad, settings, state, groups in zip(*batch, strict=True):
         check_operands(param, grad)
@@ -185,6 +185,8 @@ def _jobs_of(batch: _Batch) -> tuple[list[Job], dict[int, Clipping]]:
         update = settings.update(1 if settings.capturable else int(state["step"]) + 1)
         gate = grad if settings.skip_zeros else None
         jobs.append(
-            Job(update, param, grad, gate, storage, tensors, seed, paged=settings.is_paged(param))
+            ParamStep(
+                update, param, grad, gate, storage, tensors, seed, paged=settings.is_paged(param)
+            )
         )
     return jobs, clippings

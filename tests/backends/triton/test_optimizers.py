@@ -155,7 +155,7 @@ def test_a_step_reads_no_tensor_on_the_host(monkeypatch):
 
 def test_elements_past_two_to_the_31(monkeypatch):
     """Only the last program runs, so on a CPU the memory before it is never touched."""
-    from bitlean.backends.step import Job, Update
+    from bitlean.backends.step import ParamStep, Update
     from bitlean.backends.triton import optimizer_step
     from bitlean.numerics.blocks import Storage
     from bitlean.numerics.rounding import seed_at
@@ -168,7 +168,7 @@ def test_elements_past_two_to_the_31(monkeypatch):
             for n, d in zip((8192, 8192, 32), dtypes, strict=True)
         )
         param[-1], codes[-1], grids[-1] = torch.linspace(-1, 1, 8192), 0, 0
-        return Job(
+        return ParamStep(
             Update(MOMENTUM_RULE, 0.3, (0.9, 1.0)),
             param,
             param,

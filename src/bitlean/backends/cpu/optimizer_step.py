@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.tensors import DTYPES, torch_runtime
-from bitlean.backends.step import Job, Rule, Update, addresses_of, check_memory
+from bitlean.backends.step import ParamStep, Rule, Update, addresses_of, check_memory
 from bitlean.native import abi
 from bitlean.native.library import Kernels
 from bitlean.numerics.blocks import Storage, blocks_of
@@ -31,7 +31,7 @@ class NativeStep:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
 
-    def accepts(self, job: Job) -> bool:
+    def accepts(self, job: ParamStep) -> bool:
         param = job.param
         return (
             param.is_cpu
@@ -40,13 +40,13 @@ class NativeStep:
             and _rule_number(self.kernels, job.update.rule) >= 0
         )
 
-    def record(self, jobs: Sequence[Job]) -> "JobTable":
+    def record(self, jobs: Sequence[ParamStep]) -> "JobTable":
         return JobTable(self, jobs)
 
-    def step(self, jobs: Sequence[Job]) -> None:
+    def step(self, jobs: Sequence[ParamStep]) -> None:
         JobTable(self, jobs).step([job.update for job in jobs], [job.grad for job in jobs])
 
-    def measure(self, jobs: Sequence[Job]) -> Tensor:
+    def measure(self, jobs: Sequence[ParamStep]) -> Tensor:
         return JobTable(self, jobs).measure([j.update for j in jobs], [j.grad for j in jobs])
 
 
@@ -56,7 +56,7 @@ class JobTable:
     Each call takes an update and a gradient per job, with the rule and the layout of the job's own.
     """
 
-    def __init__(self, backend: NativeStep, jobs: Sequence[Job]) -> None:
+    def __init__(self, backend: NativeStep, jobs: Sequence[ParamStep]) -> None:
         self._backend = backend
         self._geometries: list[array[int]] = []
         self._weights = sum(job.param.numel() for job in jobs)
@@ -72,7 +72,7 @@ class JobTable:
         sums[:, 1] *= [update.gain**2 for update in updates]
         return torch.from_numpy(sums)
 
-    def _row(self, job: Job) -> list[int]:
+    def _row(self, job: ParamStep) -> list[int]:
         _, param, grad, gate, storage, state, seed = job[:7]
         geometry = 0
         if not (param.is_contiguous() and grad.is_contiguous()):

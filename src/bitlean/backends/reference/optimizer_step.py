@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bitlean.backends.step import Job
+from bitlean.backends.step import ParamStep
 from bitlean.numerics import state_slots
 from bitlean.numerics.blocks import Storage, blocks_of
 from bitlean.numerics.rounding import noise_like, round_stochastically
 
 
-def record(jobs: Sequence[Job]) -> None:
+def record(jobs: Sequence[ParamStep]) -> None:
     """Nothing here is prepared that a later step could use again."""
 
 
-def step(jobs: Sequence[Job]) -> None:
+def step(jobs: Sequence[ParamStep]) -> None:
     for job in jobs:
         update, param = job.update, job.param
         _, weight, stored = _advance(job)
@@ -32,7 +32,7 @@ def step(jobs: Sequence[Job]) -> None:
             old.copy_(new)
 
 
-def measure(jobs: Sequence[Job]) -> Tensor:
+def measure(jobs: Sequence[ParamStep]) -> Tensor:
     """Return each job's sums of squares, [jobs, 2]: of the weight, and of the direction times its
     gain. Squares that are not finite are left out."""
     sums = [
@@ -42,7 +42,7 @@ def measure(jobs: Sequence[Job]) -> Tensor:
     return torch.tensor(sums, dtype=torch.float64, device="cpu")
 
 
-def _advance(job: Job) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _advance(job: ParamStep) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Return the direction, the new weight and the new stored values, changing nothing."""
     update, slots = job.update, job.update.rule.slots
     stored = state_slots.decode(slots, job.state, job.storage)

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from bitlean.backends.step import Job, Rule, Update, addresses_of, check_memory
+from bitlean.backends.step import ParamStep, Rule, Update, addresses_of, check_memory
 from bitlean.backends.triton import step_kernel as kernel
 from bitlean.backends.triton import update_rules
 from bitlean.backends.triton.elements import ELEMENTS, IS_INTERPRETED, launch
@@ -31,21 +31,21 @@ _MAX_BLOCKS = 2**31 - 64
 _EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
-def accepts(job: Job) -> bool:
+def accepts(job: ParamStep) -> bool:
     return job.update.rule.name in update_rules.NAMES and not (
         job.param.is_neg() or job.grad.is_neg()
     )
 
 
-def _is_dense(job: Job) -> bool:
+def _is_dense(job: ParamStep) -> bool:
     return job.param.is_contiguous() and job.grad.is_contiguous()
 
 
-def record(jobs: Sequence[Job]) -> "JobTable | None":
+def record(jobs: Sequence[ParamStep]) -> "JobTable | None":
     return JobTable(jobs) if all(map(_is_dense, jobs)) else None
 
 
-def step(jobs: Sequence[Job]) -> None:
+def step(jobs: Sequence[ParamStep]) -> None:
     dense = list(map(_dense, jobs))
     JobTable(dense).step([job.update for job in dense], [job.grad for job in dense])
     for job, stepped in zip(jobs, dense, strict=True):
@@ -53,12 +53,12 @@ def step(jobs: Sequence[Job]) -> None:
             job.param.copy_(stepped.param)
 
 
-def measure(jobs: Sequence[Job]) -> Tensor:
+def measure(jobs: Sequence[ParamStep]) -> Tensor:
     dense = list(map(_dense, jobs))
     return JobTable(dense).measure([job.update for job in dense], [job.grad for job in dense])
 
 
-def _dense(job: Job) -> Job:
+def _dense(job: ParamStep) -> ParamStep:
     if _is_dense(job):
         return job
     grad = job.grad.contiguous()
@@ -69,7 +69,7 @@ def _dense(job: Job) -> Job:
 class JobTable:
     """Contiguous jobs of one device, as the kernel reads them. It keeps no large tensor alive."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[ParamStep]) -> None:
         self._device = jobs[0].param.device
         self._table = np.array([_row(*item) for item in enumerate(jobs)], dtype=np.int64)
         self._gated_by_grad = np.flatnonzero([job.gate is job.grad for job in jobs])
@@ -141,7 +141,7 @@ def _values_of(update: Update) -> list[Any]:
     return [*update.coefficients, *unused, *(getattr(update, name) for name in kernel.SCALARS)]
 
 
-def _row(number: int, job: Job) -> list[int]:
+def _row(number: int, job: ParamStep) -> list[int]:
     check_memory(job)
     rows, row_length, _, _ = blocks_of(job.param.shape, job.storage)
     if rows * -(-row_length // 256) > _MAX_BLOCKS:
