@@ -2,9 +2,12 @@
 # `make gpu-check`: the GPU's tests and benchmarks, as Markdown, within 10 minutes.
 set -u
 cd "$(dirname "$0")/.."
-export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
+export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1 BITLEAN_CACHE=off
 
-if [ "${TRITON_INTERPRET:-}" != 1 ]; then
+info=(info --device cuda)
+if [ "${TRITON_INTERPRET:-}" = 1 ]; then
+  info=(info)
+else
   "$PYTHON" -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')" || exit
 fi
 
@@ -16,7 +19,7 @@ fi
 
 status=0
 echo "~~~"
-"$PYTHON" -m bitlean info || status=$?
+"$PYTHON" -m bitlean "${info[@]}" || status=$?
 timeout -s INT -k 15 320 "$PYTHON" -m pytest -q --tb=short "${cases[@]}" \
   tests/backends/triton --ignore tests/backends/triton/test_compilation.py || status=$?
 echo "~~~"

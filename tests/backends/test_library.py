@@ -10,6 +10,11 @@ from bitlean.native.library import select_kernels
 from tests.helpers import INSTRUCTION_SETS, parameter, train, use_kernels
 
 
+def test_the_library_loads():
+    """Or the tests of the kernels would have none to try."""
+    assert INSTRUCTION_SETS, select_kernels().reason
+
+
 def test_the_variables_choose_the_kernels(kernels):
     assert select_kernels().name == kernels
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bitlean.backends import gpu
+from bitlean.native import library
 from tests.backends.triton.devices import HAS_GPU, TRITON
 from tests.helpers import use_kernels
 
@@ -13,6 +14,8 @@ def _on_triton(monkeypatch):
     if not find_spec("triton"):
         pytest.skip("Triton is not installed")
     monkeypatch.setattr(gpu, "_failures", {})
+    # Beside a GPU, the CPU only works out what is expected, and needs no library for that.
+    monkeypatch.setattr(library, "_warn_of_slow_path", lambda reason: None)
     if not HAS_GPU:
         _adjust_the_interpreter(monkeypatch)
     with use_kernels(TRITON), np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from bitlean.backends.reference import optimizer_step as reference
 from tests.backends.cases import OPTIONS, outcome
 from tests.backends.cases import SHAPES as ALL_SHAPES
 from tests.backends.triton.devices import DEVICE, HAS_GPU, TRITON, assert_same_values, needs_gpu
-from tests.helpers import DTYPES, VARIANTS, make, train, use_kernels
+from tests.helpers import DTYPES, INSTRUCTION_SETS, VARIANTS, make, train, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -89,6 +89,7 @@ def test_one_launch_steps_all_tensors(monkeypatch):
     assert len(launches) == 2
 
 
+@pytest.mark.skipif(not INSTRUCTION_SETS, reason="needs the native library")
 def test_state_resumes_on_the_other_device():
     def run(kernels_by_stage):
         (param,), saved = parameters((20, 256), dtype=torch.bfloat16), None

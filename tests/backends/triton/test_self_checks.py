@@ -45,7 +45,7 @@ def test_a_failed_check_warns_once_and_the_reference_runs(
     assert len(caught) == 1
     with use_kernels("reference"):
         assert_same(actual, [work(), work()])
-    monkeypatch.setattr("bitlean.cli.info.SCHEMES", ["nf4"])
+    monkeypatch.setattr("bitlean.cli.device_report.SCHEMES", ["nf4"])
     main(["info"])
     assert f"{family}: reference backend, after a failed check" in capsys.readouterr().out
 
