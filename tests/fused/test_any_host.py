@@ -18,7 +18,7 @@ from tests.families import DECODERS, FAMILIES
 from tests.fused.steps import assert_near, needs_kernels, trainable, with_lora
 
 pytestmark = needs_kernels
-CASES = int(os.environ.get("FUZZ_EXAMPLES", 150))
+CASES = int(os.environ.get("FUZZ_EXAMPLES", 200))
 HEADS = ["", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
 PADDING_ID = 1
 
@@ -83,6 +83,25 @@ def hook_the_embeddings(draw, model):
 def hook_a_gradient(draw, model):
     if trained := [p for p in model.parameters() if p.requires_grad]:
         draw.choice(trained).register_hook(lambda grad: 3 * grad)
+
+
+def hook_backward(draw, model):
+    module = one_of(draw, model, lambda name, module: is_norm(name, module) or "embed" in name)
+    module.register_full_backward_pre_hook(lambda _, grads: by_shape(grads))
+
+
+def add_words(draw, model):
+    model.resize_token_embeddings(20, mean_resizing=False)
+
+
+def share_a_weight(draw, model):
+    linears = [module for module in model.modules() if type(module) is nn.Linear]
+    first = draw.choice(linears)
+    draw.choice([m for m in linears if m.weight.shape == first.weight.shape]).weight = first.weight
+
+
+def evaluate(draw, model):
+    model.eval()
 
 
 def wrap_a_forward(draw, model):
@@ -181,19 +200,21 @@ def add_lora(draw, model):
 
 # None of these is a reason to leave the native block.
 FOLLOWED = [hook_the_embeddings, hook_a_gradient, freeze, edit_a_weight, checkpoint, stretch_rope]
-FOLLOWED += [count_words]
+FOLLOWED += [count_words, share_a_weight]
 OTHERS = [hook, hook, wrap_a_forward, set_an_epsilon, set_attention, replace_an_activation]
-OTHERS += [change_the_config, add_lora, add_lora, add_lora]
+OTHERS += [hook_backward, add_words, evaluate, change_the_config, add_lora, add_lora, add_lora]
 
 
 def some_mask(draw, rows, length):
-    kind = draw.choice(["none", "none", "full", "right", "right", "right", "left", "holes"])
+    kind = draw.choice(["none", "right"] * 3 + ["full", "left", "holes", "empty row"])
     lengths = torch.tensor([length] + [draw.randint(1, length) for _ in range(rows - 1)])
     mask = torch.arange(length) < lengths[:, None]
     if kind in ("none", "full"):
         mask = torch.ones_like(mask)
     elif kind == "left":
         mask = mask.flip(1)
+    elif kind == "empty row":
+        mask[1:2] = False
     elif kind == "holes":
         mask[:, 1:] &= torch.rand(rows, length - 1) < 0.7
     return kind, mask
@@ -278,7 +299,7 @@ def test_the_loss_and_the_gradients_are_the_hosts(case, monkeypatch):
     monkeypatch.setattr(block._Pass, "forward", lambda *args: passes.append(1) or forward(*args))
     model, head = some_host(draw)
     inputs, mask, is_usual = some_inputs(draw, model, head)
-    kinds = draw.choices(FOLLOWED + OTHERS, k=draw.choice([0, 1, 1, 2, 3]))
+    kinds = draw.choices(2 * FOLLOWED + OTHERS, k=draw.choice([0, 1, 1, 2, 3]))
     changes = [(kind, draw.getrandbits(32)) for kind in kinds]
     print(type(model).__name__, [kind.__name__ for kind in kinds], inputs)
 

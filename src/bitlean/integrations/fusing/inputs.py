@@ -49,7 +49,7 @@ def pack(spec: ModelSpec, given: dict[str, Any], has_cache: bool) -> Tokens:
     if (
         source is None
         or (ids is not None and "inputs_embeds" in given)
-        or source.ndim != 2 + (ids is None)
+        or source.ndim != (3 if ids is None else 2)
     ):
         raise Obstacle("it needs either input_ids or inputs_embeds, as a batch")
     shape = source.shape[:2]
