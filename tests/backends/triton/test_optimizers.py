@@ -7,10 +7,10 @@ import torch
 
 from bitlean import optim
 from bitlean.backends.reference import optimizer_step as reference
-from tests.backends.test_kernels import OPTIONS, outcome
-from tests.backends.test_kernels import SHAPES as ALL_SHAPES
+from tests.backends.cases import OPTIONS, outcome
+from tests.backends.cases import SHAPES as ALL_SHAPES
 from tests.backends.triton.devices import DEVICE, HAS_GPU, TRITON, assert_same_values, needs_gpu
-from tests.helpers import DTYPES, VARIANTS, make, train, use_kernels
+from tests.helpers import DTYPES, INSTRUCTION_SETS, VARIANTS, make, train, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -89,6 +89,7 @@ def test_one_launch_steps_all_tensors(monkeypatch):
     assert len(launches) == 2
 
 
+@pytest.mark.skipif(not INSTRUCTION_SETS, reason="needs the native library")
 def test_state_resumes_on_the_other_device():
     def run(kernels_by_stage):
         (param,), saved = parameters((20, 256), dtype=torch.bfloat16), None
@@ -155,7 +156,7 @@ def test_a_step_reads_no_tensor_on_the_host(monkeypatch):
 
 def test_elements_past_two_to_the_31(monkeypatch):
     """Only the last program runs, so on a CPU the memory before it is never touched."""
-    from bitlean.backends.step import Job, Update
+    from bitlean.backends.step import ParamStep, Update
     from bitlean.backends.triton import optimizer_step
     from bitlean.numerics.blocks import Storage
     from bitlean.numerics.rounding import seed_at
@@ -168,7 +169,7 @@ def test_elements_past_two_to_the_31(monkeypatch):
             for n, d in zip((8192, 8192, 32), dtypes, strict=True)
         )
         param[-1], codes[-1], grids[-1] = torch.linspace(-1, 1, 8192), 0, 0
-        return Job(
+        return ParamStep(
             Update(MOMENTUM_RULE, 0.3, (0.9, 1.0)),
             param,
             param,
