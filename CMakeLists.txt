@@ -29,7 +29,7 @@ include_directories(csrc ${CMAKE_BINARY_DIR})
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 set(shared_sources
-  csrc/thread_pool.cpp csrc/dispatch.cpp csrc/processor.cpp csrc/self_check.cpp
+  csrc/thread_pool.cpp csrc/dispatch.cpp csrc/processor.cpp csrc/self_check.cpp csrc/gguf_strings.cpp
   csrc/optimizer/optimizer_tasks.cpp)
 add_library(bitlean MODULE ${shared_sources})
 set_target_properties(bitlean PROPERTIES PREFIX "lib" SUFFIX ".so")

@@ -1,5 +1,5 @@
-import sys
+"""`python -m bitlean`."""
 
-from bitlean.cli.main import main
+from bitlean.cli.main import run
 
-sys.exit(main())
+run()

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
+from bitlean.formats.layouts import WEIGHT_RUN_NORM
 from bitlean.numerics import int8_codes
 from bitlean.numerics.fp8_weights import FP8_DTYPES, saturate
 from tests.backends.cases import forward_and_backward, unrotated

@@ -2,6 +2,8 @@
 
 import json
 
+import gguf
+import numpy as np
 import transformers
 from tokenizers import (
     Tokenizer,
@@ -13,6 +15,7 @@ from tokenizers import (
     trainers,
 )
 
+from bitlean.cli.main import main
 from tests.families import random_model
 
 TEXT = "the film was great, so great. A naïve book of 1984 was awful!\n日本語 and the café 🙂 "
@@ -75,3 +78,47 @@ def save_language_model(folder, family="llama", backend=byte_level, template=TEM
 def divergence(logits, expected):
     ours, theirs = logits.log_softmax(-1), expected.log_softmax(-1)
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+def scripted(decoder, ids):
+    """The decoder, with a model that writes these tokens in each reply, and then its end token."""
+    model = decoder.generator.model
+
+    def step(chunks):
+        (chunk,) = chunks
+        if len(chunk.ids) > 1 or not chunk.position:
+            script[:] = [*ids, decoder.generator.end_ids[0]]
+        logits = np.zeros((1, model.spec.vocabulary), np.float32)
+        logits[0, script.pop(0)] = 1
+        return logits
+
+    script, model.step = [], step
+    model.pages.recall = lambda ids: (0, [])
+    return decoder
+
+
+def edit_gguf(path, changes):
+    """None takes a key away."""
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(
+        new := path.with_suffix(".new"), reader.fields["general.architecture"].contents()
+    )
+    keys = {name: field.contents() for name, field in [*reader.fields.items()][4:]} | changes
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for step in ("write_header_to_file", "write_kv_data_to_file", "write_tensors_to_file", "close"):
+        getattr(writer, step)()
+    return new.replace(path)
+
+
+def to_gguf(folder, quant="f16"):
+    assert (
+        main(
+            ["convert", str(folder), "-o", str(folder / "m.gguf"), "--quant", quant, "--overwrite"]
+        )
+        == 0
+    )
+    return folder / "m.gguf"

@@ -1,6 +1,7 @@
 import json
 import os
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -324,3 +325,13 @@ def test_no_header_crashes_the_reader(data, saved):
 def test_int4_refuses_what_its_scales_cannot_hold():
     with pytest.raises(ValueError, match=r"float16 scales.*1e\+08"):
         QuantizedWeight.from_floats(torch.full((2, 32), 1e8), format_for("int4", 2, 32))
+
+
+@pytest.mark.parametrize("name", ["byte_level_v1", "sentencepiece_v1", "with_differences_v1"])
+def test_the_frozen_files_still_open(name):
+    path = Path(__file__).with_name(f"{name}.gguf")
+    expected = json.loads(path.with_suffix(".json").read_text("utf-8"))
+    decoder = Decoder.from_pretrained(path, None)
+    assert decoder.generator.prompts.of_text(expected["text"]) == expected["ids"]
+    logits = decoder([expected["ids"]]).logits[0, -1, :8]
+    assert relative_error(logits, torch.tensor(expected["logits"])) < 1e-4

@@ -12,11 +12,16 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 import numpy as np
+import peft
 import pytest
+import torch
 from huggingface_hub import constants
 
+from bitlean.decoder import Decoder
 from bitlean.encoder import Encoder
+from tests.decoder.language_models import save_language_model
 from tests.encoder.text_models import edit_json, save_model
+from tests.helpers import relative_error
 
 NAME, COMMITS = "org/model", {"main": "a" * 40, "short": "b" * 40}
 
@@ -44,6 +49,9 @@ class Hub(BaseHTTPRequestHandler):
         files = server.files.copy()
         if commit == COMMITS["short"]:
             files["sentence_bert_config.json"] = b'{"max_seq_length": 9}'
+        files |= server.older if commit == COMMITS["short"] else {}
+        if "/org/tuned" in path:
+            files = server.adapter
         if "/tree/" in path:
             listed = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files]
             return self.reply(200, listed)
@@ -74,7 +82,7 @@ def files(tmp_path_factory):
 def hub(files, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files, server.mood, server.requests = files.copy(), "well", []
-    server.closing = threading.Event()
+    server.closing, server.older, server.adapter = threading.Event(), {}, {}
     address = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": address,
@@ -151,3 +159,20 @@ def test_a_model_without_modules_loads_offline(hub, monkeypatch, keeps_lists):
     expected = Encoder.from_pretrained(NAME).embed("a")
     vector = Encoder.from_pretrained(NAME, local_files_only=True).embed("a")
     np.testing.assert_array_equal(vector, expected)
+
+
+def test_an_adapter_by_its_name_takes_its_base_at_its_revision(hub, tmp_path):
+    def contents(folder):
+        return {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*.*")}
+
+    base, _ = save_language_model(tmp_path / "older")
+    save_language_model(tmp_path / "main", num_hidden_layers=3)
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    model.save_pretrained(folder := tmp_path / "tuned" / "adapter")  # where finetune puts it
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=NAME, revision="short")
+    hub.files, hub.older, hub.adapter = (contents(tmp_path / n) for n in ("main", "older", "tuned"))
+    ids = torch.arange(5, 50)[None]
+    assert (
+        relative_error(Decoder.from_pretrained("org/tuned", None)(ids).logits, model(ids).logits)
+        < 1e-5
+    )

@@ -106,6 +106,7 @@ from bitlean.encoder import Encoder
 def tasks(): return set(os.listdir("/proc/self/task"))
 def state(task): return Path(f"/proc/self/task/{{task}}/stat").read_text().rpartition(")")[2][1]
 
+Encoder.from_pretrained({str(tmp_path)!r}, threads=1).embed("The libraries start their own.")
 before = tasks()
 Encoder.from_pretrained({str(tmp_path)!r}, threads=1).embed("a great film " * 9)
 assert tasks() == before

@@ -78,7 +78,8 @@ void compare(const std::string& name, float tolerance,
              const std::function<Floats(const BitleanRuntime&)>& work) {
   if (sampler() % every) return;
   const int32_t threads = one_of({1, 3});
-  const BitleanParallelFor parallel_for = comparisons % 2 ? at_once : in_turn;
+  const BitleanParallelFor ways[] = {in_turn, at_once, bitlean_pool_parallel_for};
+  const BitleanParallelFor parallel_for = ways[comparisons % 3];
   const std::mt19937 start = generator;
   const Floats expected = work({in_turn, threads, BITLEAN_SCALAR});
   float peak = 0;

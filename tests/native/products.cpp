@@ -90,14 +90,24 @@ Floats codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
   return results;
 }
 
-Floats int4_codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
+Floats group_codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
+  const BitleanGroups layouts[] = {
+      {4, 0, 1, 0, 0}, {4, -8, 0, 0, 0}, {8, -128, 0, 0, 0}, {6, -32, 0, 0, 2}};
+  const BitleanGroups layout = layouts[generator() % 4];
+  if (layout.scale_codes) sizes.inputs = (sizes.inputs + 255) / 256 * 256;
   Weight weight(BITLEAN_GROUPS, sizes.outputs, sizes.inputs, false);
   const int64_t groups = (sizes.outputs + 15) / 16 * 16 * ((sizes.inputs + 31) / 32);
-  Bytes codes(groups * 16), scales(groups * 2);
-  weight.view.codes = codes.data(), weight.view.scales = reinterpret_cast<float*>(scales.data());
+  Bytes codes(groups * 4 * layout.bits), scales(groups * 2 / (layout.scale_codes ? 8 : 1)),
+      shares(groups * layout.scale_codes);
+  weight.view.groups = layout, weight.view.codes = codes.data();
+  weight.view.scales = reinterpret_cast<float*>(scales.data());
+  weight.view.scale_codes = shares.data();
   weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype);
-  codes.insert(codes.end(), scales.begin(), scales.end());
-  return Floats(codes.begin(), codes.end());
+  for (const Bytes& part : {scales, shares}) codes.insert(codes.end(), part.begin(), part.end());
+  Floats found(codes.begin(), codes.end()), decoded(sizes.outputs * sizes.inputs);
+  require_ok(bitlean_dequantize(&runtime, &weight.view, decoded.data()));
+  found.insert(found.end(), decoded.begin(), decoded.end());
+  return found;
 }
 
 Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, int64_t kind,
@@ -193,8 +203,8 @@ void check_products() {
     const float tolerance = dtype == BITLEAN_FLOAT32   ? 1e-5f
                             : dtype == BITLEAN_FLOAT16 ? 1e-3f
                                                        : 8e-3f;
-    compare("int4 codes of " + name, 0,
-            [&](const BitleanRuntime& runtime) { return int4_codes_of(runtime, sizes, dtype); });
+    compare("codes in groups of " + name, 0,
+            [&](const BitleanRuntime& runtime) { return group_codes_of(runtime, sizes, dtype); });
     compare(name + " in groups", tolerance, [&](const BitleanRuntime& runtime) {
       return products_of(runtime, sizes, dtype, BITLEAN_GROUPS, false);
     });

@@ -9,7 +9,7 @@ from functools import cache
 import gguf
 import pytest
 import transformers
-from hypothesis import given, note, reject, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
@@ -193,12 +193,11 @@ def test_ids_and_text_are_transformers(tmp_path_factory, monkeypatch):
         else:
             ours.append(tokenization_of(through_a_file(keys, folder / "m.gguf")))
             outcomes["converted"] += 1
-        note({name: content for name, content in files.items() if name != "tokenizer.json"})
-        note([one.tokenizer.get_added_tokens_decoder() for one in ours] + [theirs.added_tokens_decoder])
         for tokenization in ours:
             assert tokenization.special.items() >= theirs.special_tokens_map.items()
             for text in [*texts, "".join(TOKENS), " ".join(TOKENS)]:
-                assert Prompts(tokenization, 999).of_text(text) == (ids := theirs(text).input_ids)
+                ids = theirs(text).input_ids
+                assert Prompts(tokenization, 999).of_text(text) == ids
                 ids.insert(len(ids) // 2, rows - 1)  # which no token has
                 assert streamed(tokenization, ids) == theirs.decode(ids, skip_special_tokens=True)
 

@@ -46,6 +46,8 @@ def with_adapter(base: Source, folder: Path) -> Source:
     own = {
         key.removeprefix("base_model.model.").replace(".base_layer", ""): tensor
         for key, tensor in read_safetensors([path]).items()
+        # With bias="all", PEFT saves a replaced module's bias under these names too.
+        if not re.search(r"\.(modules_to_save|original_module)\.", key)
     }
     files = [*base.files(), identity, *{tensor.file for tensor in own.values()}]
     with naming(folder / CONFIG_FILE):

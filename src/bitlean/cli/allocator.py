@@ -1,4 +1,4 @@
-"""How a process that only trains collects garbage, and keeps freed memory."""
+"""How a command collects garbage, and keeps freed memory."""
 
 import ctypes
 import gc

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bitlean.cli.allocator import collecting_seldom, keep_freed_memory
+from bitlean.cli.allocator import keep_freed_memory
 from bitlean.cli.devices import add_device_argument
 from bitlean.cli.messages import noting
 from bitlean.cli.scores import print_scores, print_warnings
@@ -91,7 +91,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _run(arguments: Namespace) -> None:
     started = time.perf_counter()
-    with collecting_seldom(), noting("data"), noting("training"):
+    with noting("data"), noting("training"):
         from bitlean.training.fine_tune import FineTune
 
         options = Options(**{n: v for n, v in vars(arguments).items() if n != "run"})

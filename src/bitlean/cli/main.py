@@ -1,15 +1,18 @@
 """The `bitlean` command."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from typing import NoReturn
 
 import bitlean
+from bitlean.cli.allocator import collecting_seldom
 from bitlean.cli.messages import note, report
 from bitlean.errors import CheckpointError, MissingExtra, UserError, require_extra
 
@@ -45,6 +48,19 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
                 require_extra(_EXTRAS[name], name, "torch")
             import_module(f"bitlean.cli.{name}").add_arguments(command)
     return parser.parse_args(argv)
+
+
+def run() -> NoReturn:
+    """The program itself, which unlike `main` has the whole process to set up."""
+    command = sys.argv[1] if sys.argv[1:] else ""
+    if command not in _EXTRAS:
+        # The engine has its own threads, and NumPy's would spin beside them as it is imported.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A server makes garbage for months.
+    with nullcontext() if command == "serve" else collecting_seldom():
+        status = main()
+    gc.freeze()  # or Python would walk all that was imported once more, as it exits
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

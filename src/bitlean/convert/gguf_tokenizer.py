@@ -105,7 +105,7 @@ def _vocabulary(tokenization: Tokenization, ours: Json, rows: int) -> Json:
         tokens.append(text.replace(SPACE, " ") if kind == USER and model["byte_fallback"] else text)
         kinds.append(kind)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    if spaced := next((merge for merge in merges if " " in merge[0]), None):
+    if spaced := next((merge for merge in merges if " " in "".join(merge)), None):
         raise _refusal(f"has no place for the space in the tokenizer's merge {spaced}")
     return {"tokens": tokens, "token_type": kinds, "merges": [*map(" ".join, merges)]}
 
@@ -213,6 +213,7 @@ def _differences(tokenization: Tokenization, ours: Json, plain: Tokenization, ro
         "special": {k: v for k, v in tokenization.special.items() if plain.special.get(k) != v},
         "split_special_tokens": tokenization.tokenizer.encode_special_tokens,
         "generation": generation,
+        "follows_merges": ours["model"]["merges"] != theirs["model"]["merges"],
     }
     return differences | {key: value for key, value in others.items() if value}
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -53,9 +54,13 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, end_ids: list[int]) -> None:
         self._sampling, self._end_ids = sampling, end_ids
-        seed = None if sampling.seed is None else sampling.seed % 2**64
-        self._generator = np.random.default_rng(seed)
         self._counts, self._count = Counter[int](), 0
+
+    @cached_property
+    def _generator(self) -> "np.random.Generator":
+        """Greedy replies spare its import."""
+        seed = self._sampling.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def choose(self, logits: Floats) -> int:
         """Uses up `logits`."""

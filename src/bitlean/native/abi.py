@@ -133,6 +133,7 @@ class Batch(ctypes.Structure):
 _RUNTIME, _WEIGHT, _ROWS = POINTER(Runtime), POINTER(Weight), POINTER(Rows)
 # Each returns an int32.
 ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "bitlean_join_strings": (c_void_p, POINTER(c_int64), c_int64, c_void_p),
     "bitlean_find_rule": (c_char_p,),
     "bitlean_optimizer_step": (_RUNTIME, c_void_p, c_int64),
     "bitlean_optimizer_measure": (_RUNTIME, c_void_p, c_int64, c_void_p),

@@ -40,9 +40,7 @@ def add_tokens(
 ) -> None:
     """`saved` is the tokenizer of tokenizer.json, which `tokenizer` is too unless it has a `kind`."""
     present = tokenizer.get_added_tokens_decoder().values()
-    unchanged, named = {repr(token) for token in present}, special_tokens(settings)
-    listed = _listed(saved, folder, settings)
-    new = [token for _, token in sorted(listed.items()) if repr(token) not in unchanged]
+    new = [token for _, token in sorted(_listed(saved, folder, settings).items())]
     known = {token.content for token in (*present, *new)}
     wanted = [
         *named_tokens(settings).items(),
@@ -57,8 +55,9 @@ def add_tokens(
         else:
             strips = name == "mask_token" and kind is not None and kind.mask_strips_left
             new.append(AddedToken(token, lstrip=strips, special=True))
+    named = set(special_tokens(settings).values())
     for token in new:
-        if token.content in named.values():
+        if token.content in named:
             token.special = True
     tokenizer.add_tokens(new)
     if kind and kind.resets_special_flags:

@@ -3,6 +3,7 @@
 The gguf package's reader trusts sizes, and takes 10 s and a gigabyte for a vocabulary.
 """
 
+import ctypes
 import math
 import struct
 from pathlib import Path
@@ -15,6 +16,7 @@ from bitlean.errors import CheckpointError, blaming
 from bitlean.files.mapping import MappedFile
 from bitlean.formats.floats import Array, dtype_named
 from bitlean.formats.quantized import Weight
+from bitlean.native.library import select_kernels
 
 # Far above any real model's.
 _MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS = 2**12, 2**14, 2**22
@@ -46,21 +48,27 @@ class _Cursor:
             raise ValueError(_PAST_THE_END)
         return struct.unpack_from(f"<{format}", self._data, start)
 
+    def string(self) -> str:
+        (length,) = self.numbers("Q")
+        if length > len(self._data) - self.place:
+            raise ValueError(_PAST_THE_END)
+        start, self.place = self.place, self.place + length
+        return str(self._data[start : self.place], "utf-8", "replace")
+
     def strings(self, count: int) -> list[str]:
-        # A vocabulary has hundreds of thousands, so the loop does no more than it must.
-        data, end, found = self._data, self.place, []
-        length_at = struct.Struct("<Q").unpack_from
-        try:
-            for _ in range(count):
-                start = end + 8
-                end = start + length_at(data, end)[0]
-                found.append(data[start:end].decode("utf-8", "replace"))
-                if end > len(data):
-                    raise ValueError(_PAST_THE_END)
-        except (struct.error, OverflowError):
-            raise ValueError(_PAST_THE_END) from None
-        self.place = end
-        return found
+        """All at once, unless one has a zero, or there is no native library."""
+        if count > 1 and (kernels := select_kernels()).library:
+            rest = np.frombuffer(self._data, np.uint8, offset=self.place)
+            join, size = kernels.functions.bitlean_join_strings, ctypes.c_int64(len(rest))
+            if not join(rest.ctypes.data, size, count, None):
+                raise ValueError(_PAST_THE_END)
+            joined = ctypes.create_string_buffer(size.value - 7 * count)
+            join(rest.ctypes.data, size, count, joined)
+            *found, _ = joined.raw.decode("utf-8", "replace").split("\0", count + 1)
+            if len(found) == count:
+                self.place += size.value
+                return found
+        return [self.string() for _ in range(count)]
 
     def value(self) -> Any:
         (kind,), count = self.numbers("I"), 1
@@ -101,12 +109,12 @@ class GgufFile:
         _check_count(key_count, _MOST_KEYS, "keys")
         _check_count(tensor_count, _MOST_TENSORS, "tensors")
         for _ in range(key_count):
-            if (key := cursor.strings(1)[0]) in self.keys:
+            if (key := cursor.string()) in self.keys:
                 raise ValueError(f"it has the key {key[:80]} twice")
             self.keys[key] = cursor.value()
         listed = []
         for _ in range(tensor_count):
-            (name,), (dimensions,) = cursor.strings(1), cursor.numbers("I")
+            name, (dimensions,) = cursor.string(), cursor.numbers("I")
             _check_count(dimensions, 4, "dimensions")
             *sides, number, offset = cursor.numbers(f"{dimensions}QIQ")
             listed.append((offset, name[:200], number, tuple(sides[::-1])))

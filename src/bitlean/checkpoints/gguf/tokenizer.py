@@ -108,11 +108,15 @@ def _tokenizer(
 ) -> Any:
     # Rows that only fill up the table of words have no text. Nor are added tokens always pieces.
     count = differences.get("pieces", len(tokens))
-    ids = {token: id for id, token in enumerate(tokens[:count]) if kinds[id] != UNUSED}
+    ids = dict(zip(tokens, range(count), strict=False))
+    others = [id for id, kind in enumerate(kinds) if kind != NORMAL]
+    for id in others:
+        if kinds[id] == UNUSED and ids.get(tokens[id]) == id:
+            del ids[tokens[id]]
     if own["model"] == "gpt2":
         tokenizer = _byte_level(own, ids)
     else:
-        tokenizer = _sentencepiece(tokens, kinds, own, ids)
+        tokenizer = _sentencepiece(tokens, kinds, own, ids, bool(differences.get("follows_merges")))
     for name, value in differences.get("model", {}).items():
         if name in ("unk_token", "fuse_unk", "ignore_merges"):
             setattr(tokenizer.model, name, value)
@@ -122,9 +126,9 @@ def _tokenizer(
         for name in stages:
             setattr(tokenizer, name, getattr(holder, name))
     added = {
-        id: {"content": tokens[id], "special": kind != USER, "normalized": False}
-        for id, kind in enumerate(kinds)
-        if kind in (UNKNOWN, CONTROL, USER)
+        id: {"content": tokens[id], "special": kinds[id] != USER, "normalized": False}
+        for id in others
+        if kinds[id] in (UNKNOWN, CONTROL, USER)
     } | {int(id): token for id, token in differences.get("added_tokens", {}).items()}
     tokenizer.add_tokens([AddedToken(**token) for _, token in sorted(added.items()) if token])
     tokenizer.encode_special_tokens = bool(differences.get("split_special_tokens"))
@@ -135,15 +139,21 @@ def _rule(own: dict[str, Any]) -> Any:
     return _SAME_RULES.get(own.get("pre", ""), own.get("pre"))
 
 
-def _merges(own: dict[str, Any], ids: dict[str, int]) -> list[Any]:
-    merges = []
-    for merge in own["merges"]:
-        first, space, second = merge.partition(" ")
-        # The library panics at these, and no handler of errors catches that.
-        if not space or first + second not in ids:
-            raise ValueError(f"its merge {merge!r} gives no token")
-        merges.append((first, second))
-    return merges
+def _pairs(merges: list[str]) -> list[tuple[str, str]]:
+    """All at once, since there are up to half a million."""
+    halves = " ".join(merges).split(" ") if merges else []
+    if len(halves) != 2 * len(merges):
+        raise ValueError("a merge is not two tokens")
+    return list(zip(halves[::2], halves[1::2], strict=True))
+
+
+def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **options: Any) -> Any:
+    try:
+        return Tokenizer(models.BPE(ids, merges, **options))
+    except BaseException:  # the library may panic, which is no Exception
+        if wrong := next((merge for merge in merges if "".join(merge) not in ids), None):
+            raise ValueError(f"its merge {wrong} gives no token") from None
+        raise
 
 
 def _byte_level(own: dict[str, Any], ids: dict[str, int]) -> Any:
@@ -152,7 +162,7 @@ def _byte_level(own: dict[str, Any], ids: dict[str, int]) -> Any:
             f"its tokenizer splits words by the rule {rule!r}, and bitlean knows "
             f"{', '.join(RULES)}: load the model's transformers folder"
         )
-    tokenizer = Tokenizer(models.BPE(ids, _merges(own, ids), ignore_merges=rule == "llama-bpe"))
+    tokenizer = _bpe(ids, _pairs(own["merges"]), ignore_merges=rule == "llama-bpe")
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter_for(rule), decoders.ByteLevel()
     if rule == "qwen2":
         tokenizer.normalizer = normalizers.NFC()
@@ -160,10 +170,10 @@ def _byte_level(own: dict[str, Any], ids: dict[str, int]) -> Any:
 
 
 def _sentencepiece(
-    tokens: list[str], kinds: list[int], own: dict[str, Any], ids: dict[str, int]
+    tokens: list[str], kinds: list[int], own: dict[str, Any], ids: dict[str, int], has_merges: bool
 ) -> Any:
-    if "merges" in own:
-        merges = _merges(own, ids)
+    if has_merges:
+        merges = _pairs(own["merges"])
     else:  # its scores rank the pieces, as merges do
         pieces = [
             id for token, id in ids.items() if kinds[id] == NORMAL and len(token) < _LONGEST_TOKEN
@@ -175,9 +185,7 @@ def _sentencepiece(
             if token[:cut] in ids and token[cut:] in ids
         ]
     unknown = tokens[kinds.index(UNKNOWN)] if UNKNOWN in kinds else None
-    tokenizer = Tokenizer(
-        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
+    tokenizer = _bpe(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     adds_space = bool(own.get("add_space_prefix", True))
     steps: list[Any] = [normalizers.Prepend(SPACE)] if adds_space else []
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
