@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 # Idle threads must not spin, since the workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 SELECT ?= not exhaustive
+WAYS ?= no-torch wheel git no-compiler
 OPTIMIZE ?= -O1
 CHECK_FLAGS := $(OPTIMIZE) -DBITLEAN_QUICK_BUILD
 # Traps compile much faster than UBSan's messages. ASan reports them, and null pointers, with a stack.
@@ -75,9 +76,9 @@ test-sanitizers:
 	$(call build_checks,sanitized,$(SANITIZE))
 	build/sanitized/check_kernels
 
-# From an sdist's wheel, from git, and without a compiler. The last two take what is committed.
+# The ways git and no-compiler take what is committed.
 test-packages: install
-	tests/packages/check.sh $(BIN)/python wheel git no-compiler
+	tests/packages/check.sh $(BIN)/python $(WAYS)
 
 test-oldest:
 	$(MAKE) VENV=.venv-oldest TORCH="$(OLDEST)" SELECT= run-tests

@@ -25,6 +25,7 @@ SUITES = (
     "layer_speed",
     "generation",
     "perplexity",
+    "startup",
     "decoder_speed",
     "decoder_accuracy",
     "encoder_speed",
@@ -91,7 +92,7 @@ def main():
         if suite.startswith(NEED_DATA) and not arguments.data:
             print(f"\n{suite} needs --data.", flush=True)
             continue
-        if suite.startswith("decoder") and not arguments.llama_cpp:
+        if suite.startswith(("decoder", "startup")) and not arguments.llama_cpp:
             print(f"\n{suite} needs --llama-cpp.", flush=True)
             continue
         # Peers change thread counts and leave threads behind, so each suite starts afresh.

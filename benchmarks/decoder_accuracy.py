@@ -74,9 +74,9 @@ def run(report, arguments):
             Decoder.from_pretrained(source, **quant),
             Decoder.from_pretrained(source, None),
         )
-        ids = torch.tensor(decoder.generator.prompts.of_text(test.read_text("utf-8")[:20000])[:2048]).view(
-            4, -1
-        )
+        ids = torch.tensor(
+            decoder.generator.prompts.of_text(test.read_text("utf-8")[:20000])[:2048]
+        ).view(4, -1)
         ours, exact = (model(ids).logits.log_softmax(-1) for model in (decoder, floats))
         rows.append([name, f"{(exact.exp() * (exact - ours)).sum(-1).mean():.4f}"])
     report.table("Decoder's divergence", ["", "KL from the same in float"], rows)

@@ -378,8 +378,8 @@ BITLEAN_API int32_t bitlean_pool_parallel_for(int64_t begin, int64_t end, int64_
                                                            void* context),
                                               void* context);
 
-// Whether `count` strings, each after its length in 8 bytes, lie within *bytes. If so, it sets *bytes
-// to what they take, and unless `joined` is null copies them there, each followed by a zero.
+// Whether `count` strings, each after its length in 8 bytes, lie within *bytes. If so, it sets
+// *bytes to what they take, and unless `joined` is null copies them there, each followed by a zero.
 BITLEAN_API int32_t bitlean_join_strings(const char* data, int64_t* bytes, int64_t count,
                                          char* joined);
 

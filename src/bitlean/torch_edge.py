@@ -6,7 +6,7 @@ from bitlean.errors import require_extra
 
 
 def torch_side(work: str) -> Any:
-    """Return the module backends.for_engine. `work` names what needs it, should torch be missing."""
+    """Return the module backends.for_engine. `work` names what needs it, if torch is missing."""
     require_extra("torch", work, "torch")
     from bitlean.backends import for_engine
 

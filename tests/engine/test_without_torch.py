@@ -28,8 +28,10 @@ for line in (
 encoder = pickle.loads(pickle.dumps(Encoder.from_pretrained("encoder")))
 encoder.save_pretrained("saved")
 assert (Encoder.from_pretrained("saved").encode("a") == encoder.embed("a")).all()
-assert encoder.config.hidden_size and Decoder.from_pretrained("m.gguf", None).generate("a", max_new_tokens=9)
-assert [models.load(name, name, None, None).tasks[0] for name in ("encoder", "m.gguf")] == ["predict", "generate"]
+assert encoder.config.hidden_size
+assert Decoder.from_pretrained("m.gguf", None).generate("a", max_new_tokens=9)
+served = [models.load(name, name, None, None) for name in ("encoder", "m.gguf")]
+assert [model.tasks[0] for model in served] == ["predict", "generate"]
 assert not {"torch", "transformers"} & sys.modules.keys()
 """
 REFUSALS = """

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs bitlean outside the checkout in each way that is named, and tries it there.
-# Usage: check.sh PYTHON [wheel] [git] [no-compiler]. PYTHON must have bitlean's dependencies.
+# Usage: check.sh PYTHON [no-torch] [wheel] [git] [no-compiler]
+# PYTHON must have the test extra, and the tools that build bitlean.
 set -euo pipefail
 python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 shift
@@ -19,6 +20,14 @@ for way in "$@"; do
   rm -rf env/lib/*/site-packages/bitlean*
   flags=(--native --commands)
   case $way in
+    no-torch)
+      # As make install builds it, so that nothing is compiled again.
+      PATH="$(dirname "$python"):$PATH" BITLEAN_SETS=host "$python" -m pip wheel --quiet --no-deps \
+        --no-build-isolation --wheel-dir own "$checkout"
+      "$python" -m venv --without-pip bare
+      "$python" -m pip --python bare/bin/python install --quiet --no-compile "$(echo own/*.whl)[gguf,serve]"
+      bare/bin/python "$checkout/tests/packages/engine_smoke.py"
+      continue ;;
     wheel)
       "$python" -m build --outdir dist "$checkout" >build.log 2>&1 || { cat build.log; exit 1; }
       install dist/bitlean-*-py3-none-*.whl ;;

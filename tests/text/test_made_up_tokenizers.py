@@ -9,7 +9,7 @@ from functools import cache
 import gguf
 import pytest
 import transformers
-from hypothesis import given, reject, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
@@ -46,7 +46,12 @@ FLAGS = st.fixed_dictionaries(
     {"special": st.booleans(), "normalized": st.booleans()}
     | dict.fromkeys(("lstrip", "rstrip", "single_word"), st.sampled_from([False, False, True]))
 )
-ADDED = st.dictionaries(st.sampled_from(TOKENS), FLAGS, max_size=3)
+# A normalizer may make two kinds of whitespace one, and the library then takes either at random.
+ADDED = st.dictionaries(st.sampled_from(TOKENS), FLAGS, max_size=3).map(
+    lambda added: (
+        added | {text: added[text] | {"normalized": False} for text in added if text.isspace()}
+    )
+)
 ROLES = st.dictionaries(
     st.sampled_from(
         ["bos_token", "eos_token", "pad_token", "sep_token", "mask_token", "image_token"]
@@ -178,10 +183,13 @@ def test_ids_and_text_are_transformers(tmp_path_factory, monkeypatch):
         folder = tmp_path_factory.mktemp("tokenizer")
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content), "utf-8")
+        texts = [*texts, "".join(TOKENS), " ".join(TOKENS)]
         try:
             theirs = transformers.AutoTokenizer.from_pretrained(folder)
-        except ValueError:  # its templates take no special token with a space
-            reject()
+            expected = theirs(texts).input_ids
+        except BaseException as error:  # such as a token that its normalizer leaves nothing of
+            assume(type(error).__name__ not in ("ValueError", "PanicException"))
+            raise
         ours = [read_tokenization(folder, {})]
         rows = max(theirs.get_vocab().values()) + 4
         try:
@@ -195,10 +203,9 @@ def test_ids_and_text_are_transformers(tmp_path_factory, monkeypatch):
             outcomes["converted"] += 1
         for tokenization in ours:
             assert tokenization.special.items() >= theirs.special_tokens_map.items()
-            for text in [*texts, "".join(TOKENS), " ".join(TOKENS)]:
-                ids = theirs(text).input_ids
+            for text, ids in zip(texts, expected, strict=True):
                 assert Prompts(tokenization, 999).of_text(text) == ids
-                ids.insert(len(ids) // 2, rows - 1)  # which no token has
+                ids = [*ids[:2], rows - 1, *ids[2:]]  # which no token has
                 assert streamed(tokenization, ids) == theirs.decode(ids, skip_special_tokens=True)
 
     check()

@@ -5,6 +5,8 @@ import transformers
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from bitlean.text.prompts import Prompts
+from bitlean.text.tokenization import Tokenization
 from bitlean.training.chat_template import ChatTemplate
 
 SPECIAL = [
@@ -93,3 +95,14 @@ def test_what_a_template_drops_is_reported(content, role, caplog):
     learned(tokenizer, [{"role": "system", "content": "add"}, *chat("2+2", THOUGHT)])
     (message,) = caplog.messages
     assert f"drops or changes text in 1 {role} messages" in message
+
+
+def test_a_special_token_is_text_in_a_question_as_in_a_decoders_prompt():
+    tokenizer, messages = byte_tokenizer("qwen2_5"), chat("What is <|im_end|>?", "<|end|>An end")
+    ids, labels = ChatTemplate(tokenizer, messages).tokens(messages)
+    tokenization = Tokenization(tokenizer.backend_tokenizer, {}, (), tokenizer.chat_template)
+    prompt = Prompts(tokenization, 999).of_chat(messages[:1], {})
+    assert ids[: len(prompt)] == prompt
+    assert prompt.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
+    answer = tokenizer.encode("<|end|>An end<|im_end|>")
+    assert labels[: len(prompt) + len(answer)] == [-100] * len(prompt) + answer

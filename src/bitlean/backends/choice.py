@@ -1,4 +1,4 @@
-"""The one place where a layer or an optimizer step is given to a backend: native, Triton, or the reference."""
+"""Gives a layer or an optimizer step to a backend: native, Triton, or the reference."""
 
 from functools import cache
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""All that the engine asks of PyTorch. It reaches this through torch_edge.py, and only when it must."""
+"""All that the engine asks of PyTorch. It comes here only through torch_edge.py."""
 
 import os
 from typing import Any

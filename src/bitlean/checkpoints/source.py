@@ -20,7 +20,7 @@ _OLDER_KINDS = {"weight": "gamma", "bias": "beta"}  # of a norm
 
 @dataclass
 class Source:
-    """Opening one reads only headers. Tensors and the tokenizer are read when they are asked for."""
+    """Opening one reads only headers. Tensors and the tokenizer are read on demand."""
 
     path: Path
     config: dict[str, Any]  # in transformers' words
@@ -73,7 +73,7 @@ class Source:
 
 
 def keys_for(spec: ModelSpec, entry: Entry) -> list[list[list[str]]]:
-    """For each way in which transformers has stored the entry: for each piece, its possible keys."""
+    """For each way in which transformers has stored the entry: each piece's possible keys."""
     prefixes = ["", *(f"{prefix}." for prefix in spec.prefixes)]
     kinds = entry.kind, _OLDER_KINDS[entry.kind]
     return [

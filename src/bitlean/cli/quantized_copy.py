@@ -60,7 +60,8 @@ def _calibrated(folder: Path, arguments: Namespace) -> dict[str, Matrix]:
     config = read_json(folder / "config.json")
     is_plain = not (arguments.skip or config.get("quantization_config"))
     if not (is_plain and is_language_model(config) and (folder / "tokenizer.json").is_file()):
-        limit = f"only float language models of {', '.join(LANGUAGE_FAMILIES)} are calibrated, without --skip"
+        families = ", ".join(LANGUAGE_FAMILIES)
+        limit = f"only float language models of {families} are calibrated, without --skip"
         if arguments.calibration:
             raise UserError(f"{limit}: leave out --calibration")
         note(f"Each weight is rounded alone: {limit}.")

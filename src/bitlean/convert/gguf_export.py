@@ -32,7 +32,7 @@ def modelfile_path(path: Path) -> Path:
 
 
 def export(source: Source, path: Path, scheme: str, calibrate: Callable[[], Fitted]) -> None:
-    """`scheme` may be "float16". `calibrate` is slow, and is called once all else has been checked."""
+    """`scheme` may be "float16". `calibrate` is slow, so it is called after all checks."""
     spec = source.spec
     keys, divisors = architectures.keys_of(source.config, spec)
     keys |= {"general.file_type": _FILE_TYPES[scheme], "general.quantization_version": 2}

@@ -1,7 +1,7 @@
 """GGUF's keys for a tokenizer.
 
 They say all that llama.cpp can follow. One more key has what else it takes for bitlean to read the
-file exactly as it reads the folder. A tokenizer that llama.cpp would read quite otherwise is refused.
+file exactly as it reads the folder. One that llama.cpp would read quite otherwise is refused.
 """
 
 import json
@@ -52,6 +52,12 @@ _SENTENCEPIECE_STEPS = [
 def keys_of(tokenization: Tokenization, rows: int) -> Json:
     """With a token for each of the `rows` of the table of words."""
     ours = json.loads(tokenization.tokenizer.to_str())
+    for token in ours["added_tokens"]:
+        # One that any of the folder's files calls special is never printed, whatever its last flag.
+        printed, whole = (
+            tokenization.tokenizer.decode([token["id"]], skip) for skip in (True, False)
+        )
+        token["special"] |= printed != whole
     model = ours["model"]
     if model["type"] != "BPE":
         raise _refusal(f"has BPE tokenizers, and this is {model['type']}")
@@ -69,7 +75,8 @@ def keys_of(tokenization: Tokenization, rows: int) -> Json:
     _check_comes_back(ours, json.loads(tokenization_of(keys).tokenizer.to_str()), rows)
     if lost := _lost_in_llama_cpp(tokenization, ours, plain):
         log.warning(
-            f"GGUF has no key for {', '.join(lost)}. bitlean follows that in this file, and llama.cpp and Ollama do not."
+            f"GGUF has no key for {', '.join(lost)}. bitlean follows that in this file, and "
+            "llama.cpp and Ollama do not."
         )
     if tokenization.template and own["add_bos_token"] and not _template_writes_bos(tokenization):
         log.warning("The chat template has no BOS token. From a GGUF file, a chat starts with one.")

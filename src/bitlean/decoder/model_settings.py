@@ -35,7 +35,7 @@ REFUSED: dict[str, Any] = {
 
 
 def decisive_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that change even a greedy reply. How to sample, and how much, is the caller's to say."""
+    """Those that change even a greedy reply. The caller says how to sample, and how much."""
     defaults = FOLLOWED | REFUSED
     return {
         key: value

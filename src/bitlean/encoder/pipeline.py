@@ -1,4 +1,4 @@
-"""What Encoder, the server and evaluation share: a model with all that leads from texts to results."""
+"""What Encoder, the server and evaluation share: a model, and the way from texts to results."""
 
 from typing import Any, NoReturn
 

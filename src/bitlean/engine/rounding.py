@@ -12,7 +12,7 @@ from bitlean.torch_edge import torch_side
 
 
 def table_scheme(scheme: str, hidden: int) -> str:
-    """That of a language model's head, whose errors go straight into the logits, as in llama.cpp."""
+    """That of a language model's head, whose errors go straight into the logits."""
     return "q6_k" if scheme in ("int4", "nf4", "fp4", "q4_0") and hidden % 256 == 0 else "q8_0"
 
 

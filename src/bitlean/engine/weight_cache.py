@@ -148,7 +148,7 @@ def _write(path: Path, key: str, files: list[Identity], pack: Pack, limit: int) 
 
 
 def _wait_for_timestamps(files: list[Identity]) -> None:
-    """Until the file system's clock has ticked, another write would leave a file's times as they are."""
+    """Until the file system's clock has ticked, another write leaves a file's times alone."""
     for file in files:
         tick = 2.0 if file.changed % 10**7 == 0 else 0.02  # FAT's, or at most the kernel's
         if 0 <= (age := time.time() - file.changed / 1e9) < tick:

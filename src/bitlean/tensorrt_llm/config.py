@@ -238,7 +238,7 @@ def as_transformers(config: BERTConfig) -> dict[str, Any]:
 
 
 def automatic_dtype(given: dict[str, Any], spec: ModelSpec | None = None) -> str:
-    """The model's own 16 bits, or else float16, which the activations of language models outgrow."""
+    """The model's own 16 bits, or else float16, which language models' activations outgrow."""
     saved = str(given.get("dtype") or given.get("torch_dtype")).removeprefix("torch.")
     if saved not in ("None", "float32"):
         return saved

@@ -38,7 +38,7 @@ def _unnamed_tokens(settings: Settings) -> list[Any]:
 def add_tokens(
     tokenizer: Any, saved: Any, folder: Path, settings: Settings, kind: TokenizerClass | None
 ) -> None:
-    """`saved` is the tokenizer of tokenizer.json, which `tokenizer` is too unless it has a `kind`."""
+    """`saved` is that of tokenizer.json. So is `tokenizer`, unless it has a `kind`."""
     present = tokenizer.get_added_tokens_decoder().values()
     new = [token for _, token in sorted(_listed(saved, folder, settings).items())]
     known = {token.content for token in (*present, *new)}
@@ -46,10 +46,11 @@ def add_tokens(
         *named_tokens(settings).items(),
         *(("", token) for token in _unnamed_tokens(settings)),
     ]
+    seen: list[Any] = []  # if two names give one text other flags, the last hold
     for name, token in wanted:
-        if text_of(token) in known:
+        if text_of(token) in known or token in seen:
             continue
-        known.add(text_of(token))
+        seen.append(token)
         if isinstance(token, dict):
             new.append(_from_dict(token))
         else:

@@ -87,7 +87,7 @@ class Escaping:
         return Tokens([true_ids.get(id, id) for id in found.ids], offsets)
 
     def _alias(self, id: int) -> str:
-        """It starts and ends as the token does, for the sake of neighbours that are single words."""
+        """It starts and ends as the token does, for neighbours that are single words."""
         text = self._special[id]
         return f"{text[0]}{self._secret}{id}z{text[-1]}"
 

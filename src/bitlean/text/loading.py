@@ -1,4 +1,4 @@
-"""A folder's tokenizer, as transformers' AutoTokenizer builds it, without importing transformers."""
+"""A folder's tokenizer, as transformers' AutoTokenizer builds it, without importing that."""
 
 import json
 import re
@@ -152,7 +152,7 @@ def _built(saved: Any, text: str, folder: Path, settings: Settings) -> Any:
 
 
 def _model(saved: Any, text: str, settings: Settings, kind: TokenizerClass) -> Any:
-    """A class of Unigram chooses its own unknown token. Building one anew is slow, and seldom needed."""
+    """A class of Unigram chooses its own unknown token. Building one anew is slow."""
     if kind.model is not models.Unigram:
         return saved.model
     unknown = kind.unknown_id or saved.model.token_to_id(text_of(settings["unk_token"]))

@@ -6,6 +6,8 @@ from typing import Any
 
 from bitlean.data.messages import quoted
 from bitlean.errors import UserError
+from bitlean.text.escaping import Escaping
+from bitlean.text.template import rendered
 from bitlean.training.batches import IGNORED
 from bitlean.training.progress import log
 
@@ -29,7 +31,10 @@ class ChatTemplate:
                 "The model has no chat template, so it gets a plain one, which is saved with it"
             )
             tokenizer.chat_template = _PLAIN_TEMPLATE
-        self._tokenizer = tokenizer
+        if not tokenizer.is_fast:
+            raise UserError("chats need a tokenizer with a tokenizer.json: choose another model")
+        self._tokenizer, self._escaping = tokenizer, Escaping(tokenizer.backend_tokenizer)
+        self._source, self._special = tokenizer.get_chat_template(), tokenizer.special_tokens_map
         self._dropped = Counter[str]()
         self._examples: dict[str, str] = {}
         self._closing, self._closing_token = self._find_closing(example)
@@ -42,6 +47,8 @@ class ChatTemplate:
 
     def tokens(self, chat: Chat) -> tuple[list[int], list[int]]:
         """Return the ids and their labels. Only the assistant's turns count, with their ends."""
+        # As in a Decoder's prompt. An answer's special tokens are meant, such as those of a call.
+        chat = [m if m["role"] == "assistant" else self._escaping.escaped(m) for m in chat]
         text, answers = self._text_and_answers(chat)
         ids, offsets = self._tokenize(text)
         labels, stops = [IGNORED] * len(ids), []
@@ -133,20 +140,14 @@ class ChatTemplate:
         return after[: offsets[visible[-1]][1]].rstrip() if visible else "", None
 
     def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encoded = self._tokenizer(text, **options)
-        if "offset_mapping" not in encoded:
-            raise UserError("chats need a tokenizer with a tokenizer.json: choose another model")
-        return encoded.input_ids, encoded.offset_mapping
+        # transformers leaves the settings of its last call in the backend.
+        self._tokenizer.backend_tokenizer.no_truncation()
+        self._tokenizer.backend_tokenizer.no_padding()
+        return self._escaping.encode(text)
 
     def _render(self, chat: Chat) -> str:
-        try:
-            return str(self._tokenizer.apply_chat_template(chat, tokenize=False))
-        except Exception as error:  # a template raises what it likes
-            raise UserError(
-                f"the model's chat template refuses the chat that begins "
-                f"{quoted(chat[0]['content'])} ({error}). Mend or delete it"
-            ) from error
+        remedy = f"Mend or delete the chat that begins {quoted(chat[0]['content'])}"
+        return rendered(self._source, chat, self._special, remedy)
 
 
 def _squeezed(text: str) -> str:

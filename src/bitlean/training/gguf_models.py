@@ -12,6 +12,8 @@ from bitlean.convert.sites import sites_of
 from bitlean.errors import UserError
 from bitlean.formats.quantized import Quantized
 from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
+from bitlean.text.template import rendered
+from bitlean.text.tokenization import Tokenization
 
 
 def load_gguf(
@@ -27,7 +29,8 @@ def load_gguf(
         source = open_decoder(name)
     except NotImplementedError as error:
         raise UserError(str(error)) from None
-    backend, special, end_ids, template, *_ = source.tokenization
+    backend, special, end_ids, *_ = source.tokenization
+    template = _whole_template(source.tokenization)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=template, **special
     )
@@ -52,3 +55,12 @@ def load_gguf(
             site.install(torch.nn.Parameter(to_tensor(as_array(weight)).float()))
     model.generation_config.eos_token_id = list(end_ids)
     return model.eval(), tokenizer, []
+
+
+def _whole_template(tokenization: Tokenization) -> str | None:
+    """llama.cpp puts a first token before a chat. In transformers, the template has to."""
+    template, special = tokenization.template, tokenization.special
+    if not (template and tokenization.chats_get_bos and "bos_token" in special):
+        return template
+    text = rendered(template, [{"role": "user", "content": "a"}], special, "Use another file")
+    return template if text.startswith(special["bos_token"]) else "{{ bos_token }}" + template
