@@ -265,7 +265,7 @@ def test_a_missing_extra_says_what_to_install(finetune, monkeypatch, capsys):
 
 
 def test_transformers_4_is_refused(finetune, monkeypatch, capsys):
-    monkeypatch.setattr(errors, "version", lambda name: "4.57.6")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "4.57.6")
     assert finetune() == 1
     assert "needs a newer transformers than 4.57.6: install" in capsys.readouterr().err
 

@@ -5,7 +5,7 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel, WanTransformer3DModel
 
 import bitlean
-from bitlean.integrations.transformers.config import BitleanConfig
+from bitlean.integrations.diffusers import BitleanConfig
 from bitlean.lora import get_loraconfig
 from tests.helpers import assert_same
 
