@@ -20,6 +20,9 @@ def wan():
 
 
 def run(model, dtype=torch.float32):
+    for param in model.parameters():
+        if type(param) is torch.nn.Parameter:  # as it lies in its file, MKL may sum otherwise
+            param.data = param.data.clone()
     torch.manual_seed(1)
     video, text = torch.randn(1, 4, 1, 4, 4).to(dtype), torch.randn(1, 3, 32).to(dtype)
     return model(video, torch.tensor([5]), text).sample
