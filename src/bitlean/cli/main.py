@@ -1,7 +1,7 @@
 """The `bitlean` command."""
 
 import argparse
-import gc
+import atexit
 import os
 import signal
 import sys
@@ -56,11 +56,20 @@ def run() -> NoReturn:
     if command not in _EXTRAS:
         # The engine has its own threads, and NumPy's would spin beside them as it is imported.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    statuses: list[int] = []
+    atexit.register(_leave_at_once, statuses)  # the first to register runs last
     # A server makes garbage for months.
     with nullcontext() if command == "serve" else collecting_seldom():
-        status = main()
-    gc.freeze()  # or Python would walk all that was imported once more, as it exits
-    sys.exit(status)
+        statuses.append(main())
+    sys.exit(statuses[0])
+
+
+def _leave_at_once(statuses: list[int]) -> None:
+    """Taking apart all that was imported would take longer than some commands do."""
+    if statuses:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(statuses[0])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
