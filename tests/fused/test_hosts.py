@@ -12,7 +12,7 @@ import trl
 
 import bitlean
 from bitlean.fused import block
-from tests.families import save_family
+from tests.families import padded, random_model, save_family
 from tests.fused.steps import (
     assert_near,
     batch,
@@ -38,8 +38,10 @@ STEPS = QUIET | {
 
 @pytest.fixture
 def backward_passes(monkeypatch):
-    calls, backward = [], block._Pass.backward
-    monkeypatch.setattr(block._Pass, "backward", lambda *args: calls.append(1) or backward(*args))
+    calls, backward = [], block.BlockPass.backward
+    monkeypatch.setattr(
+        block.BlockPass, "backward", lambda *args: calls.append(1) or backward(*args)
+    )
     return calls
 
 
@@ -197,3 +199,16 @@ def test_gradient_release():
             optimizer.step()
         results.append(fused.state_dict())
     assert_near(results[1], results[0], 0)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_the_last_block_works_out_only_the_tokens_that_are_read(is_watched, monkeypatch):
+    model = bitlean.fuse(random_model("roberta", "ForSequenceClassification"), "fp32")
+    rows, forward = [], block.BlockPass.forward
+    monkeypatch.setattr(
+        block.BlockPass, "forward", lambda *given: rows.append(len(out := forward(*given))) or out
+    )
+    if is_watched:  # it gets all tokens' states
+        model.classifier.register_forward_pre_hook(lambda *_: None)
+    model(*padded(9, 4))
+    assert rows == [13, 13 if is_watched else 2]

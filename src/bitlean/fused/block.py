@@ -15,7 +15,7 @@ from bitlean.engine.interface import ACTIVATIONS
 from bitlean.fused.attention import Attention, Sequences
 from bitlean.fused.linear import Linear, LinearPlan
 from bitlean.fused.workspace import Workspace, address, kept_rows
-from bitlean.models.spec import SUBLAYERS, BlockSpec, ModelSpec
+from bitlean.models.spec import BlockSpec, ModelSpec
 from bitlean.native import abi
 from bitlean.native import training_abi as jobs
 from bitlean.nn.quantized_weight import QuantizedWeight
@@ -33,6 +33,8 @@ class BlockPlan(NamedTuple):
     sequences: Sequences
     linears: dict[str, LinearPlan]
     dropouts: dict[str, jobs.Dropout]  # by the places of BlockSpec.dropouts
+    # The rows that are wanted, if not all. After attention, only these are worked out.
+    read: Tensor | None = None
 
 
 def run_block(plan: BlockPlan, hidden: Tensor, tensors: dict[str, Tensor]) -> Tensor:
@@ -41,7 +43,7 @@ def run_block(plan: BlockPlan, hidden: Tensor, tensors: dict[str, Tensor]) -> Te
         output: Tensor = _Block.apply(plan, list(tensors), hidden, *tensors.values())
         return output
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return _Pass(plan, dict(tensors), len(hidden), keeps=False).forward(hidden)
+        return BlockPass(plan, dict(tensors), keeps=False).forward(hidden)
 
 
 class _Block(torch.autograd.Function):
@@ -51,7 +53,7 @@ class _Block(torch.autograd.Function):
     ) -> Tensor:
         tensors = dict(zip(names, values, strict=True))
         with torch.autocast("cpu", enabled=False):
-            output = _Pass(plan, tensors, len(hidden), keeps=True).forward(hidden)
+            output = BlockPass(plan, tensors, keeps=True).forward(hidden)
         ctx.frozen = {n: tensors.pop(n) for n in names if isinstance(tensors[n], QuantizedWeight)}
         ctx.plan, ctx.names, ctx.saved_names = plan, names, list(tensors)
         ctx.save_for_backward(*tensors.values())
@@ -62,7 +64,7 @@ class _Block(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)) | ctx.frozen
         wanted = {n for n, needs in zip(ctx.names, ctx.needs_input_grad[3:], strict=True) if needs}
-        backward = _Pass(ctx.plan, tensors, len(grad), keeps=False)
+        backward = BlockPass(ctx.plan, tensors, keeps=False)
         with torch.autocast("cpu", enabled=False):
             of_hidden = backward.backward(grad.contiguous(), wanted)
         return (
@@ -73,12 +75,14 @@ class _Block(torch.autograd.Function):
         )
 
 
-class _Pass:
+class BlockPass:
     """Forward, it adds what it keeps to `tensors`. Backward, it finds that there."""
 
-    def __init__(self, plan: BlockPlan, tensors: dict[str, Tensor], rows: int, keeps: bool) -> None:
+    def __init__(self, plan: BlockPlan, tensors: dict[str, Tensor], keeps: bool) -> None:
         self._plan, self._work, self._tensors = plan, plan.work, tensors
-        self._rows, self._width, self._keeps = rows, plan.model.hidden, keeps
+        self._width, self._keeps = plan.model.hidden, keeps
+        self._all_rows = int(plan.sequences.starts[-1])
+        self._read_rows = self._all_rows if plan.read is None else len(plan.read)
         self._attention = Attention(
             plan.work,
             plan.block,
@@ -90,41 +94,37 @@ class _Pass:
         self.grads: dict[str, Tensor] = {}
 
     def forward(self, hidden: Tensor) -> Tensor:
-        middle = self._sublayer("attention", hidden, self._buffer("middle"))
-        return self._sublayer("mlp", middle, torch.empty_like(hidden))
+        middle = self._sublayer("attention", hidden, self._buffer("middle", self._read_rows))
+        return self._sublayer("mlp", middle, torch.empty_like(middle))
 
     def backward(self, grad: Tensor, wanted: set[str]) -> Tensor:
-        for name, result in zip(
-            SUBLAYERS[::-1], (self._buffer("middle"), torch.empty_like(grad)), strict=True
-        ):
-            grad = self._sublayer_backward(name, grad, result, wanted)
-        return grad
+        grad = self._sublayer_backward("mlp", grad, self._buffer("middle", len(grad)), wanted)
+        result = grad.new_empty(self._all_rows, self._width)
+        return self._sublayer_backward("attention", grad, result, wanted)
 
     def _sublayer(self, name: str, hidden: Tensor, result: Tensor) -> Tensor:
-        first, last = self._linears(name)
-        input = self._norm(f"{name}_input", hidden, self._buffer("input"), always_keeps=True)
-        wide = first.forward(input, self._buffer("wide", first.outputs))
+        (first, last), rows = self._linears(name), len(hidden)
+        input = self._norm(f"{name}_input", hidden, self._buffer("input", rows), always_keeps=True)
+        wide = first.forward(input, self._buffer("wide", rows, first.outputs))
         if name == "attention":
-            inner = self._buffer("inner", last.inputs)
-            self._attention.forward(
-                wide, self._keep("qkv", first.outputs, is_sensitive=True), inner
-            )
+            inner = self._buffer("inner", rows, last.inputs)
+            kept = self._keep("qkv", rows, first.outputs, is_sensitive=True)
+            self._attention.forward(wide, kept, inner)
+            if (read := self._plan.read) is not None:
+                inner, hidden, rows = inner[read], hidden[read], len(read)
             self._norm("context", inner, inner, always_keeps=True)
         else:
-            inner = self._buffer("inner", last.inputs) if self._plan.block.is_gated else wide
-            self._activation(
-                self._keep("up", last.inputs, first.outputs // last.inputs), wide, inner
-            )
-        branch = last.forward(inner, self._buffer("branch"))
+            inner = self._buffer("inner", rows, last.inputs) if self._plan.block.is_gated else wide
+            halves = first.outputs // last.inputs
+            self._activation(self._keep("up", halves * rows, last.inputs), wide, inner)
+        branch = last.forward(inner, self._buffer("branch", rows))
         branch = self._norm(f"{name}_output", branch, branch)
 
         job = self._norm_job(f"{name}_sum", self._dropout(name))
         job.input, job.residual = rows_of(branch), hidden.data_ptr()
         if job.norm.gain:
-            job.kept, job.output = (
-                kept_rows(self._keep(f"{name}_sum", self._width), self._rows),
-                result.data_ptr(),
-            )
+            job.kept = kept_rows(self._keep(f"{name}_sum", rows, self._width), rows)
+            job.output = result.data_ptr()
         else:
             job.sum = result.data_ptr()
         self._work.run("norm_forward", job)
@@ -133,35 +133,37 @@ class _Pass:
     def _sublayer_backward(
         self, name: str, grad: Tensor, result: Tensor, wanted: set[str]
     ) -> Tensor:
-        first, last = self._linears(name)
+        """`grad` has only the rows that were read, and `result` those of the sublayer's input."""
+        (first, last), rows = self._linears(name), len(grad)
         dropout, of_sum, of_branch = self._dropout(name), grad, grad
         if dropout.probability or self._has(f"{name}_sum") or not self._has(f"{name}_input"):
-            of_sum, of_branch = result, self._buffer("branch") if dropout.probability else result
+            of_sum = result if rows == len(result) else torch.empty_like(grad)
+            of_branch = self._buffer("branch", rows) if dropout.probability else of_sum
             self._norm_backward(f"{name}_sum", grad, of_sum, dropout=dropout, dropped=of_branch)
         if self._has(f"{name}_output"):
-            of_branch = self._norm_backward(f"{name}_output", of_branch, self._buffer("branch"))
+            branch = self._buffer("branch", rows)
+            of_branch = self._norm_backward(f"{name}_output", of_branch, branch)
 
         # The gradient of `inner` gives way to `inner` itself, worked out again.
-        inner = last.to_input(of_branch, self._buffer("inner", last.inputs))
-        of_wide = self._buffer("wide", first.outputs)
+        inner = last.to_input(of_branch, self._buffer("inner", rows, last.inputs))
+        of_wide = self._buffer("wide", len(result), first.outputs)
         if name == "attention":
-            self.grads |= self._attention.backward(inner, self._tensors["kept.qkv"], of_wide)
+            of_context = inner
+            if rows < len(result):
+                of_sum = self._spread(of_sum, result)
+                of_context = self._spread(inner, self._buffer("context", len(result), last.inputs))
+            self.grads |= self._attention.backward(of_context, self._tensors["kept.qkv"], of_wide)
             if last.needs_input(wanted):
                 self._restore("context", inner)
         else:
-            self._activation(
-                self._tensors["kept.up"],
-                of_wide,
-                inner if last.needs_input(wanted) else None,
-                inner,
-            )
+            restored = inner if last.needs_input(wanted) else None
+            self._activation(self._tensors["kept.up"], of_wide, restored, inner)
         self.grads |= last.to_parameters(of_branch, inner, wanted)
 
-        input = self._buffer("input")
+        input = self._buffer("input", len(result))
         if self._has(f"{name}_input"):
-            self._norm_backward(
-                f"{name}_input", first.to_input(of_wide, input), result, other=of_sum
-            )
+            of_input = first.to_input(of_wide, input)
+            self._norm_backward(f"{name}_input", of_input, result, other=of_sum)
         else:
             first.to_input(of_wide, result, adds=True)
         if first.needs_input(wanted):
@@ -169,26 +171,27 @@ class _Pass:
         self.grads |= first.to_parameters(of_wide, input, wanted)
         return result
 
+    def _spread(self, of_read: Tensor, of_all: Tensor) -> Tensor:
+        """The rows that were not read have no gradient."""
+        assert self._plan.read is not None
+        return of_all.zero_().index_copy_(0, self._plan.read, of_read)
+
     def _linears(self, sublayer: str) -> list[Linear]:
         return [
             Linear(self._work, self._plan.linears[n], self._tensors) for n in _LINEARS[sublayer]
         ]
 
-    def _buffer(self, name: str, width: int | None = None) -> Tensor:
-        return self._work.buffers.floats(name, self._rows, width or self._width)
+    def _buffer(self, name: str, rows: int, width: int | None = None) -> Tensor:
+        return self._work.buffers.floats(name, rows, width or self._width)
 
     def _dropout(self, place: str) -> jobs.Dropout:
         return self._plan.dropouts.get(place, _NO_DROPOUT)
 
-    def _keep(
-        self, name: str, width: int, halves: int = 1, is_sensitive: bool = False
-    ) -> Tensor | None:
+    def _keep(self, name: str, rows: int, width: int, is_sensitive: bool = False) -> Tensor | None:
         """Room for an activation, if there will be a backward pass."""
         if not self._keeps:
             return None
-        self._tensors[f"kept.{name}"] = kept = self._work.room_to_keep(
-            self._rows * halves, width, is_sensitive
-        )
+        self._tensors[f"kept.{name}"] = kept = self._work.room_to_keep(rows, width, is_sensitive)
         return kept
 
     def _activation(
@@ -203,7 +206,7 @@ class _Pass:
                 ACTIVATIONS.index(block.activation),
                 self._dropout("inner"),
             ),
-            *(kept_rows(kept, self._rows), wide.data_ptr(), address(inner), address(grad)),
+            *(kept_rows(kept, len(wide)), wide.data_ptr(), address(inner), address(grad)),
         )
         self._work.run("activation_pass", job)
 
@@ -225,7 +228,7 @@ class _Pass:
             job = self._norm_job(name, width=rows.shape[1])
             job.input, job.kept = (
                 rows_of(rows),
-                kept_rows(self._keep(name, job.width), self._rows),
+                kept_rows(self._keep(name, len(rows), job.width), len(rows)),
             )
             job.output = result.data_ptr() if self._has(name) else None
             self._work.run("norm_forward", job)
@@ -234,7 +237,7 @@ class _Pass:
     def _restore(self, name: str, result: Tensor) -> None:
         """What `_norm` returned."""
         job = self._norm_job(name, width=result.shape[1])
-        job.input = kept_rows(self._tensors[f"kept.{name}"], self._rows)
+        job.input = kept_rows(self._tensors[f"kept.{name}"], len(result))
         setattr(job, "output" if self._has(name) else "sum", result.data_ptr())
         self._work.run("norm_forward", job)
 
@@ -249,7 +252,7 @@ class _Pass:
     ) -> Tensor:
         """`other` is added to the result, and `dropped` gets that after `dropout`."""
         forward = self._norm_job(name, dropout)
-        forward.kept = kept_rows(self._tensors.get(f"kept.{name}"), self._rows)
+        forward.kept = kept_rows(self._tensors.get(f"kept.{name}"), len(grad))
         gain, bias = grad.new_empty(self._width), grad.new_empty(self._width)
         self.grads |= {f"{name}.gain": gain, f"{name}.bias": bias}
         results = result, dropped if dropout.probability else None, gain, bias

@@ -82,10 +82,11 @@ class Workspace:
 
     def __init__(self, kernels: Kernels, buffers: Buffers, is_int8: bool) -> None:
         self.kernels, self.buffers, self.is_int8 = kernels, buffers, is_int8
+        self._runtime = training_runtime(kernels)
 
     def run(self, kernel: str, job: ctypes.Structure) -> None:
         function = getattr(self.kernels.functions, f"bitlean_{kernel}")
-        abi.check_status(function(training_runtime(self.kernels), job))
+        abi.check_status(function(self._runtime, job))
 
     def room_to_keep(self, rows: int, width: int, is_sensitive: bool = False) -> Tensor:
         """A softmax magnifies the rounding of its queries and keys, so they are sensitive."""

@@ -38,10 +38,14 @@ class Settings:
     """An algorithm under checked options: all that parameters with those options share."""
 
     def __init__(
-        self, algorithm: Algorithm, options: Options, device_lr: Tensor | None = None
+        self,
+        algorithm: Algorithm,
+        options: Options,
+        device_lr: Tensor | None = None,
+        grad_factor: float = 1.0,
     ) -> None:
         """`device_lr` beats the options' learning rate, where steps are counted on the device."""
-        self.device_lr = device_lr
+        self.device_lr, self._grad_factor = device_lr, grad_factor
         self.algorithm = algorithm
         self.options = options
         self._updates: dict[int, Update] = {}
@@ -90,9 +94,10 @@ class Settings:
 
     def _update(self, options: Options, step: int) -> Update:
         update = self.algorithm.update(options, step)
+        factor = -self._grad_factor if options.get("maximize") else self._grad_factor
         return replace(
             update,
-            grad_scale=update.grad_scale * (-1 if options.get("maximize") else 1),
+            grad_scale=update.grad_scale * factor,
             stochastic_rounding=bool(options["stochastic_rounding"]),
             step=step,
         )

@@ -28,6 +28,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     _fixed_bits: ClassVar[int | None] = None
     _always_paged: ClassVar[bool] = False
     _release: GradientRelease | None = None
+    # The kernels multiply each gradient by it. So clipping by their norm needs no pass of its own.
+    grad_factor = 1.0
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], shared: OptionsBesideCapturable
@@ -123,7 +125,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         lr = options["lr"]
         if options.get("capturable") and isinstance(lr, Tensor):  # reading it would wait
             return Settings(self._algorithm, checked({**options, "lr": 0.0}, in_a_run=True), lr)
-        return Settings(self._algorithm, checked(options, in_a_run=True))
+        return Settings(self._algorithm, checked(options, in_a_run=True), None, self.grad_factor)
 
     def _parameters_and_settings(
         self, groups: list[dict[str, Any]]

@@ -111,7 +111,13 @@ class Stepper:
             own = batch.where(captured)
             step_on_device(*_jobs_of(own), own.settings, [s["step"] for s in own.states], scaling)
             batch = batch.where([not is_captured for is_captured in captured])
-        if batch.params:
+        is_sparse = list(map(attrgetter("is_sparse"), batch.grads))
+        if any(is_sparse) and not all(is_sparse):
+            # Their steps cannot be recorded, so they go apart. All are checked before any moves.
+            _jobs_of(sparse := batch.where(is_sparse))
+            self._step_on_host_counts(batch.where([not one for one in is_sparse]))
+            Stepper()._step_on_host_counts(sparse)
+        elif batch.params:
             self._step_on_host_counts(batch)
 
     def _step_on_host_counts(self, batch: _Batch) -> None:

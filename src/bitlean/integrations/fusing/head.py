@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitlean.integrations.fusing.modules import has_hooks, has_own_forward
 from bitlean.integrations.fusing.patching import Forward, Obstacle
-from bitlean.integrations.fusing.stack import StackForward, stepping_aside
+from bitlean.integrations.fusing.stack import StackForward, reading_only, stepping_aside
 
 _FOR_WHOLE_TEXTS = ("ForSequenceClassification", "ForMultipleChoice")
 
@@ -38,7 +39,22 @@ class HeadForward(Forward):
         return self._run(args, options)
 
     def _run(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return self.host(*args, **options)
+        ids = self.by_name(args, options).get("input_ids")
+        if not (isinstance(ids, Tensor) and ids.ndim == 2 and self._reads_only_first_tokens()):
+            return self.host(*args, **options)
+        with reading_only((torch.arange(ids.shape[1], device="cpu") == 0).expand(ids.shape)):
+            return self.host(*args, **options)
+
+    def _reads_only_first_tokens(self) -> bool:
+        """As transformers' own heads of encoders do. Another's code or hook may read any token."""
+        model, body = self.module, self._stack.module
+        is_mean = getattr(model.config, "classifier_pooling", None) == "mean"
+        if not self._is_for_whole_texts or self._stack.spec.is_rms or is_mean:
+            return False
+        head = [child for child in model.children() if child is not body]
+        head += filter(None, [getattr(body, "pooler", None)])
+        modules = (module for part in head for module in part.modules())
+        return not any(has_hooks(module) or has_own_forward(module) for module in modules)
 
     def _targets(self, given: dict[str, Any]) -> Any:
         """The label that each token's state is to predict."""

@@ -17,7 +17,7 @@ from bitlean.integrations.fusing.modules import (
     is_sharded,
 )
 from bitlean.integrations.fusing.patching import Obstacle
-from bitlean.integrations.fusing.stack import StackForward
+from bitlean.integrations.fusing.stack import StackForward, reading_only
 
 _OF_THE_LOSS = (
     "labels",
@@ -59,10 +59,11 @@ class LanguageHeadForward(HeadForward):
 
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
-        body = model.model(
-            **{n: v for n, v in given.items() if n not in _OF_THE_LOSS}, return_dict=True
-        )
         is_learned = targets.flatten() != given.get("ignore_index", -100)
+        with reading_only(is_learned.view(targets.shape)):
+            body = model.model(
+                **{n: v for n, v in given.items() if n not in _OF_THE_LOSS}, return_dict=True
+            )
         rows = floats(body.last_hidden_state.flatten(0, 1)[is_learned])
         labels = targets.flatten()[is_learned]
         # A softmax's few large values would set the scale of a whole row.

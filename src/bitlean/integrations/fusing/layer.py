@@ -45,6 +45,7 @@ class Call:
 
     def __init__(self, work: Workspace, sequences: Sequences, parts: Parts, may_keep: bool) -> None:
         self.work, self.sequences, self.parts, self.may_keep = work, sequences, parts, may_keep
+        self.read: Tensor | None = None  # as in BlockPlan
 
 
 def layer_path(spec: ModelSpec, index: int) -> str:
@@ -131,7 +132,9 @@ class LayerForward(Forward):
         elif distances is not None:
             tensors["factors"] = self._factors(distances)
         dropouts = {place: _seeded(probability) for place, probability in parts.dropouts.items()}
-        plan = BlockPlan(call.work, self._spec, self._block, call.sequences, linears, dropouts)
+        plan = BlockPlan(
+            call.work, self._spec, self._block, call.sequences, linears, dropouts, call.read
+        )
         return run_block(plan, floats(hidden).contiguous(), tensors)
 
     def _plan_linear(self, name: str, call: Call, tensors: dict[str, Tensor]) -> LinearPlan:

@@ -38,6 +38,17 @@ _PADDING_IS_READ = (
     "and call fuse again"
 )
 _STEPS_ASIDE = ContextVar("steps_aside", default=False)
+_READ = ContextVar[Tensor | None]("read", default=None)
+
+
+@contextmanager
+def reading_only(is_read: Tensor) -> Iterator[None]:
+    """Within it, a body leaves zeros for the tokens of its batch that this mask leaves out."""
+    token = _READ.set(is_read)
+    try:
+        yield
+    finally:
+        _READ.reset(token)
 
 
 @contextmanager
@@ -110,9 +121,22 @@ class StackForward(Forward):
         except Obstacle as obstacle:
             self.tell_once(obstacle)
         else:
-            rows = self._through_blocks(work, layers, tokens, positions, ropes, hidden)
+            read = self._read_rows(tokens)
+            rows = self._through_blocks(work, layers, tokens, positions, ropes, hidden, read)
+            if read is not None:
+                tokens = tokens._replace(places=tokens.places[read])
             return self._output(tokens, rows, given)
         return self.host(*args, **options)
+
+    def _read_rows(self, tokens: Tokens) -> Tensor | None:
+        """The packed rows that the last block has to work out, or None for all."""
+        if (is_read := _READ.get()) is None or is_read.shape != tokens.shape:
+            return None
+        watched = [self._module("final_norm")] if "final_norm" in self.spec.names else []
+        if has_hooks(self.module) or any(has_hooks(m) or has_own_forward(m) for m in watched):
+            return None
+        rows = is_read.flatten()[tokens.places].nonzero()[:, 0]
+        return rows if 0 < len(rows) < len(tokens.places) else None
 
     def _host_caches(self, given: dict[str, Any]) -> bool:
         """Whether the body's own forward would make a key-value cache."""
@@ -199,6 +223,7 @@ class StackForward(Forward):
         positions: Tensor,
         ropes: list[Tensor | None],
         hidden: Tensor,
+        read: Tensor | None,
     ) -> Tensor:
         dtype = hidden.dtype
         distances, buckets = self._distances(int(np.diff(tokens.starts).max()))
@@ -207,6 +232,8 @@ class StackForward(Forward):
             # A rank is not to hold a whole copy of what it shards.
             may_keep = not (is_sharded(forward.module) or is_sharded(self.module))
             call = Call(work, Sequences(tokens.starts, positions, rope, buckets), parts, may_keep)
+            if forward is self._layers[-1]:
+                call.read = read
             hidden = module(hidden, *more, bitlean_call=call)
         return hidden.to(dtype)
 

@@ -4,7 +4,7 @@ import weakref
 from typing import Any, cast
 
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from bitlean.optim import AdamW8bit
 
@@ -16,6 +16,8 @@ def make_optimizer(model: nn.Module, training_args: TrainingArguments, **options
     not decay. `options` go to `AdamW8bit`, and beat those of `training_args`. Call it once the
     model has its adapter: a step refuses a model whose trainable parameters came later.
     """
+    from transformers import Trainer  # which imports PEFT and datasets
+
     options = {
         "lr": training_args.learning_rate,
         "betas": (training_args.adam_beta1, training_args.adam_beta2),
