@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 10 };
+enum { BITLEAN_ABI_VERSION = 11 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -413,9 +413,10 @@ BITLEAN_API int32_t bitlean_weight_gradient(const BitleanRuntime* runtime,
                                             const BitleanWeight* input, const BitleanRows* grad,
                                             const BitleanRows* output);
 // Fills in the codes, scales and outlier columns of a whole weight, in int8 or in the groups of
-// int4, q4_0, q8_0 or q6_k.
+// int4, q4_0, q8_0 or q6_k. `importance` is optional, and for int4: what an error in each of the
+// padded columns costs.
 BITLEAN_API int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* source,
-                                     const BitleanWeight* weight);
+                                     const BitleanWeight* weight, const float* importance);
 // Writes the floats that a weight stands for, row after row.
 BITLEAN_API int32_t bitlean_dequantize(const BitleanRuntime* runtime, const BitleanWeight* weight,
                                        float* output);

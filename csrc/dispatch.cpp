@@ -70,8 +70,8 @@ int32_t bitlean_weight_gradient(const BitleanRuntime* runtime, const BitleanWeig
 }
 
 int32_t bitlean_quantize(const BitleanRuntime* runtime, const BitleanRows* source,
-                         const BitleanWeight* weight) {
-  return bitlean::matrix_kernels_for(runtime->isa).quantize(*runtime, *source, *weight);
+                         const BitleanWeight* weight, const float* importance) {
+  return bitlean::matrix_kernels_for(runtime->isa).quantize(*runtime, *source, *weight, importance);
 }
 
 int32_t bitlean_dequantize(const BitleanRuntime* runtime, const BitleanWeight* weight,

@@ -45,7 +45,8 @@ struct MatrixKernels {
   decltype(linear_backward) rounded_backward;
   int32_t (*weight_gradient)(const BitleanRuntime&, const BitleanWeight&, const BitleanRows&,
                              const BitleanRows&);
-  int32_t (*quantize)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&);
+  int32_t (*quantize)(const BitleanRuntime&, const BitleanRows&, const BitleanWeight&,
+                      const float*);
   int32_t (*dequantize)(const BitleanRuntime&, const BitleanWeight&, float*);
   int32_t (*forward)(const BitleanRuntime&, const BitleanModel&, const BitleanBatch&, void*,
                      int64_t&);

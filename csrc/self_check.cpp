@@ -23,7 +23,7 @@ std::vector<float> product(int32_t isa, int64_t kind, int64_t run_norm, int64_t 
   weight.codes = codes.data(), weight.scales = scales.data();
   const BitleanRows source{floats.data(), BITLEAN_FLOAT32, kOutputs},
       input{floats.data() + kOutputs * kColumns, BITLEAN_FLOAT32, rows};
-  if (bitlean_quantize(&runtime, &source, &weight)) return {};
+  if (bitlean_quantize(&runtime, &source, &weight, nullptr)) return {};
   if (kind == BITLEAN_INT8_PANELS) {
     const int width = bitlean_panel_width(&runtime);
     for (int i = 0; i < kOutputs * kColumns; ++i) {

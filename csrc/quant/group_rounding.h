@@ -86,7 +86,7 @@ inline void round_q6_k(const Floats* x, Float16* scales, int8_t* shares, uint8_t
 
 // To int4, q4_0, q8_0 or q6_k.
 inline int32_t quantize_groups(const BitleanRuntime& runtime, const BitleanRows& source,
-                               const BitleanWeight& weight) {
+                               const BitleanWeight& weight, const float* importance) {
   const BitleanGroups& layout = weight.groups;
   const int64_t groups = padded_columns(weight) / kGroup, bits = layout.bits;
   const bool is_nested = layout.scale_codes;
@@ -109,7 +109,7 @@ inline int32_t quantize_groups(const BitleanRuntime& runtime, const BitleanRows&
         if (is_nested) {
           round_q6_k(x, scales, shares + index * 2 * kStrip + lane, planes);
         } else if (layout.is_nonlinear) {
-          search_group(x, scales, planes);
+          search_group(x, importance ? importance + group * kGroup : nullptr, scales, planes);
         } else {
           round_linear(x, bits, scales, planes);
         }

@@ -10,7 +10,7 @@ inline constexpr float kPeakValues[] = {-127, -119, -135, -110, 113, 105, 121, 9
 // The least integer, plus 128, that is nearest to each value.
 inline constexpr uint8_t kFirstNearest[] = {0,   13,  35,  54,  71,  86,  100, 112,
                                             124, 135, 147, 160, 174, 189, 207, 229};
-constexpr float kSearchLevels = 4095;  // so that all sums are exact, in any order
+constexpr float kSearchLevels = 4095;  // so that unweighted sums are exact, in any order
 
 BITLEAN_INLINE Ints nearest_codes(const ByteTable& edges, Floats x) {
   const Ints cells = round_to_signed(min(max(x, splat(-128.0f)), splat(127.0f))) + splat(128u);
@@ -34,7 +34,9 @@ BITLEAN_INLINE Floats inverse_of(Floats scale) {
   return select(scale == splat(0.0f), splat(0.0f), splat(1.0f) / scale);
 }
 
-inline void search_group(const Floats* x, Float16* scales, uint8_t* planes) {
+// `importance` has a factor for each column's error, if they differ.
+inline void search_group(const Floats* x, const float* importance, Float16* scales,
+                         uint8_t* planes) {
   const ByteTable edges(kFirstNearest), table(kNonlinear);
   const Floats zero = splat(0.0f);
   const Floats peak = peak_of(x, kGroup);
@@ -49,8 +51,8 @@ inline void search_group(const Floats* x, Float16* scales, uint8_t* planes) {
     BITLEAN_UNROLL_BY(4) for (int i = 0; i < kGroup; ++i) {
       const Ints codes = nearest_codes(edges, levels[i] * splat(value / kSearchLevels));
       const Floats values = signed_to_float((table.look_up(codes) & splat(255u)) - splat(128u));
-      products = multiply_add(values, levels[i], products),
-      squares = multiply_add(values, values, squares);
+      const Floats weighted = importance ? values * splat(importance[i]) : values;
+      products = products + weighted * levels[i], squares = squares + weighted * values;
     }
     const Floats fitted = products / squares, gain = products * fitted;
     const Mask is_better = signed_less(bits_of(best), bits_of(gain));

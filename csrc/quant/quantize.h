@@ -86,8 +86,9 @@ inline int32_t quantize_int8(const BitleanRuntime& runtime, const BitleanRows& s
 }
 
 inline int32_t quantize(const BitleanRuntime& runtime, const BitleanRows& source,
-                        const BitleanWeight& weight) {
-  return (weight.kind == BITLEAN_GROUPS ? quantize_groups : quantize_int8)(runtime, source, weight);
+                        const BitleanWeight& weight, const float* importance) {
+  if (weight.kind == BITLEAN_GROUPS) return quantize_groups(runtime, source, weight, importance);
+  return quantize_int8(runtime, source, weight);
 }
 
 inline int32_t dequantize(const BitleanRuntime& runtime, const BitleanWeight& weight,

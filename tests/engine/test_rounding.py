@@ -25,6 +25,21 @@ def test_groups_have_the_bits_of_the_reference(scheme, dtype):
             np.testing.assert_equal(quantized(weight, scheme).parts, expected.parts, name)
 
 
+def test_int4_spares_the_important_columns():
+    weight, importance = torch.randn(37, 200).numpy(), torch.randn(224).mul(3).exp().numpy()
+    with use_kernels("reference"):
+        expected = quantized(weight, "int4", importance=importance)
+    for name in INSTRUCTION_SETS:
+        with use_kernels(name):
+            found = quantized(weight, "int4", importance=importance)
+            np.testing.assert_equal(found.parts, expected.parts, name)
+    weighted, plain = (
+        (np.square(as_array(matrix) - weight) @ importance[:200]).sum()
+        for matrix in (expected, quantized(weight, "int4"))
+    )
+    assert weighted < plain / 2
+
+
 @pytest.mark.parametrize("scheme", [*SCHEMES, "q8_0"])
 @pytest.mark.parametrize("columns", [20, 600])
 def test_decoding_is_that_of_the_reference(scheme, columns):

@@ -35,7 +35,8 @@ void require_ok(int32_t status);
 struct Weight {
   Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs);
   Weight(const Weight&) = delete;
-  void quantize(const BitleanRuntime& runtime, Bytes source, int64_t dtype);
+  void quantize(const BitleanRuntime& runtime, Bytes source, int64_t dtype,
+                const float* importance = nullptr);
   // As BITLEAN_INT8_PANELS, for the instruction set.
   void pack(const BitleanRuntime& runtime);
 

@@ -57,9 +57,10 @@ void Weight::fill_groups() {
   view.outlier_count = 0;
 }
 
-void Weight::quantize(const BitleanRuntime& runtime, Bytes source, int64_t dtype) {
+void Weight::quantize(const BitleanRuntime& runtime, Bytes source, int64_t dtype,
+                      const float* importance) {
   const BitleanRows rows{source.data(), dtype, view.rows};
-  require_ok(bitlean_quantize(&runtime, &rows, &view));
+  require_ok(bitlean_quantize(&runtime, &rows, &view, importance));
 }
 
 void Weight::pack(const BitleanRuntime& runtime) {
@@ -102,7 +103,10 @@ Floats group_codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype)
   weight.view.groups = layout, weight.view.codes = codes.data();
   weight.view.scales = reinterpret_cast<float*>(scales.data());
   weight.view.scale_codes = shares.data();
-  weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype);
+  Floats importance = normal((sizes.inputs + 31) / 32 * 32);
+  for (float& factor : importance) factor = factor * factor + 1e-3f;
+  weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype,
+                  generator() % 2 ? importance.data() : nullptr);
   for (const Bytes& part : {scales, shares}) codes.insert(codes.end(), part.begin(), part.end());
   Floats found(codes.begin(), codes.end()), decoded(sizes.outputs * sizes.inputs);
   require_ok(bitlean_dequantize(&runtime, &weight.view, decoded.data()));

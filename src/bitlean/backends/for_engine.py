@@ -19,6 +19,7 @@ from bitlean.formats.layouts import Layout
 from bitlean.formats.quantized import Quantized
 from bitlean.models.spec import ModelSpec
 from bitlean.numerics import bitsandbytes_weights
+from bitlean.numerics.grouped_weights import GroupedFormat
 from bitlean.numerics.schemes import format_of
 
 __all__ = ["Ranks", "ReferenceDense"]
@@ -46,11 +47,16 @@ def new_engine(spec: ModelSpec, weights: NamedWeights, placement: Placement, ran
     return safe_from_fork(build)
 
 
-def quantize(layout: Layout, weight: Array) -> Quantized:
+def quantize(layout: Layout, weight: Array, importance: Floats | None) -> Quantized:
     def work() -> Quantized:
         with torch.device("cpu"):
             format = format_of(layout)
-            return to_quantized(Matrix.whole(format, format.quantize(to_tensor(weight))))
+            if importance is None:
+                return to_quantized(Matrix.whole(format, format.quantize(to_tensor(weight))))
+            assert isinstance(format, GroupedFormat)
+            parts = format.empty_parts(torch.device("cpu"))
+            format.fill_codes(parts, to_tensor(weight), to_tensor(importance))
+            return to_quantized(Matrix.whole(format, parts))
 
     return safe_from_fork(work)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bitlean.formats.floats import Array, is_finite
+from bitlean.formats.floats import Array, Floats, is_finite
 from bitlean.formats.layouts import GROUP_TYPES, GroupedLayout, Layout
 from bitlean.formats.quantized import Quantized
 from bitlean.formats.schemes import layout_for
@@ -26,15 +26,19 @@ def _layout(scheme: str, rows: int, columns: int, block: int | None) -> Layout:
 
 
 def quantized(
-    weight: Array, scheme: str, threads: int | None = None, block: int | None = None
+    weight: Array,
+    scheme: str,
+    threads: int | None = None,
+    block: int | None = None,
+    importance: Floats | None = None,
 ) -> Quantized:
-    """`block` is that of nf4, if not the usual."""
+    """`block` is that of nf4, if not the usual. `importance` is one of `importances`, for int4."""
     layout, kernels = _layout(scheme, len(weight), weight.shape[1], block), kernels_in_use()
     if kernels.library and scheme in matrices.QUANTIZED_NATIVELY:
-        matrix = matrices.quantize(kernels, threads, layout, weight)
+        matrix = matrices.quantize(kernels, threads, layout, weight, importance)
     else:
         work = f"rounding to {scheme}" if kernels.library else f"since {kernels.reason}, the engine"
-        matrix = torch_side(work).quantize(layout, weight)
+        matrix = torch_side(work).quantize(layout, weight, importance)
     if scheme in GROUP_TYPES and not is_finite(matrix.parts["scales"]):
         raise ValueError(
             f"{scheme} has float16 scales, which cannot hold a weight of "

@@ -9,8 +9,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -45,6 +46,7 @@ _UNITS = {
 _SPARE_BYTES = 2**30  # of the disk, which the cache never takes
 _LINE, _HUGE_PAGE = 64, 2**21
 _TAIL = 8 + 16  # the index's length, and the checksum
+_IS_OFF = ContextVar("cache_is_off", default=False)
 
 
 class Origin(NamedTuple):
@@ -64,8 +66,20 @@ class Origin(NamedTuple):
         return _hash(ascii((versions, self.settings, self.model, self.files)).encode()).hex()
 
 
+@contextmanager
+def turned_off() -> Iterator[None]:
+    """For a model that will not be loaded from the same place again."""
+    token = _IS_OFF.set(True)
+    try:
+        yield
+    finally:
+        _IS_OFF.reset(token)
+
+
 def cache_folder() -> Path | None:
     """None if the cache is turned off."""
+    if _IS_OFF.get():
+        return None
     if chosen := os.environ.get("BITLEAN_CACHE"):
         return None if chosen.lower() == "off" else Path(chosen).expanduser()
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  (never raises)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitlean.checkpoints.decoding import as_array
 from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import LazyTensor
+from bitlean.engine.floats import floats_of
+from bitlean.engine.importance import importances
 from bitlean.engine.rounding import quantized
-from bitlean.errors import CheckpointError
-from bitlean.formats.floats import Array, converted, is_finite
+from bitlean.formats.floats import Array, Floats, converted, is_finite
 from bitlean.formats.layouts import GROUP_TYPES, STRIP
 from bitlean.formats.quantized import Quantized, Weight, stacked
 from bitlean.models.layout import Entry, entries_of
@@ -31,37 +31,6 @@ class Plan(NamedTuple):
     ranks: int = 1
 
 
-def floats_of(
-    source: Source, entry: Entry, pieces: list[LazyTensor] | None = None, threads: int | None = None
-) -> Array:
-    """The entry's pieces, or these of them, joined and checked. It may be a view of its file."""
-    pieces = pieces or source.pieces(entry)
-    floats = _floats_of_piece(entry, pieces[0], threads)
-    if source.norm_offset and entry.module.role == "norm":
-        return floats.astype(np.float32) + np.float32(source.norm_offset)
-    if len(pieces) == 1:
-        return floats
-    dtype = floats.dtype if len({piece.kind for piece in pieces}) == 1 else np.float32
-    joined, done = np.empty((sum(piece.shape[0] for piece in pieces), *floats.shape[1:]), dtype), 0
-    for piece in pieces:  # one at a time, so that memory never holds them all twice
-        floats = _floats_of_piece(entry, piece, threads) if done else floats
-        joined[done : done + len(floats)] = floats
-        done += len(floats)
-        del floats
-    return joined
-
-
-def _floats_of_piece(entry: Entry, piece: LazyTensor, threads: int | None) -> Array:
-    floats = as_array(piece.read(), threads)
-    floats = converted(floats, "float32") if floats.dtype == np.float64 else floats
-    if not is_finite(floats):
-        raise CheckpointError(
-            f"the model has NaN or infinity in {'+'.join(entry.module.sources[0])}.{entry.kind}: "
-            "train or fetch it again"
-        )
-    return floats
-
-
 def read_head(source: Source, plan: Plan) -> dict[str, Array]:
     """An encoder's. A weight that is the table of words is left out."""
     head = {}
@@ -78,13 +47,14 @@ def read_head(source: Source, plan: Plan) -> dict[str, Array]:
 def read_body(source: Source, plan: Plan, threads: int | None) -> Iterator[tuple[str, Weight]]:
     """The largest come first, while there is most room to make them."""
     words, *others = entries_of(source.spec)
+    importance = importances(source, plan.scheme) if plan.generates else {}
     if plan.generates:
         yield from _tables(source, words, others[-1], plan, threads)
     else:
         yield words.name, _halved(floats_of(source, words, threads=threads), plan)
     for entry in others:
         if entry.module.role == "linear" and entry.kind == "weight":
-            weights = _linear(source, entry, plan, threads)
+            weights = _linear(source, entry, plan, threads, importance.get(entry.name))
             yield from zip((entry.name + end for end in ("", ".1", ".2")), weights, strict=False)
             del weights  # before the next are made
         elif entry.module.role not in _HEAD_ROLES:
@@ -117,7 +87,9 @@ def _tables(
         yield "vocabulary.weight", table
 
 
-def _linear(source: Source, entry: Entry, plan: Plan, threads: int | None) -> list[Weight]:
+def _linear(
+    source: Source, entry: Entry, plan: Plan, threads: int | None, importance: Floats | None
+) -> list[Weight]:
     """One matrix, or one for each piece where their formats keep them apart."""
     scheme = None if entry.module.name in plan.in_float else plan.scheme
 
@@ -130,7 +102,7 @@ def _linear(source: Source, entry: Entry, plan: Plan, threads: int | None) -> li
         if is_kept(pieces[0]):
             return pieces[0].read()
         floats = entry.shard(floats_of(source, entry, pieces, threads), plan.rank, plan.ranks)
-        return quantized(floats, scheme, threads, plan.block) if scheme else floats
+        return quantized(floats, scheme, threads, plan.block, importance) if scheme else floats
 
     pieces = source.pieces(entry)
     # Rounded apart, whole strips of groups give the same matrix, and no floats need to be joined.

@@ -7,7 +7,7 @@ from typing import Any
 from bitlean.formats.floats import KERNEL_DTYPES
 from bitlean.formats.layouts import GROUP_TYPES, PARTS, GroupType
 
-VERSION = 10
+VERSION = 11
 DTYPES = {name: number for number, name in enumerate(KERNEL_DTYPES)}
 MAX_THREADS = 256
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)
@@ -142,7 +142,7 @@ ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "bitlean_rounded_linear": (_RUNTIME, _WEIGHT, _ROWS, c_void_p, c_void_p),
     "bitlean_rounded_backward": (_RUNTIME, _WEIGHT, _ROWS, c_void_p),
     "bitlean_weight_gradient": (_RUNTIME, _WEIGHT, _ROWS, _ROWS),
-    "bitlean_quantize": (_RUNTIME, _ROWS, _WEIGHT),
+    "bitlean_quantize": (_RUNTIME, _ROWS, _WEIGHT, c_void_p),
     "bitlean_dequantize": (_RUNTIME, _WEIGHT, c_void_p),
     "bitlean_run_at_peak": (_RUNTIME, c_int64),
     "bitlean_panel_width": (_RUNTIME,),

@@ -34,13 +34,17 @@ def rows_of(array: Array) -> abi.Rows:
     return abi.Rows(array.ctypes.data, abi.DTYPES[array.dtype.name], len(array))
 
 
-def quantize(kernels: Kernels, threads: int | None, layout: Layout, weight: Array) -> Quantized:
+def quantize(
+    kernels: Kernels, threads: int | None, layout: Layout, weight: Array, importance: Floats | None
+) -> Quantized:
     assert weight.shape == (layout.rows, layout.columns)
     matrix = Quantized.zeros(layout)
     weight = np.ascontiguousarray(weight, None if weight.dtype.name in abi.DTYPES else np.float32)
     target = describe(layout, addresses_of(matrix.parts), 0, layout.rows)
     runtime = kernels.runtime(threads)
-    abi.check_status(kernels.functions.bitlean_quantize(runtime, rows_of(weight), target))
+    assert importance is None or importance.shape == (layout.columns + layout.padding,)
+    factors = None if importance is None else importance.ctypes.data
+    abi.check_status(kernels.functions.bitlean_quantize(runtime, rows_of(weight), target, factors))
     return matrix
 
 

@@ -1,7 +1,7 @@
 """Rounding groups of 32 floats without data. Each rounding gives their codes and their scales."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from bitlean.formats.layouts import NONLINEAR
 from bitlean.numerics.weight_format import Parts
 
 _PEAK_VALUES = (-127, -119, -135, -110, 113, 105, 121, 96)  # what a group's peak is taken to
-_LEVELS = 4095  # so that all sums are exact, in any order
+_LEVELS = 4095  # so that unweighted sums are exact, in any order
 # The least integer, plus 128, that is nearest to each value but the first.
 _EDGES = (13, 35, 54, 71, 86, 100, 112, 124, 135, 147, 160, 174, 189, 207, 229)
 _CODES = [sum(cell >= edge for edge in _EDGES) for cell in range(256)]
@@ -30,7 +30,12 @@ def _look_up(by_cell: Tensor, scaled: Tensor) -> Tensor:
     return by_cell.index_select(0, cells.flatten()).view(cells.shape)
 
 
-def _int4(groups: Tensor) -> Parts:
+def _summed(terms: Tensor, is_exact: bool) -> Tensor:
+    """Where the order matters, it is the kernel's."""
+    return terms.sum(1, keepdim=True) if is_exact else reduce(torch.add, terms.split(1, 1))
+
+
+def searched_int4(groups: Tensor, importance: Tensor | None = None) -> Parts:
     """Tries some scales, each corrected by least squares. The kernel gives the same bits."""
     codes, levels = groups.new_tensor(_CODES, dtype=torch.uint8), groups.new_tensor([_LEVELS])
     values, peaks = groups.new_tensor(NONLINEAR)[codes.int()], peaks_of(groups)
@@ -38,8 +43,9 @@ def _int4(groups: Tensor) -> Parts:
     best = scales = torch.zeros_like(peaks)
     for factor in groups.new_tensor(_PEAK_VALUES) / levels:
         rounded = _look_up(values, whole * factor)
-        products = (rounded * whole).sum(1, keepdim=True)
-        fitted = products / rounded.square().sum(1, keepdim=True)
+        weighted = rounded if importance is None else rounded * importance
+        products = _summed(weighted * whole, importance is None)
+        fitted = products / _summed(weighted * rounded, importance is None)
         gain = products * fitted
         best, scales = best.maximum(gain), torch.where(gain > best, fitted, scales)
     scales = (scales * peaks / levels).half()
@@ -67,7 +73,7 @@ def _q6_k(groups: Tensor) -> Parts:
 
 
 ROUNDINGS: dict[str, Callable[[Tensor], Parts]] = {
-    "int4": _int4,
+    "int4": searched_int4,
     "q4_0": partial(_linear, -8, -8),
     "q8_0": partial(_linear, -128, -127),
     "q6_k": _q6_k,

@@ -34,10 +34,15 @@ class GroupedFormat(GroupedLayout, WeightFormat):
             rows = rows.unflatten(0, (-1, STRIP)).permute(0, 2, 3, 1, 4)
             strips[first // STRIP : first // STRIP + len(rows)] = rows
 
-    def fill_codes(self, parts: Parts, weight: Tensor) -> None:
+    def fill_codes(self, parts: Parts, weight: Tensor, importance: Tensor | None = None) -> None:
+        """`importance` is for int4: what an error in each of the padded columns costs."""
         for tile in tiles_of(self.rows, self.columns, STRIP):
             groups = self.as_stored(parts, weight[tile]).view(-1, GROUP)
-            by_row = group_rounding.ROUNDINGS[self.scheme](groups)
+            if importance is None:
+                by_row = group_rounding.ROUNDINGS[self.scheme](groups)
+            else:
+                factors = importance.repeat(len(weight[tile])).view(-1, GROUP)
+                by_row = group_rounding.searched_int4(groups, factors)
             by_row["codes"] = planes_of(by_row["codes"], self.group_type.bits)
             self.put_rows(parts, tile.start, by_row)
 

@@ -49,7 +49,7 @@ class NativeLinear:
         parts, weight = format.empty_parts(weight.device, zeroed=False), _dense(weight)
         runtime, rows = self._runtime(weight.numel()), rows_of(weight)
         target = describe(Matrix.whole(format, parts))
-        check_status(self._functions.bitlean_quantize(runtime, rows, target))
+        check_status(self._functions.bitlean_quantize(runtime, rows, target, None))
         return parts
 
     quantize_for_step = quantize
