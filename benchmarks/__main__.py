@@ -17,7 +17,10 @@ SUITES = (
     "training_speed",
     "training_memory",
     "finetune",
+    "finetune_defaults",
+    "finetune_grid",
     "finetune_tasks",
+    "facts",
     "reading",
     "qlora",
     "qlora_memory",
@@ -83,6 +86,7 @@ def main():
     # These are read when torch and the peers are imported.
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="0")
     sys.modules["kernels"] = None  # bitsandbytes would fetch one from the hub all the same
+    os.environ.setdefault("BITLEAN_CACHE", str(pages.ROOT / "build" / "cache"))
     os.environ.update(CI="true", NNCF_CI="true")  # OpenVINO's and NNCF's switch for their telemetry
     if arguments.avx2:
         os.environ.update(BITLEAN_ISA="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.recipes import MINILM
+from benchmarks.recipes import MINILM, SST2_BATCH, SST2_RATE
 
 
 def python(*words):
@@ -21,7 +21,8 @@ def python(*words):
 
 def ours(data, folder, seed):
     files = [data / "sst2_train.tsv", "--eval", data / "sst2_dev.tsv", "-o", folder]
-    python("bitlean", "finetune", MINILM, *files, "--epochs", 1, "--seed", seed)
+    settings = ["--epochs", 1, "--lr", SST2_RATE, "--batch-size", SST2_BATCH]
+    python("bitlean", "finetune", MINILM, *files, *settings, "--seed", seed)
     return json.loads(Path(folder, "bitlean_finetune.json").read_text())["results"]["accuracy"]
 
 

@@ -14,6 +14,7 @@ import transformers
 from benchmarks import data
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2_RATE, SST2_BATCH = 8.6e-5, 32  # as `bitlean finetune` derives them
 
 
 def settings(folder, seed, epochs, lr, batch_size=16, bf16=False):
@@ -104,7 +105,7 @@ def embedding(name, rows, folder, max_length, **options):
 
 
 def sst2(source, folder, seed, precision):
-    given = settings(folder, int(seed), 1, 5e-5, bf16=precision == "bf16")
+    given = settings(folder, int(seed), 1, SST2_RATE, SST2_BATCH, bf16=precision == "bf16")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
 
     def rows(split):

@@ -123,7 +123,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(
     assert finetune() == 1
     assert "go on with --resume" in capsys.readouterr().err
     assert finetune("--resume", "--epochs", 5) == 1
-    assert "epochs (3.0, now 5.0)" in capsys.readouterr().err
+    assert "epochs (13, now 5.0)" in capsys.readouterr().err
     assert finetune("--resume") == 0
     assert f"checkpoint-{step}" in capsys.readouterr().err
     assert_same(weights(out), weights(out.with_name("straight")))

@@ -55,7 +55,7 @@ def trained(monkeypatch):
     """Gets a copy of the model as training left it."""
     models, save = [], Task.save
     monkeypatch.setattr(
-        Task, "save", lambda t, to: (models.append(copy.deepcopy(t.model)), save(t, to))
+        Task, "save", lambda t, *to: (models.append(copy.deepcopy(t.model)), save(t, *to))
     )
     return models
 
@@ -199,8 +199,8 @@ def damage(path):
     path.write_bytes(content)
 
 
-@pytest.mark.sampled(2, always={"version": 2})
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.sampled(2, always={"version": 3})
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_only_a_whole_checkpoint_resumes(finetune, tmp_path, monkeypatch, capsys, version):
     save_base(tmp_path, "bert")
     finetune(out="straight")
@@ -208,10 +208,10 @@ def test_only_a_whole_checkpoint_resumes(finetune, tmp_path, monkeypatch, capsys
     assert finetune() == 130
     checkpoint = OutputFolder(tmp_path / "out").latest_checkpoint()
     paths = list(checkpoint.iterdir())
+    record = checkpoint.with_name("bitlean_finetune.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": version}))
     if version == 1:
         (checkpoint / "checksums.json").unlink()
-        record = checkpoint.with_name("bitlean_finetune.json")
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
         paths = [checkpoint / name for name in ("optimizer.pt", "rng_state.pth")]
     for path, harm in itertools.product(paths, [damage, lambda path: path.unlink()]):
         shutil.copy(path, tmp_path / "whole")

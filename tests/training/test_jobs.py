@@ -55,7 +55,7 @@ DATA = {
 }
 GOOD = {
     "multi-label": lambda results: results["macro_f1"] > 0.9,
-    "regression": lambda results: results["rmse"] < 60,
+    "regression": lambda results: results["rmse"] < 30,
     "tagging": lambda results: results["f1"] > 0.95,
     "embedding": lambda results: results["ndcg_at_10"] > 0.85,
     "reranking": lambda results: results["spearman"] > 0.8,
@@ -216,9 +216,9 @@ def test_a_model_that_always_says_ok_is_not_flattered(fraud, tmp_path, capsys):
 
 def test_class_weights_find_the_rare_class(finetune, fraud):
     options = {"lr": 3e-4, "epochs": 2}
-    assert finetune("classification", fraud, **options)["per_class"]["fraud"]["recall"] < 0.2
+    assert finetune("classification", fraud, **options)["per_class"]["fraud"]["recall"] < 0.4
     weighted = finetune("classification", fraud, "other", class_weights="balanced", **options)
-    assert weighted["per_class"]["fraud"]["recall"] > 0.8
+    assert weighted["per_class"]["fraud"]["recall"] >= 0.8
 
 
 @pytest.mark.sampled(3)

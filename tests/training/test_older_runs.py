@@ -1,4 +1,4 @@
-"""A run whose record has version 1 resumes on the rows that it began with."""
+"""An unfinished run of any version resumes, on the rows that it began with."""
 
 import json
 import shutil
@@ -85,3 +85,13 @@ def test_a_frozen_checkpoint_of_trainer_ends_where_trainer_did(tmp_path, monkeyp
     found, expected = weights(Path(run)), load_file(f"{run}_finished.safetensors")
     for name in (name for name in expected if not any(part in name for part in unlike)):
         torch.testing.assert_close(found[name], expected[name], rtol=0, atol=5e-5)
+
+
+def test_a_frozen_run_of_version_3_goes_on_into_its_second_round(tmp_path, monkeypatch):
+    here = Path(__file__).parent
+    monkeypatch.chdir(shutil.copytree(here / "runs_v1", tmp_path / "runs"))
+    shutil.copytree(here / "run_v3", "run")
+    assert main(["finetune", "base", "rows.csv", "-o", "run", "--resume"]) == 0
+    found, expected = weights(Path("run")), load_file(here / "run_v3_finished.safetensors")
+    for name in (name for name in expected if "key.bias" not in name):
+        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=5e-4)

@@ -117,14 +117,11 @@ def write_file(path: Path, save: Callable[[Path, Any], None], record: dict[str, 
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as written:
-        written.touch()
-        mode = written.stat().st_mode  # safetensors makes files that only their owner can read
         try:
             with writing(path):
                 save(written, {"format": "pt"} | record)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
-        written.chmod(mode)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -148,7 +145,6 @@ def add_checksums(path: Path) -> None:
         text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
         target.write(len(text).to_bytes(8, "little") + text)
         shutil.copyfileobj(source, target)
-        shutil.copymode(path, written)
 
 
 def _checksums_of(path: Path) -> dict[str, int]:

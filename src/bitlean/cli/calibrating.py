@@ -1,40 +1,59 @@
 """The work of `bitlean convert` that is particular to language models."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from bitlean.checkpoints.source import Source
 from bitlean.cli.allocator import keep_freed_memory
 from bitlean.cli.messages import note, noting
-from bitlean.convert import calibration
-from bitlean.data.columns import ColumnNames
+from bitlean.convert import fitting
+from bitlean.convert.calibration_text import Sequences, of_documents, up_to
+from bitlean.data import training_file
 from bitlean.data.corpus import read_documents
 from bitlean.data.given import Reading, opened_data
+from bitlean.errors import UserError
+from bitlean.files.new_folder import FINETUNE_RECORD
 from bitlean.formats.quantized import Quantized
-from bitlean.text.template import rendered
+
+_LEAST_TOKENS = 1024
+_SHARE_OF_TRAINING = 0.5  # the rest keeps what the model knew before
 
 
-def tokens_for(source: Source, arguments: Namespace) -> list[list[int]] | None:
-    """Those of --calibration, if it is given."""
-    if not isinstance(path := arguments.calibration, Path):
-        return None
-    with noting("data"), opened_data(path, Reading(ColumnNames())) as given:
-        documents = read_documents(given, None).items
-    template, special = source.tokenization.template, source.tokenization.special
+def fitter(
+    source: Source, scheme: str, arguments: Namespace
+) -> Callable[[], dict[str, list[Quantized]]]:
+    """Read and check the text now. What it returns takes minutes."""
+    steps = fitting.STEPS if arguments.distill_steps is None else arguments.distill_steps
+    given, share, name = Sequences(), 1.0, "the model's own text"
+    if path := arguments.calibration:
+        given, name = _read(source, path, Reading(), steps), str(path)
+        if (count := sum(map(len, given))) < _LEAST_TOKENS:
+            raise UserError(
+                f"{path} has {count:,} tokens, and calibrating needs {_LEAST_TOKENS:,} or more: "
+                "add text, or leave out --calibration"
+            )
+    elif found := training_file.find(source.path):
+        given, share = _read(source, *found, steps), _SHARE_OF_TRAINING
+        name = f"{found[0]}, which the model was trained on, and on its own text"
+    elif (source.path / FINETUNE_RECORD).is_file():
+        note(
+            "Its training file is not there as it was. To keep what it learned, use --calibration."
+        )
 
-    def text_of(chat: list[dict[str, str]]) -> str:
-        if template:
-            return rendered(template, chat, dict(special), "Check the roles in --calibration")
-        return "\n".join(turn["content"] for turn in chat)
+    def fit() -> dict[str, list[Quantized]]:
+        note(f"Calibrating on {name}. --no-calibration is quicker, and less accurate.")
+        keep_freed_memory()
+        return fitting.fit(source, scheme, given, share, steps)
 
-    text = "\n\n".join(item if isinstance(item, str) else text_of(item) for item in documents)
-    return calibration.tokens_of(source, text, str(path))
+    return fit
 
 
-def fitted(
-    source: Source, scheme: str, tokens: list[list[int]] | None
-) -> dict[str, list[Quantized]]:
-    keep_freed_memory()
-    if tokens is None:
-        note("Calibrating on the model's own text. --no-calibration is quicker, and less accurate.")
-    return calibration.calibrated(source, scheme, tokens or calibration.sampled_tokens(source))
+def _read(source: Source, path: Path, reading: Reading, steps: int) -> Sequences:
+    with noting("data"), opened_data(path, reading) as opened:
+        documents = read_documents(opened, None).items
+    every = of_documents(documents, source.tokenization, source.spec.max_length)
+    sequences = list(up_to(every, fitting.tokens_wanted(source, steps)))
+    if any(max(ids) >= source.spec.vocabulary for ids in sequences):
+        raise UserError(f"{path} has tokens that the model lacks: use the model's own tokenizer")
+    return sequences

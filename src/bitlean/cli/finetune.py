@@ -57,13 +57,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     data = parser.add_argument_group("data")
     measured = data.add_mutually_exclusive_group()
     measured.add_argument("--eval", metavar="FILE", type=Path, help="what to measure the model on")
-    number(measured, "holdout", "SHARE", "else this share of DATA (0.1)")
+    number(
+        measured,
+        "holdout",
+        "SHARE",
+        "else this share of DATA, never to be trained on (0.1)",
+    )
     add_data_arguments(data)
 
     group = parser.add_argument_group("training")
-    number(group, "epochs", "N", "passes over the data (3)", 3)
+    number(group, "epochs", "N", "passes over the data (by its size; then the best step is kept)")
     number(group, "batch_size", "N", "per step and process (16; embedding 32; causal-lm 4)")
-    number(group, "lr", "LR", "at its peak (5e-5; embedding and reranking 2e-5; with --lora 3e-4)")
+    number(group, "lr", "LR", "at its peak (by the task and the model's weights)")
     number(group, "weight_decay", "W", "(0.01)", 0.01)
     number(group, "max_length", "N", "tokens kept (the model's limit, up to 512)")
     number(group, "seed", "N", "(0)", 0)

@@ -11,16 +11,21 @@ import bitlean
 from bitlean.backends.arrays import to_matrix
 from bitlean.backends.matrix import Matrix
 from bitlean.checkpoints.opening import LANGUAGE_FAMILIES, is_language_model, open_decoder
+from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import weight_files
-from bitlean.cli.calibrating import fitted, tokens_for
+from bitlean.cli.calibrating import fitter
 from bitlean.cli.messages import note, refusing
 from bitlean.convert.sites import sites_of
 from bitlean.data.messages import listed
+from bitlean.engine.floats import floats_of
+from bitlean.engine.importance import importances
+from bitlean.engine.rounding import quantized
 from bitlean.errors import CheckpointError, UserError
 from bitlean.files.atomic import writing
 from bitlean.files.hub import side_files
 from bitlean.files.json_files import read_json
 from bitlean.files.new_folder import copy_files, new_model_folder
+from bitlean.formats.quantized import Quantized
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 from bitlean.integrations.transformers.model_sizes import check_sizes
@@ -55,23 +60,37 @@ def write_quantized_copy(source: Path, arguments: Namespace) -> str:
 
 def _calibrated(folder: Path, arguments: Namespace) -> dict[str, Matrix]:
     """By transformers' names."""
-    if arguments.quant != "int4" or arguments.no_calibration:
+    if arguments.quant != "int4":
         return {}
     config = read_json(folder / "config.json")
     is_plain = not (arguments.skip or config.get("quantization_config"))
     if not (is_plain and is_language_model(config) and (folder / "tokenizer.json").is_file()):
         families = ", ".join(LANGUAGE_FAMILIES)
         limit = f"only float language models of {families} are calibrated, without --skip"
-        if arguments.calibration:
-            raise UserError(f"{limit}: leave out --calibration")
-        note(f"Each weight is rounded alone: {limit}.")
+        if arguments.calibration or arguments.distill_steps:
+            raise UserError(f"{limit}: leave out --calibration and --distill-steps")
+        if not arguments.no_calibration:
+            note(f"Each weight is rounded alone: {limit}.")
         return {}
     source = open_decoder(folder)
-    matrices = fitted(source, "int4", tokens_for(source, arguments))
+    matrices = _rounded(source) if arguments.no_calibration else fitter(source, "int4", arguments)()
     return {
         f"model.{name}.weight": to_matrix(matrix)
         for entry in entries_of(source.spec)
         for name, matrix in zip(entry.module.sources[0], matrices.get(entry.name, ()), strict=False)
+    }
+
+
+def _rounded(source: Source) -> dict[str, list[Quantized]]:
+    """As a Decoder rounds them at load."""
+    importance = importances(source, "int4")
+    return {
+        entry.name: [
+            quantized(floats_of(source, entry, [piece]), "int4", importance=importance[entry.name])
+            for piece in source.pieces(entry)
+        ]
+        for entry in entries_of(source.spec)
+        if entry.name in importance
     }
 
 

@@ -5,89 +5,34 @@ quantized so far. Each weight is fitted to give the first's outputs from the sec
 also makes up for the errors before it.
 """
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from bitlean.backends.arrays import to_quantized, to_tensor
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference.transformer import ReferenceEngine
 from bitlean.checkpoints.source import Source
 from bitlean.convert import gptq
-from bitlean.decoder.decoder import plan_for
-from bitlean.decoder.generation import Generator
-from bitlean.decoder.sampling import Sampling
-from bitlean.decoder.scheduler import Scheduler
+from bitlean.convert.calibration_text import progress_bar
+from bitlean.engine.floats import floats_of
 from bitlean.engine.interface import Batch, Rank
-from bitlean.engine.language_model import LanguageModel
-from bitlean.engine.weights import floats_of
-from bitlean.errors import UserError
 from bitlean.formats.quantized import Quantized
+from bitlean.fused.linear import Gemms
+from bitlean.fused.panels import Panels
+from bitlean.fused.workspace import Buffers, Workspace
 from bitlean.models.layout import entries_of
+from bitlean.native.library import kernels_in_use
 from bitlean.numerics.grouped_weights import GroupedFormat
 
-SEQUENCES, LENGTH = 32, 256
-_LEAST_TOKENS = 1024
-_DAMPING = 0.02  # of the mean of the Gram matrix's diagonal
-_CORRECTION = 0.7  # the share of the earlier errors that a weight makes up for
-
-
-def _bar(name: str, total: int, unit: str) -> Any:
-    gap = 0.1 if sys.stderr and sys.stderr.isatty() else 15  # a log file keeps every redraw
-    return tqdm(desc=name, total=total, unit=unit, mininterval=gap)
-
-
-def _length(source: Source) -> int:
-    return min(LENGTH, source.spec.max_length)
-
-
-def sampled_tokens(source: Source) -> list[list[int]]:
-    """What the model writes by itself, from random first words."""
-    # Without the model's own penalties and stop texts, which are meant for replies.
-    tokenization, length = source.tokenization._replace(generation={}), _length(source)
-    writer = Generator(LanguageModel(source, plan_for(source, "int8")), tokenization)
-    generator = np.random.default_rng(0)
-    start = tokenization.tokenizer.encode("").ids[: tokenization.adds_bos]
-    words = min(tokenization.tokenizer.get_vocab_size(False), source.spec.vocabulary, 5000)
-    count = length - len(start) - 1
-    scheduler = Scheduler(writer.model, SEQUENCES)
-    for seed in range(SEQUENCES):
-        sampling = Sampling(count, count, temperature=1.0, seed=seed, reuse_prefix=False)
-        scheduler.waiting.append(writer.start([*start, int(generator.integers(words))], sampling))
-    sequences = list(scheduler.waiting)
-    with _bar("Sampling", SEQUENCES * count, " tokens") as bar:
-        for _ in scheduler.run():
-            bar.update()
-    return [sequence.ids for sequence in sequences]
-
-
-def tokens_of(source: Source, text: str, name: str) -> list[list[int]]:
-    """Windows from all over the text, of which only as much is tokenized as they need."""
-    tokenization, length = source.tokenization, _length(source)
-    start = tokenization.tokenizer.encode("").ids[: tokenization.adds_bos]
-    size, step = length - len(start), len(text) // SEQUENCES
-    is_long = step > 16 * size
-    texts = [text[i * step :][: 16 * size] for i in range(SEQUENCES)] if is_long else [text]
-    found = tokenization.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    windows = [piece.ids[:size] for piece in found]
-    if not is_long:
-        ids = found[0].ids
-        firsts = range(0, len(ids), max(size, len(ids) // SEQUENCES))
-        windows = [ids[first : first + size] for first in firsts[:SEQUENCES]]
-    if (count := sum(map(len, windows))) < _LEAST_TOKENS:
-        raise UserError(
-            f"{name} has {count:,} tokens, and calibrating needs {_LEAST_TOKENS:,} or more: add "
-            "text, or leave out --calibration"
-        )
-    if max(map(max, filter(None, windows))) >= source.spec.vocabulary:
-        raise UserError(f"{name} has tokens that the model lacks: use the model's own tokenizer")
-    return [start + window for window in windows if window]
+_DAMPING = 0.05  # as a share of the Gram matrix's diagonal
+_CORRECTION = 0.8  # the share of the earlier errors that a weight makes up for
+# That has as many unknowns as a weight has inputs, and would otherwise fit the text's own noise.
+_CORRECTION_DAMPING = 0.5
+_ROWS_AT_ONCE = 1024
 
 
 def calibrated(
@@ -97,10 +42,36 @@ def calibrated(
     lengths = [len(ids) for ids in sequences] * 2
     words = np.concatenate(sequences * 2).astype(np.int32)
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-    with _bar("Calibrating", 4 * len(source.spec.blocks), " layers") as bar:
+    with progress_bar("Calibrating", 4 * len(source.spec.blocks), " layers") as bar:
         engine = _Calibrating(source, scheme, bar.update)
         engine.run(Batch(words, positions, np.zeros_like(words), np.cumsum([0, *lengths])))
     return engine.results
+
+
+class _Products:
+    """In int8 where there are kernels: that is far quicker, and adds little noise."""
+
+    def __init__(self, weight: Tensor, work: Workspace | None) -> None:
+        self._weight, self._gemms = weight, work and Gemms(work, [weight], Panels(None))
+
+    def forward(self, input: Tensor, output: Tensor) -> Tensor:
+        if not self._gemms:
+            return torch.mm(input, self._weight.T, out=output)
+        self._gemms.forward(input, None, output)
+        return output
+
+    def add_outer(self, sums: Tensor, first: Tensor, second: Tensor) -> None:
+        if self._gemms:
+            self._gemms.to_weights(first, second, sums)
+        else:
+            sums.addmm_(first.T, second)
+
+
+def _damped(hessian: Tensor, share: float) -> Tensor:
+    """Mostly by each input's own size, since a few inputs are far larger than the rest."""
+    sizes, damped = hessian.diagonal(), hessian.clone()
+    damped.diagonal().add_(share * (sizes + sizes.median()) + 1e-6 * sizes.mean() + 1e-20)
+    return damped
 
 
 class _Calibrating(ReferenceEngine):
@@ -111,6 +82,8 @@ class _Calibrating(ReferenceEngine):
         self._entries = {entry.name: entry for entry in entries_of(source.spec)}
         self.results: dict[str, list[Quantized]] = {}
         self._residual: Tensor | None = None
+        kernels = kernels_in_use()
+        self._work = Workspace(kernels, Buffers(), is_int8=True) if kernels.library else None
         others = (
             (name, floats_of(source, entry))
             for name, entry in self._entries.items()
@@ -127,36 +100,41 @@ class _Calibrating(ReferenceEngine):
 
     def _linear(self, name: str, rows: Tensor, with_bias: bool = True) -> Tensor:
         entry = self._entries[f"{name}.weight"]
-        weight, (exact, inputs) = to_tensor(floats_of(self._source, entry)).float(), rows.chunk(2)
+        weight, rows = to_tensor(floats_of(self._source, entry)).float(), rows.contiguous()
         output = rows.new_empty(len(rows), len(weight))
-        wanted, made = output.chunk(2)
-        torch.mm(exact, weight.T, out=wanted)
-        # A norm follows, so each token counts relative to its size. A few are a thousand times
-        # the others', and would swamp them.
-        drift, sums = None, wanted
-        if self._residual is not None:
-            drift, sums = torch.sub(*self._residual.chunk(2)), wanted + self._residual[: len(exact)]
-        counts = torch.linalg.vector_norm(sums, dim=1, keepdim=True).clamp(min=1e-12).reciprocal()
-        if name.endswith(("qkv", "up")):
-            counts = torch.ones_like(counts)
-        scaled = inputs * counts
-        hessian = scaled.T @ scaled
-        hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean() + 1e-20)
-        if drift is None and len(weight) > weight.shape[1]:
-            pull = weight @ (((exact - inputs) * counts).T @ scaled)
-        else:
-            errors = (exact - inputs) @ weight.T
-            pull = (errors if drift is None else errors.add_(drift)).mul_(counts).T @ scaled
-        target = (
-            weight + _CORRECTION * torch.cholesky_solve(pull.T, torch.linalg.cholesky(hessian)).T
-        )
+        half = len(rows) // 2
+        chunks = [slice(i, min(i + _ROWS_AT_ONCE, half)) for i in range(0, half, _ROWS_AT_ONCE)]
+        (exact, inputs), (wanted, made) = rows.chunk(2), output.chunk(2)
+        hessian, pull = weight.new_zeros(weight.shape[1], weight.shape[1]), torch.zeros_like(weight)
+        products = _Products(weight, self._work)
+        for some in chunks:
+            # As a difference from the float model's, the result shares that one's rounding.
+            products.forward(exact[some], wanted[some])
+            errors = products.forward(exact[some] - inputs[some], torch.empty_like(made[some]))
+            torch.sub(wanted[some], errors, out=made[some])
+            sums, scaled = wanted[some], inputs[some]
+            if self._residual is not None:
+                theirs, ours = (stream[some] for stream in self._residual.chunk(2))
+                sums, errors = sums + theirs, errors.add_(theirs).sub_(ours)
+            if name.endswith(("out", "down")):
+                # A norm follows, so each token counts relative to its size. A few are a thousand
+                # times the others', and would swamp them.
+                sizes = torch.linalg.vector_norm(sums, dim=1, keepdim=True).clamp(min=1e-12)
+                scaled, errors = scaled / sizes, errors.div_(sizes)
+            products.add_outer(hessian, scaled, scaled)
+            products.add_outer(pull, errors, scaled)
+        hessian = (hessian + hessian.T) / 2
+        factor = torch.linalg.cholesky(_damped(hessian, _CORRECTION_DAMPING))
+        target = weight + _CORRECTION * torch.cholesky_solve(pull.T, factor).T
 
-        matrix = gptq.rounded(self._scheme, target, hessian)
-        sizes = [shape[0] for shape in entry.piece_shapes(len(entry.module.sources[0]))]
+        matrix = gptq.rounded(self._scheme, target, _damped(hessian, _DAMPING))
+        products = _Products(matrix.decode(torch.float32).sub_(weight), self._work)
+        for some in chunks:
+            made[some] += products.forward(inputs[some], torch.empty_like(made[some]))
+        heights = [shape[0] for shape in entry.piece_shapes(len(entry.module.sources[0]))]
         self.results[entry.name] = [
-            to_quantized(_rows(matrix, r)) for r in torch.arange(len(weight)).split(sizes)
+            to_quantized(_rows(matrix, r)) for r in torch.arange(len(weight)).split(heights)
         ]
-        torch.mm(inputs, matrix.decode(torch.float32).T, out=made)
         self._tell()
         bias = self._floats.get(f"{name}.bias")
         return output if bias is None else output.add_(bias)

@@ -14,11 +14,12 @@ from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import LazyTensor
 from bitlean.convert import gguf_tokenizer
 from bitlean.convert.modelfile import modelfile
+from bitlean.engine.floats import floats_of
+from bitlean.engine.importance import importances
 from bitlean.engine.rounding import quantized, table_scheme
-from bitlean.engine.weights import floats_of
 from bitlean.errors import UserError
 from bitlean.files.atomic import replacing
-from bitlean.formats.floats import Array, converted, is_finite
+from bitlean.formats.floats import Array, Floats, converted, is_finite
 from bitlean.formats.layouts import GROUP
 from bitlean.formats.quantized import Quantized, Weight
 
@@ -52,11 +53,12 @@ def export(source: Source, path: Path, scheme: str, calibrate: Callable[[], Fitt
 
     def weights(fitted: Fitted) -> Iterator[Weight]:
         stored: list[Any] = []
+        importance = {} if fitted else importances(source, scheme)
         for piece, kind in kinds:
             if not stored:  # else it is a further piece of the same entry
                 is_fitted = kind == scheme and piece.entry.name in fitted
                 stored = fitted.pop(piece.entry.name) if is_fitted else source.pieces(piece.entry)
-            yield _as_kind(source, piece, stored.pop(0), kind)
+            yield _as_kind(source, piece, stored.pop(0), kind, importance)
 
     kinds = [(piece, kind_of(piece)) for piece in pieces]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,14 +67,20 @@ def export(source: Source, path: Path, scheme: str, calibrate: Callable[[], Fitt
         _write(written, keys, kinds, weights(calibrate()), divisors)
 
 
-def _as_kind(source: Source, piece: Piece, stored: Quantized | LazyTensor, kind: str) -> Weight:
+def _as_kind(
+    source: Source,
+    piece: Piece,
+    stored: Quantized | LazyTensor,
+    kind: str,
+    importance: dict[str, Floats],
+) -> Weight:
     if isinstance(stored, Quantized):
         return stored
     if stored.is_quantized and stored.kind == kind:
         return stored.read()
     floats = floats_of(source, piece.entry, [stored])
     if kind not in ("float16", "float32"):
-        return quantized(floats, kind)
+        return quantized(floats, kind, importance=importance.get(piece.entry.name))
     if not is_finite(floats := converted(floats, kind)):
         raise UserError(f"{piece.key} is too large for float16: choose q8_0")
     return floats

@@ -10,7 +10,7 @@ from bitlean.checkpoints.opening import config_path
 from bitlean.checkpoints.safetensors_file import write_arrays
 from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.stored_names import rank_key
-from bitlean.engine.weights import floats_of
+from bitlean.engine.floats import floats_of
 from bitlean.files.hub import side_files
 from bitlean.files.json_files import read_json
 from bitlean.files.new_folder import copy_files, new_model_folder

@@ -11,6 +11,7 @@ from bitlean.data.messages import DataError, listed, log, quoted
 from bitlean.data.table import Row, Table
 
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+([eE]-[0-9]+)?")
+_MOST_FEW_SHOT = 100  # labels
 _OTHER_TASKS = {"regression": "scores", "multi-label": "several labels each"}
 
 
@@ -69,7 +70,9 @@ def _checked(given: Given, table: Table, examples: list[Example]) -> list[Exampl
     counts = Counter(example.label for example in examples)
     task, sample = other_task(list(counts)) or ("", "")
     looks = task and f"labels such as {quoted(sample)} look like {_OTHER_TASKS[task]}"
-    if len(counts) > max(20, len(examples) / 2):
+    # A few dozen rows of many intents have few of each, but some labels do recur.
+    may_be_few_shot = not task and len(counts) <= min(_MOST_FEW_SHOT, len(examples) - 1)
+    if len(counts) > max(20, len(examples) / 2) and not may_be_few_shot:
         other = f", or add --task {task}" if task else ""
         raise DataError(
             f"{table.path}: {len(counts):,} different labels in {len(examples):,} rows do not look "

@@ -176,8 +176,6 @@ def split_documents(documents: list[Document], share: float, seed: int, legacy: 
     else:
         keys = None if legacy else list(map(document_key, documents))
         split = hold_out(documents, keys, [""] * len(documents), share, seed, _MAX_HELD_OUT)
-    if split[1]:
-        log.info("Some of the text is held out for the perplexity; --holdout 0 trains on all")
     return split
 
 

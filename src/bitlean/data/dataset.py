@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from bitlean.data.columns import ColumnNames
 from bitlean.data.given import Given
-from bitlean.data.messages import log
 from bitlean.data.splits import hold_out, text_key
 
 MAX_HELD_OUT = 2000
@@ -34,6 +33,7 @@ class Dataset:
     """All that a fine-tune trains and is measured on."""
 
     train: list[Any]
+    validation: list[Any]  # held out of the same file
     evaluation: list[Any]
     evaluation_name: str
     labels: list[str]
@@ -65,7 +65,4 @@ def split_examples(
 ) -> Split:
     """Those to train on, and about `share` of each class, up to `limit` in all, to measure on."""
     share = min(share, limit / len(examples))
-    train, held_out = hold_out(examples, keys, classes or [""] * len(examples), share, seed)
-    if held_out:
-        log.info(f"{len(held_out):,} rows are held out to measure on; --holdout 0 trains on all")
-    return train, held_out
+    return hold_out(examples, keys, classes or [""] * len(examples), share, seed)

@@ -201,5 +201,8 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _flush(path: Path) -> None:
     for file in [path / name for name in _files_in(path)] if path.is_dir() else [path]:
+        # safetensors leaves 0600. The folder is new, so its mode is what the umask allows.
+        with suppress(OSError):  # FAT has no modes
+            file.chmod(file.parent.stat().st_mode & 0o666)
         with writing(file), file.open("rb+") as opened:
             os.fsync(opened.fileno())

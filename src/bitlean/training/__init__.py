@@ -22,7 +22,7 @@ def finetune(
     data: Any,
     output: str | os.PathLike[str],
     task: str | None = None,
-    epochs: float = 3,
+    epochs: float | None = None,
     *,
     eval: Any = None,
     holdout: float | None = None,

@@ -11,7 +11,7 @@ from bitlean.files.atomic import writing
 from bitlean.files.new_folder import CARD_MARK, CARD_NAMES, PLOTS_FOLDER, is_own_card
 from bitlean.training import plots
 from bitlean.training.metrics import Results
-from bitlean.training.summary import Table, class_table, measured_on, metric_table
+from bitlean.training.summary import Table, class_table, measured_on, metric_table, step_table
 
 _PIPELINES = {
     "tagging": "token-classification",
@@ -48,7 +48,7 @@ def write_card(
         f"# {_escaped(model)}, fine-tuned for {task}",
         *(f"> **Warning.** {_escaped(message)}" for message in results["warnings"]),
         "## Scores",
-        f"Of the saved model, on {_escaped(start + of + Path(path).name)}.",
+        f"On {_escaped(start + of + Path(path).name)}.",
         _markdown(metric_table(results)),
     ]
     if "per_class" in results:
@@ -63,6 +63,8 @@ def write_card(
             picture = f"![The confusion matrix]({PLOTS_FOLDER}/confusion.svg)"
             parts += ["## Confusion matrix", picture, _markdown(table)]
         parts.append("## Training")
+        if "steps" in results:
+            parts.append(_markdown(step_table(results)))
         if losses:
             plots.draw_loss(folder / PLOTS_FOLDER / "loss.svg", losses)
             parts.append(f"![The loss by step]({PLOTS_FOLDER}/loss.svg)")

@@ -68,6 +68,10 @@ class ChatTemplate:
                 labels[index] = self.stop_token
         return ids, labels
 
+    def prompt(self, chat: Chat) -> list[int]:
+        """The ids from which the model writes the next answer."""
+        return self._tokenize(self._render(self._escaping.escaped(chat), is_prompt=True))[0]
+
     def report_losses(self) -> None:
         for role, count in self._dropped.items():
             log.warning(
@@ -145,9 +149,10 @@ class ChatTemplate:
         self._tokenizer.backend_tokenizer.no_padding()
         return self._escaping.encode(text)
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, is_prompt: bool = False) -> str:
         remedy = f"Mend or delete the chat that begins {quoted(chat[0]['content'])}"
-        return rendered(self._source, chat, self._special, remedy)
+        variables = self._special | {"add_generation_prompt": is_prompt}
+        return rendered(self._source, chat, variables, remedy)
 
 
 def _squeezed(text: str) -> str:

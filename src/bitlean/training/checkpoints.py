@@ -30,16 +30,17 @@ def save_random_state(checkpoint: Path, device: torch.device) -> None:
         torch.save(states, path)
 
 
-def save_state(checkpoint: Path, optimizer: Any, step: int, losses: Losses) -> None:
+def save_state(checkpoint: Path, optimizer: Any, step: int, losses: Losses, best: Any) -> None:
     with writing(path := checkpoint / _OPTIMIZER):
         torch.save(optimizer.state_dict(), path)
     history = [{"step": step, "loss": loss} for step, loss in losses]
+    progress = {"global_step": step, "log_history": history, "best_step": best}
     with writing(path := checkpoint / _PROGRESS):
-        path.write_text(json.dumps({"global_step": step, "log_history": history}) + "\n")
+        path.write_text(json.dumps(progress) + "\n")
 
 
-def load_state(checkpoint: Path, optimizer: Any, device: torch.device) -> tuple[int, Losses]:
-    """Restore the optimizer and the random state, and return the step and the losses."""
+def load_state(checkpoint: Path, optimizer: Any, device: torch.device) -> tuple[int, Losses, Any]:
+    """Restore the optimizer and the random state, and return what else `save_state` took."""
     optimizer.load_state_dict(torch.load(checkpoint / _OPTIMIZER, "cpu", weights_only=True))
     # Version 1 has NumPy's state too, under the names of whichever NumPy wrote it.
     rebuild = np.empty(0).__reduce__()[0]
@@ -55,7 +56,8 @@ def load_state(checkpoint: Path, optimizer: Any, device: torch.device) -> tuple[
         torch.get_device_module(device).set_rng_state(own, device)
     progress = json.loads((checkpoint / _PROGRESS).read_bytes())
     entries = (entry for entry in progress["log_history"] if "loss" in entry)
-    return int(progress["global_step"]), [(int(e["step"]), float(e["loss"])) for e in entries]
+    losses = [(int(entry["step"]), float(entry["loss"])) for entry in entries]
+    return int(progress["global_step"]), losses, progress.get("best_step")
 
 
 def write_checksums(checkpoint: Path) -> None:

@@ -7,17 +7,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from bitlean.data import training_file
 from bitlean.data.dataset import Dataset, Example
+from bitlean.encoder.texts import TruncationWarning
 from bitlean.errors import UserError, require_hf_extra
 from bitlean.integrations.fusing import fuse
 from bitlean.integrations.fusing.patching import FuseWarning
 from bitlean.native.allocator import release_freed_memory
 from bitlean.native.library import select_kernels
-from bitlean.training import processes
+from bitlean.training import defaults, processes
 from bitlean.training.card import write_card
 from bitlean.training.dropout import use_quick_dropout
 from bitlean.training.evaluation import judged
@@ -27,11 +29,24 @@ from bitlean.training.options import SETTINGS, Options
 from bitlean.training.output_folder import OutputFolder
 from bitlean.training.pretrained import quiet_libraries
 from bitlean.training.progress import log
+from bitlean.training.recipe import Recipe
 from bitlean.training.tasks import TASKS, load_dataset
 from bitlean.training.tasks.task import Task
 
 # Entered for the time of training. What it yields tells whether to save and stop.
 Stopping = AbstractContextManager[Callable[[], bool]]
+_SAVED_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class _HeldOut(NamedTuple):
+    """What the held-out rows showed during training."""
+
+    start: Results
+    best: Results
+    guess: tuple[str, Results]
+    steps: Results  # as users get it
+    were_trained_on: bool
+    is_start_trained: bool
 
 
 class FineTune:
@@ -43,12 +58,18 @@ class FineTune:
         folder.check_usable(options.resume, options.overwrite)
         goes_on = bool(options.resume and (folder.latest_checkpoint() or folder.is_finished()))
         earlier = folder.earlier_settings() if goes_on else {}
-        if not options.task and earlier.get("task") in TASKS:
-            options.task = earlier["task"]
+        options.inherit(earlier)
+        recipe = Recipe.of(options, earlier)
         reading = options.reading(legacy=goes_on and folder.earlier_version() == 1)
         options.task, self._data = load_dataset(
-            options.task, options.data, options.eval, reading, options.holdout, options.seed
+            options.task,
+            options.data,
+            options.eval,
+            reading,
+            recipe.held_out_share(options),
+            options.seed,
         )
+        self._recipe = recipe if goes_on else recipe.fitted_to(self._data)
         self._kind = kind = TASKS[options.task]
         require_hf_extra("finetune", *kind.libraries, *["peft"] * bool(options.lora))
         if options.class_weights and not kind.has_classes:
@@ -56,11 +77,17 @@ class FineTune:
 
         has_vectors = select_kernels().name not in ("reference", "scalar")
         usual = "int8" if options.device.type == "cpu" and has_vectors else "fp32"
-        options.precision = options.precision or earlier.get("precision", usual)
-        options.lr = options.lr or (3e-4 if options.lora else kind.lr)
-        options.batch_size = options.batch_size or kind.batch_size
+        options.precision = options.precision or usual
         self._settings = {name: getattr(options, name) for name in SETTINGS}
-        self._settings |= {"data": _digest(self._data), "processes": processes.count()}
+        self._settings |= self._recipe._asdict()
+        self._settings |= {
+            "data": _digest(self._data, self._recipe),
+            "processes": processes.count(),
+        }
+        self._settings["dtype"] = earlier.get("dtype", "float32") if goes_on else None
+        self._source = None
+        if options.task == "causal-lm":
+            self._source = training_file.describe(options.data, options.output, reading)
         self.is_finished = bool(options.resume and folder.is_finished())
 
     def run(self, stopping: Stopping | None = None) -> Results:
@@ -77,11 +104,16 @@ class FineTune:
             torch.enable_grad(),
         ):
             task, written = self._load(), folder.scratch / "model"
-            losses, costs = self._train(task, written, stopping or nullcontext(lambda: False))
-            results = self._score(task, written) | costs
+            loop, costs = self._train(task, written, stopping or nullcontext(lambda: False))
+            losses, held_out = loop.losses, _held_out_scores(loop)
+            del loop  # with its optimizer
+            with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+                results = self._score(task, written, held_out) | costs
             if not processes.rank():
-                write_card(written, folder.path, self._settings, results, losses)
-                folder.publish(written, results)
+                # A folder gets published, so it has none of the data's text.
+                kept = {key: value for key, value in results.items() if key != "sample"}
+                write_card(written, folder.path, self._settings, kept, losses)
+                folder.publish(written, results=kept, training_file=self._source)
             processes.wait_for_all()
         return results
 
@@ -111,16 +143,23 @@ class FineTune:
         log.info(f"Resuming from {checkpoint}" if checkpoint else f"Loading {options.model}")
         torch.manual_seed(options.seed)
         task = self._kind(options, self._data, None if options.lora else checkpoint)
+        task.prepare(self._data.train)
+        defaults.fill_in(options, task.pace, task.size, task.model)
+        self._settings |= {name: getattr(options, name) for name in SETTINGS}
+        if not self._settings["dtype"]:
+            self._settings["dtype"] = "float32" if task.needs_float32 else task.pretrained.dtype
+        log.info(
+            f"{options.epochs:g} epochs in batches of {options.batch_size}, at a rate of "
+            f"{options.lr:g}"
+        )
         if options.lora:
             task.add_adapter(options.lora)
         return task.to(options.device)
 
-    def _train(
-        self, task: Task, written: Path, stopping: Stopping
-    ) -> tuple[list[tuple[int, float]], Results]:
+    def _train(self, task: Task, written: Path, stopping: Stopping) -> tuple[Loop, Results]:
         with warnings.catch_warnings(action="always", category=FuseWarning):
             warnings.showwarning = lambda message, *_, **__: log.warning(str(message))
-            loop = Loop(task, self._options, self._folder)
+            loop = Loop(task, self._options, self._recipe, self._folder)
             if self._options.precision == "int8":
                 fuse(task)
             use_quick_dropout(task)
@@ -128,34 +167,74 @@ class FineTune:
                 costs = loop.run(is_asked_to_stop)
         fuse(task, enabled=False)
         if not processes.rank():
-            task.save(written)
-        return loop.losses, costs
+            task.save(written, self._saved_dtype)
+        return loop, costs
 
-    def _score(self, task: Task, written: Path) -> Results:
-        """Of the model as it loads from its folder."""
+    @property
+    def _saved_dtype(self) -> torch.dtype:
+        return _SAVED_DTYPES.get(self._settings["dtype"], torch.float32)
+
+    def _score(self, task: Task, written: Path, held_out: _HeldOut | None) -> Results:
         options, data = self._options, self._data
         task.free_model()
         gc.collect(1 + bool(options.lora))  # PEFT's model is in cycles
         release_freed_memory()
         if options.lora and not options.adapter_only and not processes.rank():
-            task.save_merged(written)
+            task.save_merged(written, self._saved_dtype)
             gc.collect()
         processes.wait_for_all()
         if options.adapter_only and options.quant:
             log.warning(f"The score is that of the adapter on its base in {options.quant}")
-        results = task.measure(saved := task.saved_predictor(written), data.evaluation)
-        baseline = task.guess(saved, data.evaluation)
-        del saved
-        if task.compares_with_base and (before := task.untrained_predictor()) is not None:
-            baseline = "the model before training", task.measure(before, data.evaluation)
-        results |= {"evaluated_on": data.evaluation_name, "skipped_rows": data.skipped_rows}
-        return judged(options.task, results, *baseline)
+        name, items, before = data.evaluation_name, data.evaluation, None
+        if held_out and options.eval is None:
+            if held_out.were_trained_on:
+                name = f"{name}, before they were trained on too"
+            results = held_out.best
+            before, guess = held_out.start if held_out.is_start_trained else None, held_out.guess
+        else:
+            results = _measured(task, saved := task.saved_predictor(written), items)
+            guess = task.guess(saved, items)
+            del saved
+            if task.compares_with_base and (base := task.untrained_predictor()) is not None:
+                before = _measured(task, base, items)
+        if before and task.compares_with_base:
+            guess = "the model before training", before
+            if "sample" in results:
+                results["sample"]["before"] = before["sample"]["reply"]
+        results |= {"evaluated_on": name, "skipped_rows": data.skipped_rows}
+        if held_out:
+            results["steps"] = held_out.steps
+        return judged(options.task, results, *guess)
 
 
-def _digest(data: Dataset) -> str:
+def _measured(task: Task, predictor: Any, items: list[Any]) -> Results:
+    return task.measure(predictor, items) | task.sample_output(predictor, items)
+
+
+def _held_out_scores(loop: Loop) -> _HeldOut | None:
+    if not loop.best:
+        return None
+    state = loop.best.state
+    steps = {"metric": loop.best.metric, "scores": state["scores"], "kept": state["step"]}
+    if not state["step"]:
+        log.warning(
+            "No step did better on the held-out rows than the start, so that is saved. --epochs "
+            "keeps the last step"
+        )
+    return _HeldOut(
+        state["start"],
+        state["best"],
+        state["guess"],
+        steps,
+        loop.has_second_round,
+        state["is_trained"],
+    )
+
+
+def _digest(data: Dataset, recipe: Recipe) -> str:
     """Of the rows as read, so that a file saved again in another form still resumes."""
     digest = hashlib.sha256()
-    for row in data.train:
+    for row in [*data.train, *data.validation] if recipe.keeps_best_step else data.train:
         values: Any = [row.texts, row.label] if isinstance(row, Example) else row
         digest.update(json.dumps(values).encode())
     return digest.hexdigest()

@@ -54,7 +54,7 @@ CHOICES = {
     "class_weights": ("balanced",),
     "quant": tuple(SCHEMES),
 }
-_NEVER_NONE = ("epochs", "weight_decay", "save_every", "seed", "optimizer")
+_NEVER_NONE = ("weight_decay", "save_every", "seed", "optimizer")
 # Those that decide the result, and so must not change when a run resumes.
 SETTINGS = (
     *("model", "epochs", "batch_size", "lr", "weight_decay", "max_length", "seed", "optimizer"),
@@ -82,13 +82,13 @@ def best_device() -> torch.device:
 
 @dataclass
 class Options:
-    """Those of `bitlean.finetune`. FineTune fills in the defaults that depend on the task."""
+    """Those of `bitlean.finetune`. FineTune fills in the defaults that depend on data and model."""
 
     model: Any
     data: Any
     output: Any
     task: Any
-    epochs: float
+    epochs: Any
     eval: Any
     holdout: Any
     text_column: str | None
@@ -114,6 +114,18 @@ class Options:
 
     def __post_init__(self) -> None:
         self.model, self.output = model_name(self.model), Path(self.output).expanduser()
+        self._check_values()
+        self.device = best_device() if self.device is None else checked_device(self.device)
+        self._check_combination()
+
+    def inherit(self, earlier: dict[str, Any]) -> None:
+        """A run that goes on keeps what was derived for it, whatever today's rules would give."""
+        for name in ("task", "precision", "epochs", "batch_size", "lr"):
+            if getattr(self, name) is None:
+                setattr(self, name, earlier.get(name))
+        self._check_values()
+
+    def _check_values(self) -> None:
         for name, value in vars(self).items():
             if value is None and name not in _NEVER_NONE:
                 continue
@@ -125,15 +137,12 @@ class Options:
                 except (ValueError, OverflowError):
                     wanted = RANGES[name].wanted
                     raise UserError(f"{name} must be {wanted}, not {value!r}") from None
-        self.device = best_device() if self.device is None else checked_device(self.device)
-        self._check_combination()
-        self.holdout = 0.1 if self.holdout is None else self.holdout
 
     def _check_combination(self) -> None:
         if self.resume and self.overwrite:
             raise UserError("a run either goes on or starts again: give --resume or --overwrite")
         if self.eval is not None and self.holdout is not None:
-            raise UserError("with --eval nothing is held out: leave out --holdout")
+            raise UserError("with --eval the score comes from that file: leave out --holdout")
         if self.lora and Path(self.model).resolve() == self.output.resolve():
             raise UserError("an adapter needs its base model as it is: give another output folder")
         if processes.count() > 1 and self.device.index:

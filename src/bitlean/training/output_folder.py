@@ -19,7 +19,7 @@ from bitlean.files.json_files import read_json
 from bitlean.files.new_folder import FINETUNE_RECORD, new_model_folder
 from bitlean.training.checkpoints import check_whole, write_checksums
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 # What a run had if its record does not say.
 _UNRECORDED = {
     "task": "classification",
@@ -152,9 +152,9 @@ class OutputFolder:
         for checkpoint in checkpoints:
             shutil.rmtree(checkpoint.rename(self.scratch / "discarded"))
 
-    def publish(self, written: Path, results: dict[str, Any]) -> None:
+    def publish(self, written: Path, **record: Any) -> None:
         """Move a complete model from `scratch` into the folder, and end the run."""
-        self._write_record(written, results=results)
+        self._write_record(written, **record)
         with new_model_folder(self.path) as staged:
             for path in list(written.iterdir()):
                 path.rename(staged / path.name)

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from bitlean.checkpoints.opening import is_gguf
+from bitlean.checkpoints.tensors import read_safetensors, weight_files
 from bitlean.convert import quantize
 from bitlean.data.messages import listed
 from bitlean.errors import UserError
 from bitlean.files.hub import SIDE_FILES, WEIGHT_FILES, model_folder, transformer_folder
 from bitlean.nn.quantized_weight import QuantizedWeight
+from bitlean.numerics.rounding import round_stochastically
 from bitlean.training.gguf_models import load_gguf
 
 # Newer releases of transformers fetch kernels from the hub unless they are told not to.
@@ -29,6 +31,7 @@ class Pretrained:
     fresh: list[str]  # the weights that start at random
     added_rows: int  # of the embedding table, for a tokenizer that was larger
     folder: Path
+    dtype: str  # that its weights are stored in, if that has 16 bits, and else "float32"
 
 
 @contextmanager
@@ -66,7 +69,31 @@ def load_pretrained(
     model.name_or_path = model.config.name_or_path = name  # an adapter records it
     _check_body_is_pretrained(name, model, fresh)
     _prepare_tokenizer(name, tokenizer, model, fresh)
-    return Pretrained(model, tokenizer, fresh, _grow_embeddings(name, tokenizer, model), folder)
+    added_rows = _grow_embeddings(name, tokenizer, model)
+    return Pretrained(model, tokenizer, fresh, added_rows, folder, _stored_dtype(folder))
+
+
+def _stored_dtype(folder: Path) -> str:
+    """By the files themselves, since a config often names another."""
+    if not folder.is_dir():
+        return "float32"
+    tensors = read_safetensors(weight_files(transformer_folder(folder))).values()
+    kinds = {tensor.kind for tensor in tensors if len(tensor.shape) == 2} - {"int64"}
+    return kinds.pop() if kinds in ({"bfloat16"}, {"float16"}) else "float32"
+
+
+@torch.no_grad()
+def narrowed(model: Any, dtype: torch.dtype) -> Any:
+    """Rounds in place, and at random: to the nearest, each small change would be lost."""
+    params = list(model.parameters())
+    if dtype is torch.float32 or max(p.abs().max() for p in params) > torch.finfo(dtype).max / 2:
+        return model
+    generator = torch.Generator().manual_seed(0)
+    for param in params:
+        noise = torch.randint(2**16, param.shape, generator=generator, dtype=torch.int32)
+        param.data = round_stochastically(param.data, dtype, noise.to(param.device))
+    model.config.dtype = dtype
+    return model
 
 
 def _folder_of(name: str) -> Path:

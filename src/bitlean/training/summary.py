@@ -27,6 +27,16 @@ def metric_table(results: Results) -> Table:
     ]
 
 
+def step_table(results: Results) -> Table:
+    """The score on the held-out rows, as training went on."""
+    key, kept = results["steps"]["metric"], results["steps"]["kept"]
+    rows = [
+        [f"{step:,}", shown(key, score), "kept" if step == kept else ""]
+        for step, score in results["steps"]["scores"]
+    ]
+    return [["step", f"held-out {METRICS[key].name}", ""], *rows]
+
+
 def class_table(results: Results, most: int) -> Table:
     """Of more classes than `most`, those with the lowest F1."""
     rows = results["per_class"]

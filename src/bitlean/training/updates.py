@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bitlean.optim import AdamW8bit
 from bitlean.training import processes
@@ -14,7 +14,7 @@ _UNDECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?
 
 
 class Updater:
-    def __init__(self, model: nn.Module, options: Options, largest_norm: float) -> None:
+    def __init__(self, model: nn.Module, options: Options, steps_used_rows: bool) -> None:
         from transformers.trainer_pt_utils import get_parameter_names
 
         trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
@@ -33,30 +33,28 @@ class Updater:
             if options.optimizer == "adamw8bit"
             else torch.optim.AdamW(groups, options.lr, fused=True)
         )
-        self.params, self._largest_norm = list(trained.values()), largest_norm
-        self._tables: dict[Tensor, Tensor] = {}  # their gradients, all zero between steps
-        if options.device.type == "cpu" and processes.count() == 1:
+        self.params = list(trained.values())
+        is_alone = options.device.type == "cpu" and processes.count() == 1
+        if steps_used_rows and is_alone and options.optimizer == "adamw8bit":
             _make_look_ups_sparse(model)
 
-    def step(self, rate: float) -> None:
-        """AdamW moves every row of a table, but only the touched ones are written and clipped."""
-        params = [param for param in self.params if param.grad is not None]
-        grads: list[Any] = [param.grad for param in params]
-        touched = {p: g.coalesce() for p, g in zip(params, grads, strict=True) if g.is_sparse}
-        values = [g for g in grads if not g.is_sparse] + [g.values() for g in touched.values()]
+    def step(self, rate: float, largest_norm: float) -> None:
+        values = []
+        for param in self.params:
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = param.grad.coalesce()
+                values.append(param.grad.values())
+            elif param.grad is not None:
+                values.append(param.grad)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(values)))
-        factor = (self._largest_norm / (norm + 1e-6)).clamp(max=1)
-        if not (factor.is_cpu and factor == 1):
+        factor = (largest_norm / (norm + 1e-6)).clamp(max=1)
+        if isinstance(self.optimizer, AdamW8bit) and factor.is_cpu:
+            self.optimizer.grad_factor = float(factor)
+        else:
             torch._foreach_mul_(values, factor)
-        for param, grad in touched.items():
-            if param not in self._tables:
-                self._tables[param] = torch.zeros_like(param)
-            param.grad = self._tables[param].index_copy_(0, grad.indices()[0], grad.values())
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
-        for param, grad in touched.items():
-            self._tables[param].index_fill_(0, grad.indices()[0], 0)
         self.optimizer.zero_grad()
 
     def sizes(self) -> dict[str, int]:
@@ -68,7 +66,7 @@ class Updater:
 
 
 def _make_look_ups_sparse(model: nn.Module) -> None:
-    """Of the largest table, unless a head shares it."""
+    """Of the largest table, unless a head shares it. AdamW8bit then steps only a batch's rows."""
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad]
     if table := max(tables, key=lambda table: table.weight.numel(), default=None):
         uses = sum(p is table.weight for _, p in model.named_parameters(remove_duplicate=False))

@@ -31,20 +31,23 @@ TASKS: dict[str, type[Task]] = {
 def load_dataset(
     task: str | None, data: Any, eval: Any, reading: Reading, holdout: float, seed: int
 ) -> tuple[str, Dataset]:
-    """Read and check both. Without the second, hold out a share of the first."""
+    """Read and check both, and hold out a share of the first."""
     with opened_data(data, reading) as given:
         found = task or classes_or_task(given)
         task = "classification" if isinstance(found, Rows) else found
         kind = TASKS[task]
         rows = found if isinstance(found, Rows) else kind.read(given, None)
-        train, skipped = rows.items, given.report_skipped()
-    if eval is None:
-        train, measured = kind.split(train, holdout, seed, reading.legacy)
-        name = f"held-out {kind.unit}" if measured else f"training {kind.unit} (none were held out)"
-        measured = measured or kind.sample(train)
-    else:
+        skipped = given.report_skipped()
+    train, held_out = rows.items, list[Any]()
+    if holdout:
+        train, held_out = kind.split(train, holdout, seed, reading.legacy)
+    if eval is not None:
         with opened_data(eval, reading, "eval") as given:
             measured, name = kind.read(given, rows).items, f"{kind.unit} of {given.name}"
             skipped += given.report_skipped()
-        warn_of_overlap(map(kind.key, train), list(map(kind.key, measured)), given.name)
-    return task, Dataset(train, measured, name, rows.labels, rows.text_columns, skipped)
+        warn_of_overlap(map(kind.key, rows.items), list(map(kind.key, measured)), given.name)
+    elif held_out:
+        measured, name = held_out, f"held-out {kind.unit}"
+    else:
+        measured, name = kind.sample(train), f"training {kind.unit} (none were held out)"
+    return task, Dataset(train, held_out, measured, name, rows.labels, rows.text_columns, skipped)

@@ -12,9 +12,11 @@ from torch import Tensor
 from bitlean.data.corpus import Document, document_key, read_documents, sample_of, split_documents
 from bitlean.data.dataset import Dataset
 from bitlean.errors import UserError
+from bitlean.integrations.fusing.stack import stepping_aside
 from bitlean.training import processes
 from bitlean.training.batches import IGNORED, Tokens, as_tokens, padded
 from bitlean.training.chat_template import ChatTemplate
+from bitlean.training.defaults import Pace
 from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.predictors import Host, Stored
@@ -23,13 +25,15 @@ from bitlean.training.progress import log
 from bitlean.training.tasks.task import Task
 
 _CHARACTERS_AT_ONCE = 2**20
+_SHOWN_TOKENS = 40
 
 
 class CausalLM(Task):
     read, key = staticmethod(read_documents), staticmethod(document_key)
     head, peft_type = "ForCausalLM", "CAUSAL_LM"
-    decisive, batch_size, unit = ("perplexity",), 4, "tokens"
-    compares_with_base = True
+    decisive, unit = ("perplexity",), "tokens"
+    compares_with_base, is_scored_natively = True, False
+    pace = Pace(epochs=3, rate=2e-3, batch_size=4)
     split, sample = staticmethod(split_documents), staticmethod(sample_of)  # type: ignore[assignment]
 
     def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
@@ -39,15 +43,42 @@ class CausalLM(Task):
                 f"{options.model!r} has no weights for {fresh[0]}: use a language model"
             )
         self._limit = checked_max_length(options.max_length, self.pretrained, 2)
-        documents = [*data.train, *data.evaluation]
-        template = _template_for(self.tokenizer, documents)
-        self.rows = _encode(self.tokenizer, template, data.train, self._limit, "training")
+        documents = [*data.train, *data.validation, *data.evaluation]
+        self._template = template = _template_for(self.tokenizer, documents)
         _encode(self.tokenizer, template, data.evaluation, self._limit, "evaluation")
         ends = [self.tokenizer.eos_token_id] * any(isinstance(text, str) for text in documents)
         if template:
-            template.report_losses()
             ends.append(template.stop_token)
         _stop_at(self.model.generation_config, ends)
+        self._end_ids = self.model.generation_config.eos_token_id
+
+    def prepare(self, items: list[Document]) -> None:
+        self.rows = _encode(self.tokenizer, self._template, items, self._limit, "training")
+        if self._template:
+            self._template.report_losses()
+
+    def sample_output(self, predictor: Host, items: list[Document]) -> Results:
+        """The reply to the first chat. A perplexity may show only that the form is known."""
+        chat = next((item for item in items if not isinstance(item, str)), None)
+        if not (chat and self._template):
+            return {}
+        turn = next(i for i, message in enumerate(chat) if message["role"] == "assistant")
+        if not turn or len(ids := self._template.prompt(chat[:turn])) >= self._limit:
+            return {}
+        prompt = torch.tensor([ids], device=self.options.device)
+        with stepping_aside():  # the fused block has no key-value cache
+            written = predictor.model.generate(
+                input_ids=prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=min(_SHOWN_TOKENS, self._limit - len(ids)),
+                do_sample=False,
+                stop_strings=None,
+                eos_token_id=self._end_ids,
+                pad_token_id=self.tokenizer.pad_token_id,
+            )
+        reply = self.tokenizer.decode(written[0, len(ids) :], skip_special_tokens=True)
+        asked, wanted = (message["content"] for message in chat[turn - 1 : turn + 1])
+        return {"sample": {"asked": asked, "wanted": wanted, "reply": reply}}
 
     def configure(self, config: Any) -> None:
         from transformers import MODEL_FOR_MASKED_LM_MAPPING

@@ -1,7 +1,6 @@
 """One class for each text, or for each pair."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from bitlean.data.classes import read_classes
-from bitlean.data.dataset import Dataset, Example, Split, key_of, split_examples
+from bitlean.data.dataset import Example, Split, key_of, split_examples
 from bitlean.data.messages import quoted
 from bitlean.training import metrics
 from bitlean.training.metrics import Results
-from bitlean.training.options import Options
 from bitlean.training.tasks.labelled import Labelled, scores_for
 
 
@@ -27,20 +25,16 @@ class Classification(Labelled):
         keys = None if legacy else list(map(key_of, items))
         return split_examples(items, share, seed, keys, [example.label for example in items])
 
-    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
-        super().__init__(options, data, checkpoint)
-        self.tokenize([example.texts for example in data.train])
+    def prepare(self, items: list[Example]) -> None:
+        self.tokenize([example.texts for example in items])
         ids = self.model.config.label2id
-        self._targets = torch.tensor([ids[example.label] for example in data.train])
-        self._weights = self.balancing(self._targets.bincount(minlength=len(ids)))
+        self.targets = torch.tensor([ids[example.label] for example in items])
+        self._weights = self.balancing(self.targets.bincount(minlength=len(ids)))
 
-    def forward(self, batch: list[int]) -> Tensor:
-        targets = self._targets[batch].to(self.options.device)
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         # The usual mean divides by the batch's weights, which undoes them in a batch of one class.
-        loss = torch.nn.functional.cross_entropy(
-            self.logits(batch), targets, self._weights, reduction="sum"
-        )
-        return loss / len(batch)
+        loss = torch.nn.functional.cross_entropy(logits, targets, self._weights, reduction="sum")
+        return loss / len(targets)
 
     @classmethod
     def measure(cls, predictor: Any, items: list[Example]) -> Results:

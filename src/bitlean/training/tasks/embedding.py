@@ -16,6 +16,7 @@ from bitlean.errors import UserError, require_hf_extra
 from bitlean.files.atomic import writing
 from bitlean.training import metrics, processes
 from bitlean.training.batches import Batches, generator_for, without_duplicates
+from bitlean.training.defaults import Pace
 from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.predictors import Stored
@@ -39,7 +40,8 @@ class Embedding(Task):
     read, key = staticmethod(read_pairs), staticmethod(query_key)
     head, peft_type = "", "FEATURE_EXTRACTION"
     decisive, libraries = ("ndcg_at_10", "spearman"), ("sentence_transformers",)
-    batch_size, lr, unit, compares_with_base = 32, 2e-5, "pairs", True
+    unit, compares_with_base = "pairs", True
+    pace = Pace(epochs=3, rate=1e-3, batch_size=32)
 
     def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
         from sentence_transformers.sentence_transformer import losses
@@ -70,12 +72,19 @@ class Embedding(Task):
             compare = SimilarityFunction.to_similarity_fn(similarity)
             loss = losses.MultipleNegativesRankingLoss(self.sentences, scale, compare)
         self._loss = loss.compute_loss_from_embeddings
-        if any(example.texts[2 + _MOST_NEGATIVES :] for example in data.train):
+
+    def prepare(self, items: list[Example]) -> None:
+        self._items = items
+        if any(example.texts[2 + _MOST_NEGATIVES :] for example in items):
             log.warning(f"Of a row's negatives, only the first {_MOST_NEGATIVES} are trained on")
+
+    @property
+    def size(self) -> int:
+        return len(self._items)
 
     def batches(self, epoch: int) -> Batches:
         generator, size = generator_for(self.options.seed, epoch), self.options.batch_size
-        rows = self.data.train
+        rows = self._items
         # Scored pairs are compared with each other, and not their texts, so those may recur.
         texts = [[i] if self._is_scored else _trained_texts(e) for i, e in enumerate(rows)]
         batches = without_duplicates(texts, size, generator)
@@ -84,10 +93,10 @@ class Embedding(Task):
         return useful
 
     def forward(self, batch: list[int]) -> Tensor:
-        rows = [_trained_texts(self.data.train[index]) for index in batch]
+        rows = [_trained_texts(self._items[index]) for index in batch]
         documents = [row[1] for row in rows] + [text for row in rows for text in row[2:]]
         queries, others = self._vectors([row[0] for row in rows], documents)
-        scores = [self.data.train[index].label or 0 for index in batch]
+        scores = [self._items[index].label or 0 for index in batch]
         columns = [queries, *filter(len, others.tensor_split([len(rows)]))]
         loss: Tensor = self._loss(columns, torch.tensor(scores, device=queries.device))
         return loss
@@ -124,9 +133,7 @@ class Embedding(Task):
         body = model.get_base_model() if hasattr(model, "peft_config") else model
         return _with_body(self.sentences, body).to(self.options.device).eval()
 
-    def saved_predictor(self, folder: Path) -> Any:
-        if self.options.adapter_only:
-            return super().saved_predictor(folder)
+    def saved_host(self, folder: Path) -> Any:
         return _loaded(str(folder), self.options.device)
 
     def untrained_predictor(self) -> Any:

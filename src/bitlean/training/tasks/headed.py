@@ -1,12 +1,14 @@
 """What the tasks share whose head has an output for each label: keeping what it has learned."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from bitlean.data.cells import label_key
 from bitlean.data.messages import listed
+from bitlean.training import new_head
+from bitlean.training.batches import generator_for
 from bitlean.training.pretrained import (
     Pretrained,
     checked_max_length,
@@ -16,12 +18,49 @@ from bitlean.training.pretrained import (
 from bitlean.training.progress import log
 from bitlean.training.tasks.task import Task
 
+_LEAST_FITTED, _FITTED_FOR_A_LABEL = 256, 40  # rows
+
 
 class Headed(Task):
     """A model that has such a head already starts by predicting as it did."""
 
     earlier_labels: list[str]  # those of its trained head, if it has one
     keeps_head: bool
+    penalty: ClassVar[float] = 2e-4  # what a squared weight costs in a new head's fit
+
+    def outputs(self, batch: list[int]) -> tuple[Tensor, Tensor]:
+        """Logits and their targets, with a row for each thing that is predicted."""
+        raise NotImplementedError
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The mean over the rows."""
+        raise NotImplementedError
+
+    def forward(self, batch: list[int]) -> Tensor:
+        return self.loss(*self.outputs(batch))
+
+    def start(self) -> None:
+        """A head that starts at random would undo what the body knows, and take long to learn."""
+        if self.starts_trained:
+            return
+        layer = output_layer(self.model)
+        features, targets = self._frozen_features(layer)
+        penalty = self.penalty / targets[0].numel()  # the loss may be a mean over labels too
+        new_head.fit(layer, features, lambda logits: self.loss(logits, targets), penalty)
+
+    @torch.no_grad()
+    def _frozen_features(self, layer: Any) -> tuple[Tensor, Tensor]:
+        """Of as many rows as a start needs. Training does the rest."""
+        wanted = max(_LEAST_FITTED, _FITTED_FOR_A_LABEL * layer.out_features)
+        order = torch.randperm(len(self.rows), generator=generator_for(self.options.seed, -1))
+        rows = sorted(order[:wanted].tolist(), key=lambda row: len(self.rows[row]["input_ids"]))
+        size = 2 * self.options.batch_size
+        self.eval()
+        with new_head.giving_features(layer):
+            found = [self.outputs(rows[i : i + size]) for i in range(0, len(rows), size)]
+        self.train()
+        features, targets = map(torch.cat, zip(*found, strict=True))
+        return features, targets
 
     def labels(self) -> list[str]:
         return self.data.labels
@@ -52,7 +91,14 @@ class Headed(Task):
             _mix_outputs(pretrained.model, mixing)
             _set_labels(pretrained.model.config, self.labels())
         self.keeps_head = bool(self.earlier_labels) and not pretrained.fresh
+        if any("pooler." not in key for key in pretrained.fresh):
+            self.set_up_new_head(pretrained)
+        new_head.freeze_pooling(pretrained.model)
         return pretrained
+
+    def set_up_new_head(self, pretrained: Pretrained) -> None:
+        """An adapter is for its base as that is, so it changes only what starts at random."""
+        new_head.pass_features_on(pretrained, resets_pooler=not self.options.lora)
 
     def lengths(self, least: int) -> tuple[int, int]:
         """The tokens that training reads of a text, and those that the saved model reads."""

@@ -11,7 +11,7 @@ from bitlean.encoder.sentence_transformers import SCORES, VECTOR, SentenceRecipe
 from bitlean.encoder.text_settings import TextSettings
 from bitlean.errors import UserError
 from bitlean.files.hub import transformer_folder
-from bitlean.training import processes
+from bitlean.training import new_head, processes
 from bitlean.training.batches import padded
 from bitlean.training.predictors import reads_the_end
 from bitlean.training.pretrained import Pretrained
@@ -23,6 +23,7 @@ from bitlean.training.tokens import text_rows
 class Labelled(Headed):
     head, peft_type = "ForSequenceClassification", "SEQ_CLS"
     problem_type: ClassVar[str | None]
+    targets: Tensor
 
     def configure(self, config: Any) -> None:
         super().configure(config)
@@ -58,6 +59,11 @@ class Labelled(Headed):
             pretrained.tokenizer.model_max_length = text.max_length
         return pretrained
 
+    def set_up_new_head(self, pretrained: Pretrained) -> None:
+        super().set_up_new_head(pretrained)
+        if not self.options.lora and (pretrained.folder / "modules.json").is_file():
+            new_head.pool_as_trained(pretrained)
+
     def tokenize(self, items: Sequence[tuple[str, ...]]) -> None:
         tokenizer, pairs = self.tokenizer, len(items[0]) == 2
         least = tokenizer.num_special_tokens_to_add(pair=pairs) + 1 + pairs
@@ -70,11 +76,13 @@ class Labelled(Headed):
         if full := sum(len(row["input_ids"]) == limit for row in self.rows):
             log.warning(f"{full:,} of {len(items):,} rows reach {limit} tokens, and are cut there")
 
-    def logits(self, batch: list[int]) -> Tensor:
+    def outputs(self, batch: list[int]) -> tuple[Tensor, Tensor]:
         rows, on_left = [self.rows[index] for index in batch], reads_the_end(self.model)
         inputs = padded(rows, self.tokenizer.pad_token_id, self.options.device, on_left)
-        logits: Tensor = self.model(**inputs).logits
-        return logits.float()
+        return self.model(**inputs).logits.float(), self.targets_of(batch).to(self.options.device)
+
+    def targets_of(self, batch: list[int]) -> Tensor:
+        return self.targets[batch]
 
 
 def would_be_lost(name: str, cause: str) -> UserError:

@@ -1,17 +1,15 @@
 """Any number of labels for each text. One counts as given if its score is over a half."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.data.dataset import Dataset, Example, Split, key_of, split_examples
+from bitlean.data.dataset import Example, Split, key_of, split_examples
 from bitlean.data.label_sets import read_label_sets
 from bitlean.training import metrics
 from bitlean.training.metrics import Results
-from bitlean.training.options import Options
 from bitlean.training.tasks.labelled import Labelled, scores_for
 
 
@@ -30,20 +28,20 @@ class MultiLabel(Labelled):
         classes = [label if sizes[label] * share >= 1 else "" for label in rarest]
         return split_examples(items, share, seed, list(map(key_of, items)), classes)
 
-    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
-        super().__init__(options, data, checkpoint)
-        self.tokenize([example.texts for example in data.train])
-        self._ids, self._weights = self.model.config.label2id, None
-        if options.class_weights:
-            given = torch.tensor([self._ids[x] for example in data.train for x in example.label])
+    def prepare(self, items: list[Example]) -> None:
+        self.tokenize([example.texts for example in items])
+        self._items, self._ids, self._weights = items, self.model.config.label2id, None
+        if self.options.class_weights:
+            given = torch.tensor([self._ids[x] for example in items for x in example.label])
             counts = given.long().bincount(minlength=len(self._ids)).clamp(min=1)
-            self._weights = self.weighted((len(data.train) - counts).clamp(min=1) / counts)
+            self._weights = self.weighted((len(items) - counts).clamp(min=1) / counts)
 
-    def forward(self, batch: list[int]) -> Tensor:
-        marks = _marks([self.data.train[index] for index in batch], self._ids)
-        targets = torch.from_numpy(marks).to(self.options.device, torch.float32)
+    def targets_of(self, batch: list[int]) -> Tensor:
+        return torch.from_numpy(_marks([self._items[index] for index in batch], self._ids)).float()
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return torch.nn.functional.binary_cross_entropy_with_logits(
-            self.logits(batch), targets, pos_weight=self._weights
+            logits, targets, pos_weight=self._weights
         )
 
     @classmethod

@@ -1,5 +1,8 @@
 """A number for each text. It is learned standardized, and saved in the user's own units."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +25,19 @@ _LARGEST_LOGIT = 10
 class Regression(Labelled):
     read = staticmethod(read_scores)
     problem_type, decisive = "regression", ("rmse",)
+    penalty = 3e-3
+    needs_float32 = True  # 16 bits would leave its numbers two or three digits
 
     def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
         super().__init__(options, data, checkpoint)
-        self.tokenize([example.texts for example in data.train])
+        # What is learned with dropout comes out scaled without it, which spoils a number.
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
         values = torch.tensor([example.label for example in data.train], dtype=torch.float64)
         has_bias = output_layer(self.model).bias is not None
         self._mean = float(values.mean()) if has_bias else 0.0
         self._scale = float((values - self._mean).square().mean().sqrt()) or 1.0
-        self._targets = ((values - self._mean) / self._scale).float()
         if self._scale > 5 * values.std(correction=0):
             log.warning(
                 "This model's head has no bias, so it learns values that are close together and "
@@ -48,13 +55,28 @@ class Regression(Labelled):
     def mixing(self, earlier: list[str]) -> None:
         """Its one label is only the name of a column."""
 
-    def forward(self, batch: list[int]) -> Tensor:
-        targets = self._targets[batch].to(self.options.device)
-        return nn.functional.mse_loss(self.logits(batch)[:, 0], targets)
+    def prepare(self, items: list[Example]) -> None:
+        self.tokenize([example.texts for example in items])
+        values = torch.tensor([example.label for example in items], dtype=torch.float64)
+        self.targets = ((values - self._mean) / self._scale).float()
 
-    def save(self, folder: Path) -> None:
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.mse_loss(logits[:, 0], targets)
+
+    @contextmanager
+    def predicting(self) -> Iterator[Any]:
+        """In the user's units. Scaling back would not give the same bits."""
+        learned = copy.deepcopy((layer := output_layer(self.model)).state_dict())
         self._rescale(self._scale, self._mean)
-        super().save(folder)
+        try:
+            with super().predicting() as predictor:
+                yield predictor
+        finally:
+            layer.load_state_dict(learned)
+
+    def save(self, folder: Path, dtype: torch.dtype) -> None:
+        self._rescale(self._scale, self._mean)
+        super().save(folder, dtype)
 
     @torch.no_grad()
     def _rescale(self, factor: float, shift: float) -> None:

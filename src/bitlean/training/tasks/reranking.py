@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.data.dataset import MAX_HELD_OUT, Dataset, Example, Split, split_examples
+from bitlean.data.dataset import MAX_HELD_OUT, Example, Split, split_examples
 from bitlean.data.pairs import read_pairs
 from bitlean.encoder.ranking import relevant_label
 from bitlean.training import metrics, processes
+from bitlean.training.defaults import Pace
 from bitlean.training.metrics import Results
-from bitlean.training.options import Options
 from bitlean.training.pretrained import Pretrained
 from bitlean.training.progress import bar, log
 from bitlean.training.tasks.labelled import Labelled, would_be_lost
@@ -28,7 +28,8 @@ _MINED_AMONG = 2048  # queries at once, so that the time is linear
 class Reranking(Labelled):
     read, key = staticmethod(read_pairs), staticmethod(query_key)
     decisive, has_classes = ("ndcg_at_10", "spearman"), True
-    lr, unit, compares_with_base = 2e-5, "pairs", True
+    unit, compares_with_base = "pairs", True
+    pace = Pace(epochs=2, rate=8e-4, batch_size=16)
     problem_type = None
 
     @classmethod
@@ -39,19 +40,18 @@ class Reranking(Labelled):
     def sample(cls, items: list[Example]) -> list[Example]:
         return items[: _most(items)]
 
-    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
-        super().__init__(options, data, checkpoint)
-        relevance = _with_negatives(data.train, _TRAINED_NEGATIVES)
+    def prepare(self, items: list[Example]) -> None:
+        relevance = _with_negatives(items, _TRAINED_NEGATIVES)
         self.tokenize([(query, text) for query, some in relevance.items() for text in some])
-        if (added := len(self.rows) - sum(map(len, relevance_of(data.train).values()))) > 0:
+        if (added := len(self.rows) - sum(map(len, relevance_of(items).values()))) > 0:
             log.info(f"{added:,} negatives are drawn from other queries' documents")
         scores = torch.tensor([score for some in relevance.values() for score in some.values()])
         if scores.min() < 0 or scores.max() > 1:
             log.info(f"Scores from {scores.min():g} to {scores.max():g} are learned as from 0 to 1")
             scores = (scores - scores.min()) / (scores.max() - scores.min())
-        self._targets = scores
+        self.targets = scores
         odds = (1 - scores).sum().clamp(min=1) / scores.sum().clamp(min=1)
-        self._weight = self.weighted(odds) if options.class_weights else None
+        self._weight = self.weighted(odds) if self.options.class_weights else None
 
     def labels(self) -> list[str]:
         return ["relevance"]
@@ -81,10 +81,9 @@ class Reranking(Labelled):
             pretrained.model.config.sentence_transformers = settings
         return pretrained
 
-    def forward(self, batch: list[int]) -> Tensor:
-        targets = self._targets[batch].to(self.options.device)
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return torch.nn.functional.binary_cross_entropy_with_logits(
-            self.logits(batch)[:, 0], targets, pos_weight=self._weight
+            logits[:, 0], targets, pos_weight=self._weight
         )
 
     @classmethod

@@ -4,14 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.data.dataset import Dataset, Example
+from bitlean.data.dataset import Example
 from bitlean.data.entities import read_entities
 from bitlean.data.tags import OUTSIDE, split_tag
 from bitlean.encoder.spans import tagged_words
@@ -19,8 +18,8 @@ from bitlean.encoder.words import WORDS_KEY, WordCut, cut_for
 from bitlean.errors import UserError
 from bitlean.training import metrics, processes
 from bitlean.training.batches import IGNORED, padded
+from bitlean.training.defaults import Pace
 from bitlean.training.metrics import Results
-from bitlean.training.options import Options
 from bitlean.training.pretrained import Pretrained
 from bitlean.training.progress import log
 from bitlean.training.tasks.headed import Headed
@@ -36,14 +35,14 @@ class Tagging(Headed):
     read = staticmethod(read_entities)
     head, peft_type = "ForTokenClassification", "TOKEN_CLS"
     decisive, has_classes, unit = ("f1",), True, "texts"
+    pace = Pace(epochs=6, rate=4e-3, batch_size=16)
 
-    def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
-        super().__init__(options, data, checkpoint)
+    def prepare(self, items: list[Example]) -> None:
         tokenizer, ids = self.tokenizer, self.model.config.label2id
         least = tokenizer.num_special_tokens_to_add() + 2
         tokenizer.model_max_length, saved_limit = self.lengths(least)
         self.rows, misfits = [], 0
-        for example, plan, words in _read(tokenizer, self._cut, data.train):
+        for example, plan, words in _read(tokenizer, self._cut, items):
             misfits += _misfits(example, words)
             labels = np.full(len(plan.encoding), IGNORED, np.int32)
             labels[[token for token, *_ in words]] = ids[OUTSIDE]
@@ -92,12 +91,15 @@ class Tagging(Headed):
                 return cut
         return WordCut()
 
-    def forward(self, batch: list[int]) -> Tensor:
+    def outputs(self, batch: list[int]) -> tuple[Tensor, Tensor]:
         rows = [self.rows[index] for index in batch]
         inputs = padded(rows, self.tokenizer.pad_token_id, self.options.device)
-        labels = inputs.pop("labels").flatten()
-        logits = self.model(**inputs).logits.flatten(0, 1).float()
-        return torch.nn.functional.cross_entropy(logits, labels, self._weights)
+        labels = inputs.pop("labels")
+        is_learned = labels != IGNORED
+        return self.model(**inputs).logits[is_learned].float(), labels[is_learned]
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits, targets, self._weights)
 
     @classmethod
     def measure(cls, predictor: Any, items: list[Example]) -> Results:

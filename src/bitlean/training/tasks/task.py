@@ -1,5 +1,7 @@
 """What each task says: how its data is read, how it is learned, and how it is measured."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,18 +11,22 @@ from torch import Tensor, nn
 from bitlean.data.columns import COLUMNS_KEY
 from bitlean.data.dataset import MAX_HELD_OUT, Dataset, Rows, Split, key_of, split_examples
 from bitlean.data.given import Given
+from bitlean.encoder import Encoder
+from bitlean.engine import weight_cache
 from bitlean.errors import UserError, require_hf_extra
 from bitlean.files.atomic import writing
 from bitlean.lora import merge
 from bitlean.training.batches import Batches, Tokens, generator_for, of_like_length
+from bitlean.training.defaults import Pace
 from bitlean.training.metrics import Results
 from bitlean.training.options import Options
-from bitlean.training.predictors import Host, Stored
+from bitlean.training.predictors import Host, Loading, Stored
 from bitlean.training.pretrained import (
     Pretrained,
     checked_max_length,
     is_quantized,
     load_pretrained,
+    narrowed,
     quantized_already,
     quiet_libraries,
 )
@@ -40,8 +46,9 @@ class Task(nn.Module):
     libraries: ClassVar[tuple[str, ...]] = ()
     has_classes: ClassVar[bool] = False
     compares_with_base: ClassVar[bool] = False  # rather than with its guess
-    batch_size: ClassVar[int] = 16
-    lr: ClassVar[float] = 5e-5
+    is_scored_natively: ClassVar[bool] = True  # by Encoder, if that runs the family
+    needs_float32: ClassVar[bool] = False  # in the saved model
+    pace = Pace(epochs=5, rate=1.2e-3, batch_size=16)
 
     rows: list[Tokens]
     largest_norm = 1.0  # of a step's gradient
@@ -111,6 +118,36 @@ class Task(nn.Module):
         if self.data.text_columns:
             setattr(config, COLUMNS_KEY, list(self.data.text_columns))
 
+    def prepare(self, items: list[Any]) -> None:
+        """Make these the rows to train on."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        """Before the first step."""
+
+    @property
+    def size(self) -> int:
+        """The rows of an epoch."""
+        return len(self.rows)
+
+    @property
+    def starts_trained(self) -> bool:
+        return all("pooler." in key for key in self.pretrained.fresh)
+
+    @contextmanager
+    def predicting(self) -> Iterator[Any]:
+        """Yield the model in training as a predictor."""
+        limit = self.tokenizer.model_max_length
+        try:
+            yield self.predictor_of(self.model)
+        finally:
+            self.tokenizer.model_max_length = limit
+            self.train()
+
+    def sample_output(self, predictor: Any, items: list[Any]) -> Results:
+        """Something to read, where a score says little."""
+        return {}
+
     def batches(self, epoch: int) -> Batches:
         lengths = [len(row["input_ids"]) for row in self.rows]
         generator = generator_for(self.options.seed, epoch)
@@ -148,7 +185,7 @@ class Task(nn.Module):
 
             load_weights(self.model, folder)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, dtype: torch.dtype) -> None:
         """With --lora, this is only the adapter."""
         if self.options.lora:
             from bitlean.training.adapter import save_adapter
@@ -156,7 +193,7 @@ class Task(nn.Module):
             save_adapter(self.model, self.pretrained, self.peft_type, folder)
             self._save_tokenizer(folder)
         else:
-            self.save_model(self.model, folder)
+            self.save_model(narrowed(self.model, dtype), folder)
 
     def save_model(self, model: Any, folder: Path) -> None:
         with writing(folder / "model.safetensors"):
@@ -170,9 +207,9 @@ class Task(nn.Module):
     def free_model(self) -> None:
         self.model = self.pretrained.model = None
 
-    def save_merged(self, folder: Path) -> None:
+    def save_merged(self, folder: Path, dtype: torch.dtype) -> None:
         """Into the base's own weights: those that --quant held would bring their rounding along."""
-        self.save_model(merge(self._adapted(folder, None)), folder)
+        self.save_model(narrowed(merge(self._adapted(folder, None)), dtype), folder)
 
     def _adapted(self, folder: Path, quant: str | None) -> Any:
         from bitlean.training.adapter import load_adapter
@@ -185,6 +222,20 @@ class Task(nn.Module):
     def saved_predictor(self, folder: Path) -> Any:
         if self.options.adapter_only:
             return self.predictor_of(self._adapted(folder, self.options.quant))
+        return self.encoder_of(folder) or self.saved_host(folder)
+
+    def encoder_of(self, folder: Path) -> Encoder | None:
+        """If the engine runs the saved model."""
+        stored = Stored(folder, Loading(max_length=self.options.max_length))
+        if not (
+            self.is_scored_natively and stored.runs_natively and self.options.device.type == "cpu"
+        ):
+            return None
+        with weight_cache.turned_off(), suppress(UserError):  # the folder is about to move
+            return stored.encoder()
+        return None  # it has a setting that only transformers follows
+
+    def saved_host(self, folder: Path) -> Any:
         return self.predictor_of(load_pretrained(str(folder), self.head).model)
 
     def untrained_predictor(self) -> Any:

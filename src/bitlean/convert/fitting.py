@@ -1,0 +1,51 @@
+"""Fitting a language model's 4 bits to the float model: GPTQ, and then distillation."""
+
+import random
+from itertools import chain, repeat
+
+from bitlean.checkpoints.source import Source
+from bitlean.convert.calibration import calibrated
+from bitlean.convert.calibration_text import Sequences, own_writing, progress_bar, up_to
+from bitlean.convert.distillation import Student, distil
+from bitlean.decoder.decoder import plan_for
+from bitlean.engine.language_model import LanguageModel
+from bitlean.formats.quantized import Quantized
+from bitlean.native.library import kernels_in_use
+
+STEP_TOKENS, STEPS = 1024, 64
+_TOKENS_FOR_AN_INPUT = 32  # of the widest layer. With fewer, GPTQ fits the text's own noise.
+# GPTQ holds a layer's outputs for all of its tokens, twice over and in float32.
+_MOST_OUTPUTS, _LEAST_TOKENS = 151_000_000, 8192
+_MOST_USES = 16  # of a given sequence
+
+
+def _calibrated_tokens(source: Source) -> int:
+    inner = max(source.spec.hidden, *(block.inner for block in source.spec.blocks))
+    return min(_TOKENS_FOR_AN_INPUT * inner, max(_MOST_OUTPUTS // (2 * inner), _LEAST_TOKENS))
+
+
+def tokens_wanted(source: Source, steps: int) -> int:
+    return _calibrated_tokens(source) + steps * STEP_TOKENS
+
+
+def fit(
+    source: Source, scheme: str, given: Sequences, share: float, steps: int
+) -> dict[str, list[Quantized]]:
+    """Return each linear weight of the blocks by its name, in the pieces that transformers has.
+
+    `given` makes up `share` of the text, as far as it goes. The model writes the rest.
+    """
+    kernels = kernels_in_use()
+    steps = steps if kernels.library else 0  # the backward pass is only native
+    teacher, wanted = LanguageModel(source, plan_for(source, "int8")), tokens_wanted(source, steps)
+    sequences = list(up_to(chain(*repeat(given, _MOST_USES)), int(share * wanted)))
+    sequences += own_writing(teacher, source.tokenization, wanted - sum(map(len, sequences)))
+    random.Random(0).shuffle(sequences)
+    left = iter(sequences)
+    matrices = calibrated(source, scheme, list(up_to(left, _calibrated_tokens(source))))
+    if batches := [batch for _ in range(steps) if (batch := list(up_to(left, STEP_TOKENS)))]:
+        with progress_bar("Distilling", len(batches), " steps") as bar:
+            for divergence in distil(Student(source, matrices, kernels), teacher, batches):
+                bar.set_postfix(KL=f"{divergence:.3f}", refresh=False)
+                bar.update()
+    return matrices
