@@ -25,7 +25,7 @@ def describe(data: Any, folder: Path, reading: Reading) -> dict[str, Any] | None
 
 def find(folder: Path) -> tuple[Path, Reading] | None:
     """Only if it has the same bytes. So a stranger's folder leads to no file of the user's."""
-    noted = optional_json(folder / FINETUNE_RECORD).get("training_file")
+    noted: Any = optional_json(folder / FINETUNE_RECORD).get("training_file")
     try:
         path = folder.resolve() / noted["path"]
         is_there = path.is_file() and path.stat().st_size == noted["bytes"]

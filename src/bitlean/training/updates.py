@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bitlean.optim import AdamW8bit
 from bitlean.training import processes
@@ -33,7 +33,7 @@ class Updater:
             if options.optimizer == "adamw8bit"
             else torch.optim.AdamW(groups, options.lr, fused=True)
         )
-        self.params = list(trained.values())
+        self.params: list[Tensor] = list(trained.values())
         is_alone = options.device.type == "cpu" and processes.count() == 1
         if steps_used_rows and is_alone and options.optimizer == "adamw8bit":
             _make_look_ups_sparse(model)
