@@ -1,12 +1,10 @@
 """Classifiers with no flags, beside frozen embeddings with logistic regression, and SetFit."""
 
 import contextlib
-import statistics
 import sys
 import tempfile
 import time
 import warnings
-from functools import partial
 
 import numpy as np
 import torch
@@ -18,7 +16,8 @@ from benchmarks import labelled
 from benchmarks.recipes import MINILM
 from bitlean.encoder import Encoder
 
-SIZES, MOST_FOR_SETFIT = (32, 200, 1000, None), 200
+# For each number of rows, our seeds and SetFit's at most. The longest runs take minutes each.
+SEEDS = {32: (3, 3), 200: (3, 1), 1000: (3, 0), None: (1, 0)}
 STRENGTHS = (1, 10, 100)  # scikit-learn's C
 
 
@@ -65,32 +64,26 @@ def frozen(vectors, strength, train, test):
     return accuracy(fitted.predict([vectors[row["text"]] for row in test]), test)
 
 
-def mean_of(trainer, samples, test):
+def runs_of(trainer, samples, test):
+    """A row for each sample: the accuracy, and the seconds."""
     with contextlib.redirect_stdout(sys.stderr):
-        runs = [trainer(train, test, seed) for seed, train in enumerate(samples)]
-    return map(statistics.mean, zip(*runs, strict=True))
+        return np.array([trainer(train, test, seed) for seed, train in enumerate(samples)])
 
 
-def rows_for(name, rows, test, seeds):
+def rows_for(name, rows, test):
     texts = column(rows + test, "text")
     vectors = dict(zip(texts, SentenceTransformer(MINILM).encode(texts), strict=True))
-    for size in SIZES:
+    for size, (seeds, setfit_seeds) in SEEDS.items():
         samples = [labelled.sample(rows, size, seed) for seed in range(seeds)]
-        score, seconds = mean_of(ours, samples, test)
-        fixed = max(
-            statistics.mean(
-                map(partial(frozen, vectors, c, test=test), samples[: None if size else 1])
-            )
-            for c in STRENGTHS
-        )
-        cells = [f"{name}, {len(samples[0]):,} rows", f"{score:.1f}", f"{fixed:.1f}", ""]
-        cells += [f"{seconds:.1f} s", ""]
-        if size and size <= MOST_FOR_SETFIT:
-            theirs, their_seconds = mean_of(setfit, samples, test)
-            cells[3], cells[5] = (
-                f"{theirs:.1f}",
-                f"{their_seconds:.1f} s ({their_seconds / seconds:.1f}x)",
-            )
+        own = runs_of(ours, samples, test)
+        fixed = max(np.mean([frozen(vectors, c, s, test) for s in samples]) for c in STRENGTHS)
+        score, seconds = own.mean(0)
+        cells = [f"{name}, {len(samples[0]):,} rows", f"{score:.1f}", f"{fixed:.1f}"]
+        cells += ["", f"{seconds:.1f} s", ""]
+        if setfit_seeds:
+            theirs, their_seconds = runs_of(setfit, samples[:setfit_seeds], test).mean(0)
+            cells[3] = f"{theirs:.1f} ({own[:setfit_seeds, 0].mean():.1f})"
+            cells[5] = f"{their_seconds:.1f} s ({their_seconds / seconds:.1f}x)"
         print(*cells, sep=" | ", file=sys.stderr, flush=True)
         yield cells
 
@@ -100,7 +93,7 @@ def run(report, arguments):
     sets = {name: read(arguments.data) for name, read in labelled.FOR_REPORTING.items()}
     rows, test = sets["SST-2"]
     for trainer in (ours, setfit):  # so that neither is timed with imports
-        mean_of(trainer, [rows[:3] + rows[-3:]], test[:4])
-    table = [row for name, data in sets.items() for row in rows_for(name, *data, arguments.seeds)]
+        runs_of(trainer, [rows[:3] + rows[-3:]], test[:4])
+    table = [row for name, data in sets.items() for row in rows_for(name, *data)]
     header = ["Accuracy", "bitlean", "Frozen", "SetFit", "bitlean's time", "SetFit's time"]
     report.table("Classifiers with no flags", header, table)
