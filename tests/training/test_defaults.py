@@ -126,9 +126,9 @@ def test_a_later_step_is_kept_unless_it_is_clearly_worse(margin, scores, kept, t
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("step", [7, 29, 30, 40])
+@pytest.mark.parametrize("step", [20, 44, 45, 55])
 def test_a_resumed_run_keeps_its_settings_and_its_best_step(base, tmp_path, monkeypatch, step):
-    monkeypatch.setattr(Task, "pace", defaults.Pace(epochs=1.3, rate=0.02, batch_size=16))
+    monkeypatch.setattr(Task, "pace", defaults.Pace(epochs=2, rate=0.02, batch_size=16))
     command = ["finetune", str(base), str(write_rows(tmp_path / "rows.jsonl")), "-o"]
     straight, out = tmp_path / "straight", tmp_path / "out"
     assert main([*command, str(straight)]) == 0
@@ -138,7 +138,7 @@ def test_a_resumed_run_keeps_its_settings_and_its_best_step(base, tmp_path, monk
     monkeypatch.setattr(Task, "pace", defaults.Pace(epochs=9, rate=1e-3, batch_size=5))
     assert main([*command, str(out), "--resume"]) == 0
     assert_same(weights(out), weights(straight))
-    assert settings_of(out) == settings_of(straight) and settings_of(out)["epochs"] == 2
+    assert settings_of(out) == settings_of(straight) and settings_of(out)["epochs"] == 3
 
 
 def test_the_rules_follow_the_rows_and_the_weights(tmp_path):
@@ -204,3 +204,11 @@ def test_only_the_used_rows_of_the_table_move(base, tmp_path):
 def test_few_rows_of_many_labels_are_classes(base, tmp_path):
     rows = [{"text": text, "label": f"intent {i % 27}"} for i, text in enumerate(TEXTS[:32])]
     assert len(bitlean.finetune(base, rows, tmp_path / "out", epochs=1)["per_class"]) == 27
+
+
+def test_a_tagger_starts_from_a_classifier_without_its_pooling_block(base, tmp_path):
+    bitlean.finetune(base, ROWS, tmp_path / "classifier", epochs=0.1)
+    words = [text.split() for text in TEXTS]
+    rows = [{"tokens": w, "tags": ["B-x" if x == "film" else "O" for x in w]} for w in words]
+    assert bitlean.finetune(tmp_path / "classifier", rows, tmp_path / "t", epochs=1)["f1"] > 0.9
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "t").num_hidden_layers == 1

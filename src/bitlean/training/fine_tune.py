@@ -59,7 +59,7 @@ class FineTune:
         goes_on = bool(options.resume and (folder.latest_checkpoint() or folder.is_finished()))
         earlier = folder.earlier_settings() if goes_on else {}
         options.inherit(earlier)
-        recipe = Recipe.of(options, earlier)
+        self._recipe = recipe = Recipe.of(options, earlier)
         reading = options.reading(legacy=goes_on and folder.earlier_version() == 1)
         options.task, self._data = load_dataset(
             options.task,
@@ -69,7 +69,6 @@ class FineTune:
             recipe.held_out_share(options),
             options.seed,
         )
-        self._recipe = recipe if goes_on else recipe.fitted_to(self._data)
         self._kind = kind = TASKS[options.task]
         require_hf_extra("finetune", *kind.libraries, *["peft"] * bool(options.lora))
         if options.class_weights and not kind.has_classes:
@@ -84,7 +83,7 @@ class FineTune:
             "data": _digest(self._data, self._recipe),
             "processes": processes.count(),
         }
-        self._settings["dtype"] = earlier.get("dtype", "float32") if goes_on else None
+        self._settings["dtype"] = earlier.get("dtype", "float32")
         self._source = None
         if options.task == "causal-lm":
             self._source = training_file.describe(options.data, options.output, reading)
@@ -145,8 +144,10 @@ class FineTune:
         task = self._kind(options, self._data, None if options.lora else checkpoint)
         task.prepare(self._data.train)
         defaults.fill_in(options, task.pace, task.size, task.model)
-        self._settings |= {name: getattr(options, name) for name in SETTINGS}
-        if not self._settings["dtype"]:
+        if not checkpoint:
+            self._recipe = self._recipe.fitted_to(self._data, options.epochs)
+            self._settings |= {name: getattr(options, name) for name in SETTINGS}
+            self._settings |= self._recipe._asdict()
             self._settings["dtype"] = "float32" if task.needs_float32 else task.pretrained.dtype
         log.info(
             f"{options.epochs:g} epochs in batches of {options.batch_size}, at a rate of "

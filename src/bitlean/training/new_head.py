@@ -82,6 +82,12 @@ def freeze_pooling(model: Any) -> None:
         _blocks_of(model, spec)[-1].requires_grad_(False)
 
 
+def drop_pooling(config: Any) -> None:
+    """Before the model is built. After that block, all tokens have the same state."""
+    if vars(config).pop(POOLING_KEY, False):
+        config.num_hidden_layers -= 1
+
+
 def _blocks_of(model: Any, spec: ModelSpec) -> Any:
     return model.base_model.get_submodule(str(spec.blocks[0].names["down"]).partition(".{}")[0])
 

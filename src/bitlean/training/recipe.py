@@ -7,7 +7,8 @@ from bitlean.training.options import Options
 from bitlean.training.progress import log
 
 _HELD_OUT = 0.1
-_ENOUGH_ROWS = 4500  # past which a tenth more is not worth a second round
+# With more rows, or so much text that it gets fewer epochs, a tenth more is not worth a round.
+_ENOUGH_ROWS, _LEAST_EPOCHS = 4500, 3
 
 
 class Recipe(NamedTuple):
@@ -31,11 +32,12 @@ class Recipe(NamedTuple):
             return 0
         return _HELD_OUT if options.holdout is None else float(options.holdout)
 
-    def fitted_to(self, data: Dataset) -> "Recipe":
+    def fitted_to(self, data: Dataset, epochs: float) -> "Recipe":
         """It tells the user what becomes of the held-out rows."""
         if not data.validation:
             return self._replace(keeps_best_step=False, trains_on_held_out=False)
-        are_needed = self.trains_on_held_out and len(data.train) < _ENOUGH_ROWS
+        is_small = len(data.train) < _ENOUGH_ROWS and epochs >= _LEAST_EPOCHS
+        are_needed = self.trains_on_held_out and is_small
         fate = ", and then trained on too" if are_needed else ""
         log.info(f"Some of the data is held out to measure on{fate}")
         return self._replace(trains_on_held_out=are_needed)

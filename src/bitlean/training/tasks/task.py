@@ -19,6 +19,7 @@ from bitlean.lora import merge
 from bitlean.training.batches import Batches, Tokens, generator_for, of_like_length
 from bitlean.training.defaults import Pace
 from bitlean.training.metrics import Results
+from bitlean.training.new_head import drop_pooling
 from bitlean.training.options import Options
 from bitlean.training.predictors import Host, Loading, Stored
 from bitlean.training.pretrained import (
@@ -114,6 +115,8 @@ class Task(nn.Module):
 
     def configure(self, config: Any) -> None:
         """In the config, the columns stay with the model when it is converted or uploaded."""
+        if not self.head.endswith("SequenceClassification"):
+            drop_pooling(config)
         vars(config).pop(COLUMNS_KEY, None)
         if self.data.text_columns:
             setattr(config, COLUMNS_KEY, list(self.data.text_columns))
