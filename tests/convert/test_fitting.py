@@ -106,6 +106,15 @@ def test_distilling_brings_the_model_nearer(tmp_path, monkeypatch):
     np.testing.assert_equal(matrices["blocks.0.down.weight"][0].parts["codes"], codes)
 
 
+def test_scales_that_got_worse_are_not_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(distillation, "_RATE", 0.5)
+    monkeypatch.setattr(fitting, "STEP_TOKENS", 64)
+    monkeypatch.setattr("bitlean.convert.calibration_text.LENGTH", 32)
+    save_language_model(tmp_path, num_hidden_layers=1)
+    plain, spoiled = (fitting.fit(open_decoder(tmp_path), "int4", [], 1, steps) for steps in (0, 3))
+    np.testing.assert_equal(*(m["blocks.0.down.weight"][0].parts for m in (plain, spoiled)))
+
+
 @pytest.mark.filterwarnings("ignore::bitlean.training.ScoreWarning")
 def test_a_fine_tune_is_calibrated_on_its_own_data(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("bitlean.convert.calibration_text.LENGTH", 48)
@@ -130,4 +139,4 @@ def test_a_fine_tune_is_calibrated_on_its_own_data(tmp_path, monkeypatch, capsys
     data.write_text(data.read_text().replace("great", "awful"))
     assert training_file.find(tuned) is None
     assert main(command) == 0
-    assert "Its training file is not there as it was" in capsys.readouterr().err
+    assert "Its training file is not to be found" in capsys.readouterr().err

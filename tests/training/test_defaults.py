@@ -212,3 +212,13 @@ def test_a_tagger_starts_from_a_classifier_without_its_pooling_block(base, tmp_p
     rows = [{"tokens": w, "tags": ["B-x" if x == "film" else "O" for x in w]} for w in words]
     assert bitlean.finetune(tmp_path / "classifier", rows, tmp_path / "t", epochs=1)["f1"] > 0.9
     assert transformers.AutoConfig.from_pretrained(tmp_path / "t").num_hidden_layers == 1
+
+
+def test_an_adapter_leaves_the_pooling_block_alone(base, tmp_path):
+    bitlean.finetune(base, ROWS, first := tmp_path / "first", epochs=0.1)
+    bitlean.finetune(first, ROWS, second := tmp_path / "second", lora=2, eval=ROWS, holdout=0)
+    adapted = load_file(second / "adapter/adapter_model.safetensors")
+    assert {key.split("layer.")[1][0] for key in adapted if "layer." in key} == {"0"}
+    rows = [{"tokens": ["a", "film"], "tags": ["O", "B-x"]}] * 4
+    with pytest.raises(ValueError, match="leave out --lora"):
+        bitlean.finetune(first, rows, tmp_path / "tagger", "tagging", lora=2)

@@ -37,9 +37,7 @@ def fitter(
         given, share = _read(source, *found, steps), _SHARE_OF_TRAINING
         name = f"{found[0]}, which the model was trained on, and on its own text"
     elif (source.path / FINETUNE_RECORD).is_file():
-        note(
-            "Its training file is not there as it was. To keep what it learned, use --calibration."
-        )
+        note("Its training file is not to be found. To keep what it learned, use --calibration.")
 
     def fit() -> dict[str, list[Quantized]]:
         note(f"Calibrating on {name}. --no-calibration is quicker, and less accurate.")

@@ -55,14 +55,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         group.add_argument(flag, metavar=metavar, type=number_for(name), default=default, help=help)
 
     data = parser.add_argument_group("data")
-    measured = data.add_mutually_exclusive_group()
-    measured.add_argument("--eval", metavar="FILE", type=Path, help="what to measure the model on")
-    number(
-        measured,
-        "holdout",
-        "SHARE",
-        "else this share of DATA, never to be trained on (0.1)",
-    )
+    data.add_argument("--eval", metavar="FILE", type=Path, help="what to measure the model on")
+    number(data, "holdout", "SHARE", "of DATA, to measure on and never train on; 0 trains on all")
     add_data_arguments(data)
 
     group = parser.add_argument_group("training")

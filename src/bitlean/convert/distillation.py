@@ -5,6 +5,7 @@ to the scales. The codes stay, and so does the size. Weights are only
 ever held in 4 bits, and one block's gradients in floats.
 """
 
+import statistics
 from collections.abc import Iterable
 
 import numpy as np
@@ -58,6 +59,9 @@ class _Scales:
         sums = terms.view(len(terms) // STRIP, STRIP, -1, GROUP).sum(3)
         self.change.grad = sums.mT.reshape(self.change.shape)
 
+    def undo(self) -> None:
+        self._stored.copy_(self._first)
+
     def apply(self) -> None:
         self._stored.copy_(self._first * self.change.exp())
 
@@ -81,6 +85,11 @@ class Student:
         self._words = to_matrix(quantized(floats_of(source, words), "q8_0"))
         own = to_matrix(quantized(floats_of(source, head), "q8_0")) if source.pieces(head) else None
         self._head = _as_weight(own or self._words)
+
+    def undo(self) -> None:
+        for pieces in self.scales.values():
+            for piece in pieces:
+                piece.undo()
 
     def forward(self, batch: Tokens) -> tuple[Tensor, list[BlockPass]]:
         """Return the last block's states, and each block's pass with what it has kept."""
@@ -165,6 +174,14 @@ def distil(student: Student, teacher: LanguageModel, batches: list[Tokens]) -> I
         for piece in scales:
             piece.apply()
         yield divergence
+
+
+@torch.no_grad()
+def mean_divergence(student: Student, teacher: LanguageModel, batches: list[Tokens]) -> float:
+    return statistics.mean(
+        student.divergence(student.forward(batch)[0], _logits_of(teacher, batch))[0]
+        for batch in batches
+    )
 
 
 def _logits_of(model: LanguageModel, batch: Tokens) -> Iterable[Tensor]:

@@ -12,6 +12,7 @@ from bitlean.convert.selection import heads_of
 from bitlean.convert.sites import sites_of
 from bitlean.files.atomic import writing
 from bitlean.files.new_folder import ADAPTER_FOLDER
+from bitlean.training.new_head import pooling_modules
 from bitlean.training.pretrained import Pretrained
 
 _WITH_LABELS = ("SEQ_CLS", "TOKEN_CLS")
@@ -33,7 +34,8 @@ def with_adapter(pretrained: Pretrained, peft_type: str, rank: int) -> Any:
     # PEFT wraps these two by itself, and cannot wrap their parts as well.
     whole = {name for name in whole if name.partition(".")[0] not in ("classifier", "score")}
     layers = [s for s in sites_of(model) if s.is_linear and s.name == "weight"]
-    targets = [s for s in layers if s.module not in heads and s.label not in whole]
+    left_out = {*heads, *pooling_modules(model)}
+    targets = [s for s in layers if s.module not in left_out and s.label not in whole]
     config = peft.LoraConfig(
         task_type=peft_type,
         r=rank,

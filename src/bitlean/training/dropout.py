@@ -19,6 +19,12 @@ class _QuickDropout(nn.Dropout):
         return input * mask.mul_(_LEVELS / (_LEVELS - dropped))
 
 
+def remove_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+
+
 def use_quick_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Dropout:

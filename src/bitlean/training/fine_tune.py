@@ -21,7 +21,7 @@ from bitlean.native.allocator import release_freed_memory
 from bitlean.native.library import select_kernels
 from bitlean.training import defaults, processes
 from bitlean.training.card import write_card
-from bitlean.training.dropout import use_quick_dropout
+from bitlean.training.dropout import remove_dropout, use_quick_dropout
 from bitlean.training.evaluation import judged
 from bitlean.training.loop import Loop
 from bitlean.training.metrics import Results
@@ -142,6 +142,8 @@ class FineTune:
         log.info(f"Resuming from {checkpoint}" if checkpoint else f"Loading {options.model}")
         torch.manual_seed(options.seed)
         task = self._kind(options, self._data, None if options.lora else checkpoint)
+        if self._recipe.may_skip_dropout and not task.wants_dropout:
+            remove_dropout(task)
         task.prepare(self._data.train)
         defaults.fill_in(options, task.pace, task.size, task.model)
         if not checkpoint:
@@ -184,7 +186,7 @@ class FineTune:
             task.save_merged(written, self._saved_dtype)
             gc.collect()
         processes.wait_for_all()
-        if options.adapter_only and options.quant:
+        if options.quant and (options.adapter_only or (held_out and options.eval is None)):
             log.warning(f"The score is that of the adapter on its base in {options.quant}")
         name, items, before = data.evaluation_name, data.evaluation, None
         if held_out and options.eval is None:

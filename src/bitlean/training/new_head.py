@@ -76,16 +76,18 @@ def pool_as_trained(pretrained: Pretrained) -> None:
     setattr(config, POOLING_KEY, True)
 
 
-def freeze_pooling(model: Any) -> None:
-    """Its gain would magnify each step."""
+def pooling_modules(model: Any) -> list[nn.Module]:
+    """Those of that block, if there is one. None may train: its gain would magnify each step."""
     if getattr(model.config, POOLING_KEY, False) and (spec := family_of(model)):
-        _blocks_of(model, spec)[-1].requires_grad_(False)
+        return list(_blocks_of(model, spec)[-1].modules())
+    return []
 
 
-def drop_pooling(config: Any) -> None:
-    """Before the model is built. After that block, all tokens have the same state."""
-    if vars(config).pop(POOLING_KEY, False):
+def drop_pooling(config: Any) -> bool:
+    """Before the model is built: after that block, all tokens are alike. Tells if there was one."""
+    if had_one := bool(vars(config).pop(POOLING_KEY, False)):
         config.num_hidden_layers -= 1
+    return had_one
 
 
 def _blocks_of(model: Any, spec: ModelSpec) -> Any:

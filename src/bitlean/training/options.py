@@ -141,8 +141,8 @@ class Options:
     def _check_combination(self) -> None:
         if self.resume and self.overwrite:
             raise UserError("a run either goes on or starts again: give --resume or --overwrite")
-        if self.eval is not None and self.holdout is not None:
-            raise UserError("with --eval the score comes from that file: leave out --holdout")
+        if self.eval is not None and self.epochs is not None and self.holdout:
+            raise UserError("with --eval and --epochs nothing is held out: leave out --holdout")
         if self.lora and Path(self.model).resolve() == self.output.resolve():
             raise UserError("an adapter needs its base model as it is: give another output folder")
         if processes.count() > 1 and self.device.index:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from bitlean.data.dataset import Dataset
+from bitlean.errors import UserError
 from bitlean.training.options import Options
 from bitlean.training.progress import log
 
@@ -17,14 +18,17 @@ class Recipe(NamedTuple):
     keeps_best_step: bool = False  # by its score on the held-out rows
     trains_on_held_out: bool = False  # in a second round, after it has been measured on them
     steps_used_rows: bool = False  # of the table of words, and not all of them
+    may_skip_dropout: bool = False  # where the task is better without
 
     @classmethod
     def of(cls, options: Options, earlier: dict[str, Any]) -> "Recipe":
         """`earlier` has the settings of the run that goes on, if one does. Flags overrule."""
+        if earlier.get("trains_on_held_out") and options.holdout is not None:
+            raise UserError("the run that is there began without --holdout: leave it out")
         if earlier:
             return cls(*(bool(earlier.get(name)) for name in cls._fields))
         is_left_to_us = options.epochs is None
-        return cls(is_left_to_us, is_left_to_us and options.holdout is None, True)
+        return cls(is_left_to_us, is_left_to_us and options.holdout is None, True, True)
 
     def held_out_share(self, options: Options) -> float:
         """The rows of --eval only give the score. They never choose a step."""
@@ -38,6 +42,6 @@ class Recipe(NamedTuple):
             return self._replace(keeps_best_step=False, trains_on_held_out=False)
         is_small = len(data.train) < _ENOUGH_ROWS and epochs >= _LEAST_EPOCHS
         are_needed = self.trains_on_held_out and is_small
-        fate = ", and then trained on too" if are_needed else ""
+        fate = ", and then trained on too" if are_needed else "; --holdout 0 trains on all"
         log.info(f"Some of the data is held out to measure on{fate}")
         return self._replace(trains_on_held_out=are_needed)

@@ -93,7 +93,8 @@ class Headed(Task):
         self.keeps_head = bool(self.earlier_labels) and not pretrained.fresh
         if any("pooler." not in key for key in pretrained.fresh):
             self.set_up_new_head(pretrained)
-        new_head.freeze_pooling(pretrained.model)
+        for module in new_head.pooling_modules(pretrained.model):
+            module.requires_grad_(False)
         return pretrained
 
     def set_up_new_head(self, pretrained: Pretrained) -> None:

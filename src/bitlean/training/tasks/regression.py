@@ -26,14 +26,11 @@ class Regression(Labelled):
     read = staticmethod(read_scores)
     problem_type, decisive = "regression", ("rmse",)
     penalty = 3e-3
+    wants_dropout = False  # what is learned with it comes out scaled without it
     needs_float32 = True  # 16 bits would leave its numbers two or three digits
 
     def __init__(self, options: Options, data: Dataset, checkpoint: Path | None) -> None:
         super().__init__(options, data, checkpoint)
-        # What is learned with dropout comes out scaled without it, which spoils a number.
-        for module in self.model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
         values = torch.tensor([example.label for example in data.train], dtype=torch.float64)
         has_bias = output_layer(self.model).bias is not None
         self._mean = float(values.mean()) if has_bias else 0.0

@@ -48,6 +48,7 @@ class Task(nn.Module):
     has_classes: ClassVar[bool] = False
     compares_with_base: ClassVar[bool] = False  # rather than with its guess
     is_scored_natively: ClassVar[bool] = True  # by Encoder, if that runs the family
+    wants_dropout: ClassVar[bool] = True
     needs_float32: ClassVar[bool] = False  # in the saved model
     pace = Pace(epochs=5, rate=1.2e-3, batch_size=16)
 
@@ -115,8 +116,12 @@ class Task(nn.Module):
 
     def configure(self, config: Any) -> None:
         """In the config, the columns stay with the model when it is converted or uploaded."""
-        if not self.head.endswith("SequenceClassification"):
-            drop_pooling(config)
+        is_for_whole_texts = self.head.endswith("SequenceClassification")
+        if not is_for_whole_texts and drop_pooling(config) and self.options.lora:
+            raise UserError(
+                f"{self.options.model!r} ends in a classifier's pooling, which an adapter cannot "
+                "take away: leave out --lora, or start from the model that it came from"
+            )
         vars(config).pop(COLUMNS_KEY, None)
         if self.data.text_columns:
             setattr(config, COLUMNS_KEY, list(self.data.text_columns))
