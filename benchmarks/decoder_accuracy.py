@@ -36,7 +36,7 @@ def run(report, arguments):
         "importance.gguf", "imatrix", lambda p: [*reading, IMPORTANCE_CHUNKS, "-f", valid, "-o", p]
     )
     (FILES / "own-text.gguf").unlink(missing_ok=True)
-    started, own = time.perf_counter(), exported(folder, "own-text", "iq4_nl")
+    started, own = time.perf_counter(), exported(folder, "own-text", "iq4_nl", "--overwrite")
     minutes = (time.perf_counter() - started) / 60
     files = {
         "llama.cpp, IQ4_NL": theirs("IQ4_NL"),

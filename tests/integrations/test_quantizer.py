@@ -8,10 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import bitlean
-from bitlean.checkpoints.safetensors_file import add_checksums
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.nn.quantized_weight import QuantizedWeight
 from tests.helpers import SCHEMES, assert_same, relative_error
@@ -98,7 +98,7 @@ def test_damage_is_reported_with_the_file(language_model, tmp_path):
     weights.write_bytes(data.replace(b'{"version": 1', b'{"version": 3'))
     with pytest.raises(ValueError, match=r"model\.safetensors.*checksum of .*_layout is wrong"):
         load(tmp_path)
-    add_checksums(weights)
+    save_file({key: tensor.clone() for key, tensor in load_file(weights).items()}, weights)
     with pytest.raises(ValueError, match=r"model\.safetensors.*upgrade bitlean"):
         load(tmp_path)
     weights.write_bytes(data[:-100])

@@ -46,12 +46,7 @@ FLAGS = st.fixed_dictionaries(
     {"special": st.booleans(), "normalized": st.booleans()}
     | dict.fromkeys(("lstrip", "rstrip", "single_word"), st.sampled_from([False, False, True]))
 )
-# A normalizer may make two kinds of whitespace one, and the library then takes either at random.
-ADDED = st.dictionaries(st.sampled_from(TOKENS), FLAGS, max_size=3).map(
-    lambda added: (
-        added | {text: added[text] | {"normalized": False} for text in added if text.isspace()}
-    )
-)
+ADDED = st.dictionaries(st.sampled_from(TOKENS), FLAGS, max_size=3)
 ROLES = st.dictionaries(
     st.sampled_from(
         ["bos_token", "eos_token", "pad_token", "sep_token", "mask_token", "image_token"]
@@ -167,6 +162,14 @@ def through_a_file(keys, path):
     return GgufFile(path).keys
 
 
+def has_twins(tokenizer):
+    """Where a normalizer makes two added tokens one, the library takes either at random."""
+    normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+    added = tokenizer.get_added_tokens_decoder().values()
+    texts = [normalize(token.content) for token in added if token.normalized]
+    return len(set(texts)) < len(texts)
+
+
 def streamed(tokenization, ids):
     stream = TextStream(tokenization, (), ())
     return "".join(map(stream.add, ids)) + stream.finish()
@@ -190,6 +193,7 @@ def test_ids_and_text_are_transformers(tmp_path_factory, monkeypatch):
         except BaseException as error:  # such as a token that its normalizer leaves nothing of
             assume(type(error).__name__ not in ("ValueError", "PanicException"))
             raise
+        assume(not has_twins(theirs.backend_tokenizer))
         ours = [read_tokenization(folder, {})]
         rows = max(theirs.get_vocab().values()) + 4
         try:

@@ -126,9 +126,12 @@ def test_a_later_step_is_kept_unless_it_is_clearly_worse(margin, scores, kept, t
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("step", [20, 44, 45, 55])
-def test_a_resumed_run_keeps_its_settings_and_its_best_step(base, tmp_path, monkeypatch, step):
-    monkeypatch.setattr(Task, "pace", defaults.Pace(epochs=2, rate=0.02, batch_size=16))
+# At the higher rate it goes back to its start, and at the lower it goes on to a second round.
+@pytest.mark.parametrize(("rate", "step"), [(0.02, 20), (0.02, 45), (1e-3, 45), (1e-3, 55)])
+def test_a_resumed_run_keeps_its_settings_and_its_best_step(
+    base, tmp_path, monkeypatch, rate, step
+):
+    monkeypatch.setattr(Task, "pace", defaults.Pace(epochs=2, rate=rate, batch_size=16))
     command = ["finetune", str(base), str(write_rows(tmp_path / "rows.jsonl")), "-o"]
     straight, out = tmp_path / "straight", tmp_path / "out"
     assert main([*command, str(straight)]) == 0
