@@ -1,7 +1,6 @@
 """GGUF files of SmolLM2-135M-Instruct, ours and llama.cpp's, by their divergence from F16."""
 
 import re
-import time
 
 import torch
 
@@ -35,9 +34,6 @@ def run(report, arguments):
     matrix = made(
         "importance.gguf", "imatrix", lambda p: [*reading, IMPORTANCE_CHUNKS, "-f", valid, "-o", p]
     )
-    (FILES / "own-text.gguf").unlink(missing_ok=True)
-    started, own = time.perf_counter(), exported(folder, "own-text", "iq4_nl", "--overwrite")
-    minutes = (time.perf_counter() - started) / 60
     files = {
         "llama.cpp, IQ4_NL": theirs("IQ4_NL"),
         "llama.cpp, IQ4_NL, importance from the validation text": theirs(
@@ -46,12 +42,9 @@ def run(report, arguments):
         "bitlean, iq4_nl, --no-calibration": exported(
             folder, "SmolLM2-135M-iq4_nl", "iq4_nl", "--no-calibration"
         ),
-        "bitlean, iq4_nl, --distill-steps 0": exported(
-            folder, "gptq", "iq4_nl", "--distill-steps", 0
-        ),
-        f"bitlean, iq4_nl, in {minutes:.1f} minutes": own,
-        "bitlean, iq4_nl, --distill-steps 0, on the validation text": exported(
-            folder, "validation", "iq4_nl", "--calibration", valid, "--distill-steps", 0
+        "bitlean, iq4_nl": exported(folder, "own-text", "iq4_nl"),
+        "bitlean, iq4_nl, on the validation text": exported(
+            folder, "validation", "iq4_nl", "--calibration", valid
         ),
         "llama.cpp, Q4_0": theirs("Q4_0"),
         "bitlean, q4_0, --no-calibration": exported(

@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 from bitlean.cli.main import main
-from bitlean.convert import calibration_text, fitting
+from bitlean.convert import calibration_text
 from tests.decoder.language_models import save_language_model
 from tests.processes import run_ranks, serving
 from tests.tiny_models import save_encoder, save_tiny_model, tiny_config
@@ -61,7 +61,6 @@ def models(tmp_path_factory):
 def test_examples(page, models, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(models, tmp_path / "work"))
     monkeypatch.setattr(calibration_text, "LENGTH", 33)
-    monkeypatch.setattr(fitting, "STEPS", 1)
     names, stack, address = {}, ExitStack(), _ADDRESS
     request.addfinalizer(stack.close)
     for example in examples_of(page):

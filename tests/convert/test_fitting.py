@@ -1,4 +1,4 @@
-"""Importance without data, distilled scales, and calibrating on what a fine-tune learned."""
+"""Importance without data, and calibrating on what a fine-tune learned."""
 
 import json
 
@@ -8,32 +8,18 @@ import torch
 import transformers
 
 import bitlean
-from bitlean.checkpoints.decoding import as_array
 from bitlean.checkpoints.opening import open_decoder
 from bitlean.cli.main import main
-from bitlean.convert import distillation, fitting
+from bitlean.convert import fitting
 from bitlean.data import training_file
 from bitlean.decoder import Decoder
-from bitlean.decoder.decoder import plan_for
-from bitlean.engine.floats import floats_of
 from bitlean.engine.importance import importances
-from bitlean.engine.language_model import LanguageModel
-from bitlean.engine.rounding import quantized
 from bitlean.models.layout import entries_of
-from bitlean.native.library import kernels_in_use
 from tests.decoder.language_models import save_language_model
-from tests.families import DECODERS
 
 
 def linears(source):
     return [e for e in entries_of(source.spec) if e.module.role == "linear" and e.kind == "weight"]
-
-
-def rounded(source):
-    return {
-        e.name: [quantized(floats_of(source, e, [piece]), "int4") for piece in source.pieces(e)]
-        for e in linears(source)
-    }
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -66,55 +52,6 @@ def test_without_calibration_all_routes_round_alike(tmp_path):
     np.testing.assert_equal(file.parts, folder.parts)
 
 
-@pytest.mark.parametrize("family", DECODERS)
-def test_the_scales_have_the_gradient_of_autograd(family, tmp_path):
-    model, _ = save_language_model(tmp_path, family)
-    source, ids = open_decoder(tmp_path), torch.randint(5, 290, (3, 40))
-    wanted, matrices = torch.randn(120, source.spec.vocabulary), rounded(source)
-    student = distillation.Student(source, matrices, kernels_in_use())
-    with torch.no_grad():
-        hidden, passes = student.forward(ids.tolist())
-        found, grad = student.divergence(hidden, wanted.clone().split(50))
-        student.backward(grad, passes)
-
-    weights = {}
-    for entry in linears(source):
-        for part, name in enumerate(entry.module.sources[0]):
-            weights[entry.name, part] = weight = model.model.get_submodule(name).weight
-            weight.requires_grad_().data = torch.from_numpy(as_array(matrices[entry.name][part]))
-    ours, theirs = model(ids).logits.flatten(0, 1).log_softmax(1), wanted.log_softmax(1)
-    (loss := (theirs.exp() * (theirs - ours)).sum(1).mean()).backward()
-    assert found == pytest.approx(loss.item(), rel=0.02)
-    for (name, part), weight in weights.items():
-        terms = torch.nn.functional.pad(weight.grad * weight.data, (0, -weight.shape[1] % 32))
-        expected = terms.unflatten(1, (-1, 32)).sum(2)
-        strips = student.scales[name][part].change.grad.view(-1, expected.shape[1], 16)
-        error = strips.mT.flatten(0, 1)[: len(expected)] - expected
-        assert error.norm() < 0.2 * expected.norm(), name
-
-
-def test_distilling_brings_the_model_nearer(tmp_path, monkeypatch):
-    monkeypatch.setattr(distillation, "_RATE", 5e-3)
-    save_language_model(tmp_path)
-    source = open_decoder(tmp_path)
-    teacher, matrices = LanguageModel(source, plan_for(source, "int8")), rounded(source)
-    codes = matrices["blocks.0.down.weight"][0].parts["codes"].copy()
-    student = distillation.Student(source, matrices, kernels_in_use())
-    batches = [torch.randint(5, 290, (4, 32)).tolist()] * 20
-    first, *_, last = distillation.distil(student, teacher, batches)
-    assert last < first / 2
-    np.testing.assert_equal(matrices["blocks.0.down.weight"][0].parts["codes"], codes)
-
-
-def test_scales_that_got_worse_are_not_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(distillation, "_RATE", 0.5)
-    monkeypatch.setattr(fitting, "STEP_TOKENS", 64)
-    monkeypatch.setattr("bitlean.convert.calibration_text.LENGTH", 32)
-    save_language_model(tmp_path, num_hidden_layers=1)
-    plain, spoiled = (fitting.fit(open_decoder(tmp_path), "int4", [], 1, steps) for steps in (0, 3))
-    np.testing.assert_equal(*(m["blocks.0.down.weight"][0].parts for m in (plain, spoiled)))
-
-
 @pytest.mark.filterwarnings("ignore::bitlean.training.ScoreWarning")
 def test_a_fine_tune_is_calibrated_on_its_own_data(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("bitlean.convert.calibration_text.LENGTH", 48)
@@ -128,7 +65,7 @@ def test_a_fine_tune_is_calibrated_on_its_own_data(tmp_path, monkeypatch, capsys
     seen, calibrated = [], fitting.calibrated
     monkeypatch.setattr(fitting, "calibrated", lambda *a: seen.extend(a[2]) or calibrated(*a))
     command = ["convert", tuned, "-o", tmp_path / "m.gguf", "--quant", "iq4_nl", "--overwrite"]
-    command = [*map(str, command), "--distill-steps", "1"]
+    command = list(map(str, command))
     assert main(command) == 0
     assert (
         transformers.AutoTokenizer.from_pretrained(tuned).apply_chat_template(chat).input_ids

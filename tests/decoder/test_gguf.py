@@ -188,8 +188,7 @@ def test_a_file_of_mixed_types_runs_without_rounding_again(tmp_path):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
-def test_calibration_helps_and_export_loses_nothing(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("bitlean.convert.fitting.STEPS", 2)
+def test_calibration_helps_and_export_loses_nothing(family, tmp_path):
     model, tokenizer = save_language_model(
         source := tmp_path / "m", family, **STORABLE[family] | {"num_hidden_layers": 2}
     )
@@ -210,7 +209,6 @@ def test_calibration_helps_and_export_loses_nothing(family, tmp_path, monkeypatc
 @pytest.mark.parametrize("kind", ["iq4_nl", "q4_0"])
 def test_calibration_on_the_models_own_text(kind, saved, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("bitlean.convert.calibration_text.LENGTH", 48)
-    monkeypatch.setattr("bitlean.convert.fitting.STEPS", 2)
     errors, path, ids = [], tmp_path / "m.gguf", torch.randint(5, 290, (20, 48))
     for flags in (["--no-calibration"], ["--overwrite"]):
         assert convert(saved[0], path, kind, *flags) == 0

@@ -57,8 +57,6 @@ def _start_of_chat(tokenization: Tokenization) -> list[int] | None:
 
 def own_writing(model: LanguageModel, tokenization: Tokenization, tokens: int) -> Sequences:
     """What the model writes from random first words: texts, and both sides of some chats."""
-    if tokens <= 0:
-        return []
     # Without the model's own penalties, stop texts and end tokens, which are meant for replies.
     writer = Generator(model, tokenization._replace(generation={}, end_ids=()))
     length, random = min(LENGTH, model.spec.max_length), np.random.default_rng(0)
