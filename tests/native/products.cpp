@@ -107,8 +107,9 @@ Floats group_codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype)
   for (float& factor : importance) factor = factor * factor + 1e-3f;
   weight.quantize(runtime, to_bytes(normal(sizes.outputs * sizes.inputs), dtype), dtype,
                   generator() % 2 ? importance.data() : nullptr);
-  for (const Bytes& part : {scales, shares}) codes.insert(codes.end(), part.begin(), part.end());
-  Floats found(codes.begin(), codes.end()), decoded(sizes.outputs * sizes.inputs);
+  Floats found, decoded(sizes.outputs * sizes.inputs);
+  for (const Bytes& part : {codes, scales, shares})
+    found.insert(found.end(), part.begin(), part.end());
   require_ok(bitlean_dequantize(&runtime, &weight.view, decoded.data()));
   found.insert(found.end(), decoded.begin(), decoded.end());
   return found;

@@ -127,7 +127,8 @@ def _read(path: Path, key: str) -> dict[str, Packed] | None:
     except (OSError, ValueError, TypeError, LookupError):
         return None
     with suppress(OSError):
-        os.utime(path)  # the longest unused go first
+        # The longest unused go first. The file system's own clock is too coarse to order them.
+        os.utime(path, ns=(time.time_ns(),) * 2)
     weights = {}
     for name, (fields, shape, parts, pieces) in index["weights"].items():
         arrays = {
