@@ -9,6 +9,7 @@ checkout=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 cd "$work"
+export BITLEAN_CACHE="$work/cache"
 
 # The new environment borrows PYTHON's packages, but not its editable bitlean.
 "$python" -m venv --without-pip env
