@@ -93,14 +93,11 @@ def of_documents(
     prompts, later = Prompts(tokenization, 2**24), []
     for index in np.random.default_rng(0).permutation(len(pieces)):
         if not isinstance(piece := pieces[index], str):
-            yield prompts.of_chat(piece, {"add_generation_prompt": False})[
-                : min(2 * length, context)
-            ]
+            ids = prompts.of_chat(piece, {"add_generation_prompt": False})
+            yield ids[: min(2 * length, context)]
             continue
-        ids, step = (
-            tokenization.tokenizer.encode(piece, add_special_tokens=False).ids,
-            length - len(start),
-        )
+        ids = tokenization.tokenizer.encode(piece, add_special_tokens=False).ids
+        step = length - len(start)
         windows = [start + ids[first : first + step] for first in range(0, len(ids), step)]
         yield from windows[:1]
         later += windows[1:]  # so that the first ones come from all over the text

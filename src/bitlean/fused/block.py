@@ -43,7 +43,7 @@ def run_block(plan: BlockPlan, hidden: Tensor, tensors: dict[str, Tensor]) -> Te
         output: Tensor = _Block.apply(plan, list(tensors), hidden, *tensors.values())
         return output
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return BlockPass(plan, dict(tensors), keeps=False).forward(hidden)
+        return _Pass(plan, dict(tensors), keeps=False).forward(hidden)
 
 
 class _Block(torch.autograd.Function):
@@ -53,7 +53,7 @@ class _Block(torch.autograd.Function):
     ) -> Tensor:
         tensors = dict(zip(names, values, strict=True))
         with torch.autocast("cpu", enabled=False):
-            output = BlockPass(plan, tensors, keeps=True).forward(hidden)
+            output = _Pass(plan, tensors, keeps=True).forward(hidden)
         ctx.frozen = {n: tensors.pop(n) for n in names if isinstance(tensors[n], QuantizedWeight)}
         ctx.plan, ctx.names, ctx.saved_names = plan, names, list(tensors)
         ctx.save_for_backward(*tensors.values())
@@ -64,7 +64,7 @@ class _Block(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)) | ctx.frozen
         wanted = {n for n, needs in zip(ctx.names, ctx.needs_input_grad[3:], strict=True) if needs}
-        backward = BlockPass(ctx.plan, tensors, keeps=False)
+        backward = _Pass(ctx.plan, tensors, keeps=False)
         with torch.autocast("cpu", enabled=False):
             of_hidden = backward.backward(grad.contiguous(), wanted)
         return (
@@ -75,7 +75,7 @@ class _Block(torch.autograd.Function):
         )
 
 
-class BlockPass:
+class _Pass:
     """Forward, it adds what it keeps to `tensors`. Backward, it finds that there."""
 
     def __init__(self, plan: BlockPlan, tensors: dict[str, Tensor], keeps: bool) -> None:

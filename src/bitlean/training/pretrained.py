@@ -33,6 +33,11 @@ class Pretrained:
     folder: Path
     dtype: str  # that its weights are stored in, if that has 16 bits, and else "float32"
 
+    @property
+    def has_trained_head(self) -> bool:
+        """Many checkpoints lack a pooler that their task never reads."""
+        return all("pooler." in key for key in self.fresh)
+
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:

@@ -91,7 +91,7 @@ class Headed(Task):
             _mix_outputs(pretrained.model, mixing)
             _set_labels(pretrained.model.config, self.labels())
         self.keeps_head = bool(self.earlier_labels) and not pretrained.fresh
-        if any("pooler." not in key for key in pretrained.fresh):
+        if not pretrained.has_trained_head:
             self.set_up_new_head(pretrained)
         for module in new_head.pooling_modules(pretrained.model):
             module.requires_grad_(False)

@@ -140,7 +140,7 @@ class Task(nn.Module):
 
     @property
     def starts_trained(self) -> bool:
-        return all("pooler." in key for key in self.pretrained.fresh)
+        return self.pretrained.has_trained_head
 
     @contextmanager
     def predicting(self) -> Iterator[Any]:
@@ -250,5 +250,4 @@ class Task(nn.Module):
         """The model before training, if it could do the task."""
         quant = self.options.quant if self.options.adapter_only else None
         base = self.load(self.options.model, quant)
-        has_head = all("pooler." in key for key in base.fresh)
-        return self.predictor_of(base.model) if has_head else None
+        return self.predictor_of(base.model) if base.has_trained_head else None
