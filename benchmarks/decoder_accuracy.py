@@ -22,7 +22,7 @@ def run(report, arguments):
         return path
 
     def theirs(kind, *flags):
-        name = f"theirs-{kind}{'-importance' * bool(flags)}.gguf"
+        name = f"theirs-{kind}{'-importance' if flags else ''}.gguf"
         return made(name, "quantize", lambda path: [*flags, whole, path, kind])
 
     reading = ["-m", whole, *threads, "--chunks"]

@@ -17,7 +17,7 @@ from benchmarks.recipes import MINILM
 from bitlean.encoder import Encoder
 
 # For each number of rows, our seeds and SetFit's at most. The longest runs take minutes each.
-SEEDS = {32: (3, 3), 200: (3, 1), 1000: (3, 0), None: (1, 0)}
+SEEDS = {32: (3, 3), 200: (3, 1), 1000: (3, 0), None: (3, 0)}
 STRENGTHS = (1, 10, 100)  # scikit-learn's C
 
 

@@ -69,7 +69,7 @@ def run(report, arguments):
         for who, (score, *seconds) in means.items():
             scores = ", ".join(f"{100 * score:.1f}" for score, *_ in runs[who])
             times = [
-                f"{some:.1f} s" + f" ({some / own:.2f}x)" * (who != "bitlean")
+                f"{some:.1f} s" + ("" if who == "bitlean" else f" ({some / own:.2f}x)")
                 for some, own in zip(seconds, means["bitlean"][1:], strict=True)
             ]
             table.append(

@@ -51,7 +51,7 @@ def run(report, arguments):
         [
             name,
             f"{NEW_TOKENS / statistics.median(times[name].values()):.1f}",
-            *(ratio(times, name, f"bitlean {s}") * ("bitlean" not in name) for s in OURS),
+            *("" if "bitlean" in name else ratio(times, name, f"bitlean {s}") for s in OURS),
             f"{bytes_per_weight(model, prompt):.3f}" if "torchao" not in name else "",
         ]
         for name, model in models.items()

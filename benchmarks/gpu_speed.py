@@ -98,7 +98,9 @@ def layers(report, device, side, repeats):
         input = torch.randn(rows, side, device=device, dtype=torch.bfloat16)
         calls = {name: lambda own=own, x=input: [f(x) for f in own] for name, own in models.items()}
         for graphed in (False, True):
-            title = f"Four layers of {side} by {side}, {rows} rows{', in a CUDA graph' * graphed}"
+            title = f"Four layers of {side} by {side}, {rows} rows"
+            if graphed:
+                title += ", in a CUDA graph"
             report_times(report, title, timed(calls, device, repeats, graphed), ours)
 
 

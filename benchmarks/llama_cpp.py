@@ -25,7 +25,9 @@ def call(arguments, program, *flags):
 def seconds(arguments, file, flash, prompt, new):
     """By its own clock, which leaves out loading, tokenizing and sampling."""
     flags = ["-m", file, "-t", torch.get_num_threads(), "-fa", flash, "-p", prompt, "-n", new]
-    flags += ["-r", 1, "-o", "json", *["--no-warmup"] * (file.stat().st_size > 2**29 and not new)]
+    flags += ["-r", 1, "-o", "json"]
+    if file.stat().st_size > 2**29 and not new:
+        flags.append("--no-warmup")
     return json.loads(call(arguments, "bench", *flags))[0]["avg_ns"] / 1e9
 
 

@@ -68,7 +68,7 @@ def run(report, arguments):
     (many, one), rows = found, []
     rates = {name: len(texts) / statistics.median(many[name].values()) for name in many}
     for name in many:
-        beside = f" ({speedup(many, name):.2f}x)" * (name != "bitlean")
+        beside = f" ({speedup(many, name):.2f}x)" if name != "bitlean" else ""
         wait = statistics.median(one[name].values()) / ALONE
         rows.append([name, f"{rates[name]:,.0f}{beside}", f"{1e3 * wait:.2f} ms"])
     report.table("Serving MiniLM", ["", "16 clients, sentences/s", "One sentence"], rows)

@@ -30,7 +30,7 @@ def rows():
     for name, shapes in BATCHES.items():
         for tracks in (False, True):
             tensors = [torch.randn(shape, requires_grad=tracks) for shape in shapes]
-            row = [name + ", with gradients" * tracks]
+            row = [f"{name}, with gradients" if tracks else name]
             for ours, loop in EXPRESSIONS.values():
                 calls = {
                     "bitlean": partial(repeat, ours, TensorList(tensors)),

@@ -66,12 +66,10 @@ class Selection:
             plan.skipped.extend((s, r or tied) for s, r in zip(sites, reasons, strict=True))
         if not plan.chosen:
             examples = "; ".join(f"{site.label}: {reason}" for site, reason in plan.skipped[:3])
-            raise ValueError(
-                "there is nothing to quantize: "
-                + (examples or "the model has no linear layer that is still in float")
-                + ". A quantized model changes its scheme by way of bitlean.dequantize"
-                * any(isinstance(param, QuantizedWeight) for param in model.parameters())
-            )
+            reason = examples or "the model has no linear layer that is still in float"
+            if any(isinstance(param, QuantizedWeight) for param in model.parameters()):
+                reason += ". A quantized model changes its scheme by way of bitlean.dequantize"
+            raise ValueError(f"there is nothing to quantize: {reason}")
         others = [site for site, _ in plan.skipped if not (site.is_linear or site.is_embedding)]
         if _size(others) > _size([sites[0] for sites in plan.chosen]):
             warnings.warn(

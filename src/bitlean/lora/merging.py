@@ -90,7 +90,7 @@ def merge(peft_model: Any, *, requantize: bool = False, dtype: torch.dtype | Non
     is_spoiled = survival.relative_error > _TOLERATED_ERROR
     if requantize:
         remedy = ": to keep it whole, merge without requantize, or do not merge"
-        _logger.warning("after requantizing, %s%s", survival, remedy * is_spoiled)
+        _logger.warning("after requantizing, %s%s", survival, remedy if is_spoiled else "")
     elif is_spoiled and dtype:
         _logger.warning("in %s, %s: to keep it whole, merge in float32", dtype, survival)
     elif is_spoiled:

@@ -37,7 +37,7 @@ class Update(ctypes.Structure):
     )
 
 
-class Job(ctypes.Structure):
+class StepJob(ctypes.Structure):
     _fields_ = (
         *fields(c_void_p, "update grad gate param geometry"),
         *fields(c_int64, "dtype storage seed rows row_length"),

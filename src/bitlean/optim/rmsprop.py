@@ -36,9 +36,14 @@ def _rule(centered: bool, has_momentum: bool) -> Rule:
             scaled = state[-1] = state[-1] * momentum + scaled
         return scaled
 
-    name = "rmsprop" + "_centered" * centered + "_momentum" * has_momentum
-    slots = (_SQUARE_AVERAGE,) + (_GRAD_AVERAGE,) * centered + (MOMENTUM_BUFFER,) * has_momentum
-    return Rule(name, slots, direction)
+    name, slots = "rmsprop", [_SQUARE_AVERAGE]
+    if centered:
+        name += "_centered"
+        slots.append(_GRAD_AVERAGE)
+    if has_momentum:
+        name += "_momentum"
+        slots.append(MOMENTUM_BUFFER)
+    return Rule(name, tuple(slots), direction)
 
 
 def _update(options: Options, step: int) -> Update:

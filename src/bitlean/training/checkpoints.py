@@ -69,7 +69,7 @@ def write_checksums(checkpoint: Path) -> None:
 def check_whole(checkpoint: Path, count: int, needs_checksums: bool) -> None:
     """Of a run of `count` processes."""
     pickles = [_OPTIMIZER, *(_random_state_file(rank, count) for rank in range(count))]
-    for name in (*pickles, _PROGRESS, *[_CHECKSUMS] * needs_checksums):
+    for name in (*pickles, _PROGRESS, *([_CHECKSUMS] if needs_checksums else [])):
         if not (checkpoint / name).is_file():
             raise _refusal(checkpoint / name, "missing")
     if not (path := checkpoint / _CHECKSUMS).exists():

@@ -86,7 +86,7 @@ def judged(task: str, results: Results, name: str, baseline: Results) -> Results
         if ours[key] is None or sign * ours[key] <= sign * (theirs[key] or 0):
             label = METRICS[key].name
             lost.append(f"{label} {shown(key, ours[key])} against {shown(key, theirs[key])}")
-    warned = [f"The model does not beat the baseline, {name}: {', '.join(lost)}."] * bool(lost)
+    warned = [f"The model does not beat the baseline, {name}: {', '.join(lost)}."] if lost else []
     return {
         "task": task,
         **results,

@@ -70,7 +70,7 @@ class FineTune:
             options.seed,
         )
         self._kind = kind = TASKS[options.task]
-        require_hf_extra("finetune", *kind.libraries, *["peft"] * bool(options.lora))
+        require_hf_extra("finetune", *kind.libraries, *(["peft"] if options.lora else []))
         if options.class_weights and not kind.has_classes:
             raise UserError(f"--task {options.task} has no classes: leave out --class-weights")
 
@@ -180,7 +180,7 @@ class FineTune:
     def _score(self, task: Task, written: Path, held_out: _HeldOut | None) -> Results:
         options, data = self._options, self._data
         task.free_model()
-        gc.collect(1 + bool(options.lora))  # PEFT's model is in cycles
+        gc.collect(2 if options.lora else 1)  # PEFT's model is in cycles
         release_freed_memory()
         if options.lora and not options.adapter_only and not processes.rank():
             task.save_merged(written, self._saved_dtype)

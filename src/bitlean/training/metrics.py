@@ -66,8 +66,11 @@ def by_class(truth: Any, found: Any, ids: Sequence[int], labels: list[str]) -> R
     }
     missed = [label for label, row in table.items() if row["support"] and not row["recall"]]
     absent = [label for label in labels if not table.get(label, {}).get("support")]
-    messages = [f"Recall is 0 for {listed(missed)}: the model finds none."] * bool(missed)
-    messages += [f"The scores say nothing of {listed(absent)}: none is there."] * bool(absent)
+    messages = []
+    if missed:
+        messages.append(f"Recall is 0 for {listed(missed)}: the model finds none.")
+    if absent:
+        messages.append(f"The scores say nothing of {listed(absent)}: none is there.")
     return {"per_class": table, "warnings": messages}
 
 

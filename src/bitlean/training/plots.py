@@ -52,4 +52,4 @@ def draw_confusion(path: Path, rows: list[str], columns: list[str], counts: Any)
 
 
 def _short(names: list[str]) -> list[str]:
-    return [printable(n[:_LONGEST_NAME]) + "..." * (len(n) > _LONGEST_NAME) for n in names]
+    return [printable(n[:_LONGEST_NAME]) + ("..." if len(n) > _LONGEST_NAME else "") for n in names]

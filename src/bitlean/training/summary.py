@@ -13,7 +13,7 @@ def shown(key: str, value: float | None) -> str:
 def measured_on(results: Results) -> str:
     count = results.get("evaluated_tokens") or results["evaluated_rows"]
     among = f", among up to {results.get('candidates', 0):,} documents"
-    return f"{count:,} {results['evaluated_on']}{among * ('candidates' in results)}"
+    return f"{count:,} {results['evaluated_on']}{among if 'candidates' in results else ''}"
 
 
 def metric_table(results: Results) -> Table:
@@ -41,7 +41,7 @@ def class_table(results: Results, most: int) -> Table:
     """Of more classes than `most`, those with the lowest F1."""
     rows = results["per_class"]
     kept = set(sorted(rows, key=lambda label: rows[label]["f1"])[:most])
-    corner = f"the worst {most} of {len(rows):,}" * (len(rows) > most)
+    corner = f"the worst {most} of {len(rows):,}" if len(rows) > most else ""
     return [
         [corner, "precision", "recall", "F1", "count"],
         *(

@@ -18,7 +18,7 @@ from bitlean.numerics.rounding import noise_phase
 
 # Every field of a job takes 64 bits, so a table of them is an array with a column for each.
 _UPDATE, _GRAD, _GATE, _FIRST_SLOT = (
-    field.offset // 8 for field in (abi.Job.update, abi.Job.grad, abi.Job.gate, abi.Job.slots)
+    field.offset // 8 for field in (abi.StepJob.update, abi.StepJob.grad, abi.StepJob.gate, abi.StepJob.slots)
 )
 
 # Smaller steps take some tens of microseconds, too little to wake the other threads for.
@@ -40,17 +40,17 @@ class NativeStep:
             and _rule_number(self.kernels, job.update.rule) >= 0
         )
 
-    def record(self, jobs: Sequence[ParamStep]) -> "JobTable":
-        return JobTable(self, jobs)
+    def record(self, jobs: Sequence[ParamStep]) -> "NativeStepTable":
+        return NativeStepTable(self, jobs)
 
     def step(self, jobs: Sequence[ParamStep]) -> None:
-        JobTable(self, jobs).step([job.update for job in jobs], [job.grad for job in jobs])
+        NativeStepTable(self, jobs).step([job.update for job in jobs], [job.grad for job in jobs])
 
     def measure(self, jobs: Sequence[ParamStep]) -> Tensor:
-        return JobTable(self, jobs).measure([j.update for j in jobs], [j.grad for j in jobs])
+        return NativeStepTable(self, jobs).measure([j.update for j in jobs], [j.grad for j in jobs])
 
 
-class JobTable:
+class NativeStepTable:
     """Jobs as the kernels reads them. It holds addresses and keeps no tensor alive.
 
     Each call takes an update and a gradient per job, with the rule and the layout of the job's own.

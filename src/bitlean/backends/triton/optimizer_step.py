@@ -41,13 +41,13 @@ def _is_dense(job: ParamStep) -> bool:
     return job.param.is_contiguous() and job.grad.is_contiguous()
 
 
-def record(jobs: Sequence[ParamStep]) -> "JobTable | None":
-    return JobTable(jobs) if all(map(_is_dense, jobs)) else None
+def record(jobs: Sequence[ParamStep]) -> "TritonStepTable | None":
+    return TritonStepTable(jobs) if all(map(_is_dense, jobs)) else None
 
 
 def step(jobs: Sequence[ParamStep]) -> None:
     dense = list(map(_dense, jobs))
-    JobTable(dense).step([job.update for job in dense], [job.grad for job in dense])
+    TritonStepTable(dense).step([job.update for job in dense], [job.grad for job in dense])
     for job, stepped in zip(jobs, dense, strict=True):
         if stepped.param is not job.param:
             job.param.copy_(stepped.param)
@@ -55,7 +55,7 @@ def step(jobs: Sequence[ParamStep]) -> None:
 
 def measure(jobs: Sequence[ParamStep]) -> Tensor:
     dense = list(map(_dense, jobs))
-    return JobTable(dense).measure([job.update for job in dense], [job.grad for job in dense])
+    return TritonStepTable(dense).measure([job.update for job in dense], [job.grad for job in dense])
 
 
 def _dense(job: ParamStep) -> ParamStep:
@@ -66,7 +66,7 @@ def _dense(job: ParamStep) -> ParamStep:
     return job._replace(param=job.param.contiguous(), grad=grad, gate=gate)
 
 
-class JobTable:
+class TritonStepTable:
     """Contiguous jobs of one device, as the kernel reads them. It keeps no large tensor alive."""
 
     def __init__(self, jobs: Sequence[ParamStep]) -> None:

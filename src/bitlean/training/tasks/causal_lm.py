@@ -46,7 +46,8 @@ class CausalLM(Task):
         documents = [*data.train, *data.validation, *data.evaluation]
         self._template = template = _template_for(self.tokenizer, documents)
         _encode(self.tokenizer, template, data.evaluation, self._limit, "evaluation")
-        ends = [self.tokenizer.eos_token_id] * any(isinstance(text, str) for text in documents)
+        has_plain_text = any(isinstance(text, str) for text in documents)
+        ends = [self.tokenizer.eos_token_id] if has_plain_text else []
         if template:
             ends.append(template.stop_token)
         _stop_at(self.model.generation_config, ends)
@@ -145,7 +146,8 @@ def _template_for(tokenizer: Any, documents: list[Document]) -> ChatTemplate | N
 def _stop_at(generation_config: Any, tokens: list[int | None]) -> None:
     """Generation must end where training taught a text or an answer to."""
     known = generation_config.eos_token_id
-    known = known if isinstance(known, list) else [known] * (known is not None)
+    if not isinstance(known, list):
+        known = [] if known is None else [known]
     if new := [token for token in dict.fromkeys(tokens) if token not in (None, *known)]:
         generation_config.eos_token_id = [*known, *new]
         generation_config._from_model_config = False  # or loading could derive it anew
@@ -166,9 +168,12 @@ def _encode(
     for chat in documents:
         if template and not isinstance(chat, str):
             ids, labels = template.tokens(chat)
-            is_learned = any(label != IGNORED for label in labels[1:limit])
-            rows += [as_tokens(input_ids=ids[:limit], labels=labels[:limit])] * is_learned
-            cut, lost = cut + (len(ids) > limit), lost + (not is_learned)
+            if any(label != IGNORED for label in labels[1:limit]):
+                rows.append(as_tokens(input_ids=ids[:limit], labels=labels[:limit]))
+            else:
+                lost += 1
+            if len(ids) > limit:
+                cut += 1
     if cut and purpose:
         log.warning(
             f"{cut:,} chats are cut at {limit} tokens; {lost:,} lose every answer, and are left out"
@@ -184,11 +189,13 @@ def _encode(
 def _tokens(tokenizer: Any, text: str) -> Iterator[int]:
     # Only the tokens before the text: some tokenizers add their own end, and most do not.
     marked, bos = tokenizer("a").input_ids, tokenizer.bos_token_id
-    yield from [bos] * (marked[0] == bos)
+    if marked[0] == bos:
+        yield bos
     start = 0
     while start < len(text):
         end = text.find("\n", start + _CHARACTERS_AT_ONCE, start + 2 * _CHARACTERS_AT_ONCE) + 1
         end = end or start + 2 * _CHARACTERS_AT_ONCE
         yield from tokenizer(text[start:end], add_special_tokens=False, verbose=False).input_ids
         start = end
-    yield from [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+    if tokenizer.eos_token_id is not None:
+        yield tokenizer.eos_token_id

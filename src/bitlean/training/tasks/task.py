@@ -108,7 +108,7 @@ class Task(nn.Module):
         if added := self.pretrained.added_rows:
             log.warning(
                 f"The tokenizer has {added:,} more tokens than the embedding table, which grows "
-                "to fit" + ", and is trained with the adapter" * bool(options.lora)
+                "to fit" + (", and is trained with the adapter" if options.lora else "")
             )
 
     def load(self, name: str, quant: str | None) -> Pretrained:
