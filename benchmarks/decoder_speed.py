@@ -19,7 +19,7 @@ from bitlean.decoder import Decoder
 def read(key): return int(open("/proc/self/status").read().split(key)[1].split()[0]) * 1024
 before, decoder = read("VmRSS:"), Decoder.from_pretrained(sys.argv[1])
 decoder.generate(list(range(5, 485)), max_new_tokens=32, min_new_tokens=32)
-cache = 8 * decoder.generator.model.pages.page_bytes
+cache = 8 * decoder.generator.model.memories.layout.pools[0].page_bytes
 print(read("VmRSS:") - before, read("VmHWM:") - before, cache)
 """
 

@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 11 };
+enum { BITLEAN_ABI_VERSION = 12 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -107,7 +107,7 @@ enum { BITLEAN_MAX_OUTLIERS = 8 };
 
 // The Layout of formats/layouts.py. Such a weight's scales are float16.
 struct BitleanGroups {
-  int64_t bits, least, is_nonlinear, has_minimum, scale_codes;
+  int64_t bits, least, is_nonlinear, has_minimum, scale_codes, is_float4;
 };
 
 // Some rows of a quantized matrix, as formats/ describes it. Every field takes 64 bits.
@@ -160,6 +160,16 @@ struct BitleanRelative {
   const float *keys, *queries;  // with buckets: [head][head_size][bucket]
 };
 
+// What only some language models' attention has. models/sublayers.py says what each is.
+// All of it needs a cache.
+struct BitleanAttentionExtras {
+  int64_t has_gate, values_are_keys, shares_keys;
+  BitleanNorm value_norm;
+  const float* sinks;  // optional
+  double growth;
+  int64_t growth_length;
+};
+
 struct BitleanAttention {
   int64_t heads, kv_heads, head_size;
   int64_t before, after;  // how many keys a query sees on each side of its own
@@ -167,16 +177,84 @@ struct BitleanAttention {
   double divisor;         // of the scores
   BitleanNorm query_norm, key_norm;
   BitleanRelative relative;
+  int64_t unturned;  // the elements at a head's end that RoPE leaves alone
+  BitleanAttentionExtras extras;
 };
 
-// Under tensor parallelism a rank has some of the heads: qkv, gate and up have a share of the rows,
-// out and down of the columns.
-struct BitleanBlock {
-  BitleanAttention attention;
-  BitleanLinear qkv[3];               // whose rows follow each other; the last two may have none
-  BitleanLinear out, gate, up, down;  // the gate may have none
+enum { BITLEAN_MAX_TAPS = 8 };
+
+// Causal, and of each channel alone. A gated one's input rows have three times the channels, a, b
+// and c, and its output is b * convolution(a * c).
+struct BitleanConvolution {
+  int64_t channels, tap_count, is_gated, activation;
+  const float *taps, *bias;  // [tap][channel]; the bias is optional
+};
+
+// The gated delta rule. A row of its input has the queries, the keys and the values.
+struct BitleanDeltaRule {
+  int64_t key_heads, value_heads, key_size, value_size;
+};
+
+// The sublayer's first layers give the convolution's input, the output's gate, and then for each
+// value head the logit of its rate, and for each its step.
+struct BitleanDeltaNet {
+  BitleanDeltaRule rule;
+  const float *decay_rates, *step_bias;  // the log of a decay is rate * softplus(step + bias)
+  BitleanNorm norm;                      // of each head's output
+};
+
+// The sublayer's own layers, if it has any, are those of an MLP that all tokens take.
+struct BitleanExperts {
+  int64_t count, chosen, is_sigmoid, normalizes;
+  double scale, limit, sharpness;     // with a limit, the activation is gpt-oss's
+  BitleanLinear routers[2];           // the second is optional, and gates that MLP
+  const float *choice_bias, *scales;  // optional: of each expert
+  const BitleanLinear *gates, *ups, *downs;
+  // Optional. The first two stand in for the norm of the sublayer's input.
+  BitleanNorm router_input, input, output, shared_output;
+};
+
+enum BitleanSublayerKind {
+  BITLEAN_ATTENTION,
+  BITLEAN_CONVOLUTION,
+  BITLEAN_DELTA_NET,
+  BITLEAN_MLP,
+  BITLEAN_EXPERTS,
+  BITLEAN_LAYER_INPUT
+};
+
+enum { BITLEAN_MAX_FIRST_LINEARS = 4 };
+
+// Under tensor parallelism a rank has some of the heads: the first layers have a share of the rows,
+// and the last of the columns. Only attention and MLPs run so, or without a cache.
+struct BitleanSublayer {
+  int64_t kind;  // a BitleanSublayerKind, which says which of the last four fields hold
+  BitleanNorms norms;
+  double output_scale;
+  // They take the input, as far as they have rows. An MLP has up, or the gate and then up.
+  BitleanLinear first[BITLEAN_MAX_FIRST_LINEARS];
+  BitleanLinear last;
   int64_t activation;
-  BitleanNorms attention_norms, mlp_norms;
+  BitleanAttention attention;
+  BitleanConvolution convolution;  // of DeltaNet too
+  BitleanDeltaNet delta_net;
+  BitleanExperts experts;
+};
+
+// Its first sublayer mixes tokens, and the others do not.
+struct BitleanBlock {
+  const BitleanSublayer* sublayers;
+  int64_t count;
+  double scale;  // of its whole output
+};
+
+// Each block's own input for a token: (words + norm(projection(embedding))) * sqrt(1 / 2), with
+// the words times the root of `size`, and the projection over that of the model's width.
+struct BitleanLayerInputs {
+  int64_t size;  // 0 if there are none
+  BitleanWeight words;
+  BitleanLinear projection;
+  BitleanNorm norm;
 };
 
 struct BitleanModel {
@@ -191,6 +269,7 @@ struct BitleanModel {
   int64_t rank;
   // Optional: replaces the values by their sum over all ranks. Returns 0 if it has.
   int32_t (*sum_over_ranks)(float* values, int64_t count);
+  BitleanLayerInputs layer_inputs;
 };
 
 enum BitleanPooling {
@@ -204,11 +283,20 @@ enum BitleanPooling {
 
 enum { BITLEAN_PAGE_TOKENS = 64 };
 
-// The keys and values of a batch's sequences, in the layout of ops/cache.h. Attention is causal,
-// and a token's position is its place there. All blocks have heads of the same number and size.
+// Where a block keeps what it has seen: in each page of a pool, or in the state.
+struct BitleanCachePlace {
+  int64_t pool, offset;  // in bytes
+};
+
+// What a batch's sequences have left so far: keys and values, in the layout of ops/cache.h, and
+// recurrent state. Attention is causal, and a token's position is its place there.
 struct BitleanCache {
-  void* const* pages;          // enough for each sequence's new tokens too
-  const int64_t* first_pages;  // of each sequence
+  // Enough for each sequence's new tokens too. Those that lie before a window may be null.
+  void* const* pages;
+  const int64_t* first_pages;  // [sequence][pool]
+  int64_t pools;
+  void* const* states;              // of each sequence
+  const BitleanCachePlace* places;  // of each block
   int64_t is_rounded;
 };
 
@@ -217,7 +305,8 @@ struct BitleanBatch {
   const int32_t *words, *positions, *types;
   const int64_t* starts;  // count + 1 of them
   int64_t count;
-  const float* const* ropes;  // each is [position][the cosines, then the sines]
+  const float* const* ropes;  // each is [row][the cosines, then the sines]
+  const int32_t* rope_rows;   // of each token
   // Without poolings the output has a row per token; with them, a row per sequence and pooling.
   const int32_t* poolings;
   int64_t pooling_count;
@@ -329,6 +418,28 @@ struct BitleanAttentionPass {
   float *queries_by_bucket, *keys_by_bucket;  // [token][head][bucket]
 };
 
+// Forward: from `input` to `output`. Backward: from `input` and the gradient in `output`.
+struct BitleanConvolutionPass {
+  BitleanConvolution convolution;
+  const int64_t* starts;
+  int64_t count;
+  const float* input;
+  float* output;
+  float *of_input, *of_taps, *of_bias;  // backward
+};
+
+// The same. `gates` has for each value head its rate, and then for each the log of its decay.
+struct BitleanDeltaPass {
+  BitleanDeltaRule rule;
+  const int64_t* starts;
+  int64_t count;
+  const float *input, *gates;
+  float* output;
+  float*
+      errors;  // as `output`: each value, less what the state had for its key. Backward reads it.
+  float *of_input, *of_gates;  // backward
+};
+
 // Replaces each row of logits by its softmax, but by zero at its label.
 struct BitleanCrossEntropy {
   float* logits;
@@ -344,18 +455,22 @@ struct BitleanChecksum {
 };
 
 // Each returns a BitleanStatus.
-#define BITLEAN_TRAINING_KERNELS(X)            \
-  X(checksum, BitleanChecksum)                 \
-  X(pack_panels, BitleanPacking)               \
-  X(packed_gemm, BitleanGemm)                  \
-  X(gradient_of_weight, BitleanWeightGradient) \
-  X(through_adapters, BitleanAdapterPass)      \
-  X(gradient_of_adapters, BitleanAdapterPass)  \
-  X(norm_forward, BitleanNormPass)             \
-  X(norm_backward, BitleanNormGradient)        \
-  X(activation_pass, BitleanActivationPass)    \
-  X(attention_forward, BitleanAttentionPass)   \
-  X(attention_backward, BitleanAttentionPass)  \
+#define BITLEAN_TRAINING_KERNELS(X)               \
+  X(checksum, BitleanChecksum)                    \
+  X(pack_panels, BitleanPacking)                  \
+  X(packed_gemm, BitleanGemm)                     \
+  X(gradient_of_weight, BitleanWeightGradient)    \
+  X(through_adapters, BitleanAdapterPass)         \
+  X(gradient_of_adapters, BitleanAdapterPass)     \
+  X(norm_forward, BitleanNormPass)                \
+  X(norm_backward, BitleanNormGradient)           \
+  X(activation_pass, BitleanActivationPass)       \
+  X(attention_forward, BitleanAttentionPass)      \
+  X(attention_backward, BitleanAttentionPass)     \
+  X(convolution_forward, BitleanConvolutionPass)  \
+  X(convolution_backward, BitleanConvolutionPass) \
+  X(delta_forward, BitleanDeltaPass)              \
+  X(delta_backward, BitleanDeltaPass)             \
   X(cross_entropy, BitleanCrossEntropy)
 
 #define BITLEAN_DECLARE(name, Job) \

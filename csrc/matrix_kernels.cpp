@@ -7,6 +7,7 @@
 #include "ops/cross_entropy.h"
 #include "quant/quantize.h"
 #include "transformer/attention_passes.h"
+#include "transformer/recurrent_passes.h"
 #include "transformer/row_passes.h"
 #include "transformer/schedule.h"
 

@@ -25,8 +25,8 @@ struct InputGroup {
   // Of the whole and of each half; they cancel the 128 that weights have. Where sums are narrow,
   // a half's is two of 16 bits.
   uint32_t starts[3];
-  float scale, bias;  // the bias takes off the start's value
-  float sum;          // which a minimum multiplies
+  float scale, bias;     // the bias takes off the start's value
+  float sum, first_sum;  // of the whole and of its first half, which minima multiply
 };
 
 class GroupCodes {
@@ -100,6 +100,7 @@ class GroupCodes {
     // Two bits shorter, its product with the start's value is exact.
     to.scale = first_lane(from_bits(bits_of(splat(grid.scale)) & splat(~3u)));
     to.bias = -kFloatStartValue * to.scale, to.sum = to.scale * parts[0];
+    to.first_sum = to.scale * first;
   }
 
   static uint32_t narrow_start(uint32_t lower, uint32_t upper) {
@@ -112,12 +113,27 @@ class GroupCodes {
 };
 
 constexpr int kHeldVectors = kLanes == 8 ? 1 : 2;  // AVX2 has half as many registers
-enum class Terms { kScale, kMinimum, kHalves };
+enum class Terms { kScale, kMinimum, kHalves, kHalvesAndMinima };
+constexpr int count_of(Terms terms) {
+  return terms == Terms::kScale ? 1 : terms == Terms::kHalvesAndMinima ? 4 : 2;
+}
 
 // One group of some weight rows, in registers.
 struct HeldGroup {
   Ints quads[kHeldVectors][kQuads];
-  Floats scales[kHeldVectors][2];
+  Floats scales[kHeldVectors][4];
+
+  template <int kBits>
+  BITLEAN_INLINE void unpack_short(int v, const uint8_t* planes, const ByteTable& table) {
+    BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) {
+      Ints codes = load_quads(planes + i % 2 * kPlane) >> i / 2 * 2 & splat(0x03030303u);
+      if constexpr (kBits == 3) {
+        const Ints high = load_quads(planes + 2 * kPlane);
+        codes = codes | ((i < 2 ? high << (2 - i) : high >> (i - 2)) & splat(0x04040404u));
+      }
+      quads[v][i] = table.look_up(codes);
+    }
+  }
 
   BITLEAN_INLINE void unpack(int v, const uint8_t* planes, int64_t bits, const ByteTable& table) {
     if (bits == 8) {
@@ -139,7 +155,7 @@ struct HeldGroup {
   // Rows of `totals` are two strips wide.
   template <Terms kTerms, bool kIsNarrow, int kRows>
   BITLEAN_INLINE void add(const InputGroup* inputs, float* totals) const {
-    constexpr int kRuns = kTerms == Terms::kHalves ? 2 : 1;
+    constexpr int kRuns = kTerms == Terms::kHalves || kTerms == Terms::kHalvesAndMinima ? 2 : 1;
     auto each = [](const auto& body) BITLEAN_INLINE_LAMBDA {
       BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
         BITLEAN_UNROLL for (int v = 0; v < kHeldVectors; ++v) body(r, v);
@@ -175,6 +191,10 @@ struct HeldGroup {
         Floats total = multiply_add(term, scales[v][run], load(to));
         if constexpr (kTerms == Terms::kMinimum)
           total = multiply_add(splat(inputs[r].sum), scales[v][1], total);
+        if constexpr (kTerms == Terms::kHalvesAndMinima) {
+          const float half = run ? inputs[r].sum - inputs[r].first_sum : inputs[r].first_sum;
+          total = multiply_add(splat(half), scales[v][2 + run], total);
+        }
         store(to, total);
       });
     }
@@ -206,9 +226,13 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
       BITLEAN_UNROLL for (int v = 0; v < kHeldVectors; ++v) {
         const int64_t index = group + (column + v * kLanes) / kStrip * apart,
                       lane = (column + v * kLanes) % kStrip;
-        held.unpack(v, strips.planes(index) + 4 * lane, bits, table);
-        held.scales[v][0] = strips.scale(index, lane, 0);
-        if constexpr (kTerms != Terms::kScale) held.scales[v][1] = strips.scale(index, lane, 1);
+        if constexpr (kBits == 2 || kBits == 3) {
+          held.unpack_short<kBits>(v, strips.planes(index) + 4 * lane, table);
+        } else {
+          held.unpack(v, strips.planes(index) + 4 * lane, bits, table);
+        }
+        BITLEAN_UNROLL for (int i = 0; i < count_of(kTerms); ++i) held.scales[v][i] =
+            strips.scale(index, lane, i);
       }
       int64_t row = 0;
       for (; row + kRows <= rows; row += kRows)
@@ -245,11 +269,13 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
       memcpy(biases[0] + skipped[side], biases[1], widths[side] * sizeof(float));
     }
     for (int64_t r = 0; r <= count; ++r) memcpy(totals[r], biases[0], sizeof biases[0]);
-    const auto microkernel = strips.has_minimum()  ? grouped_microkernel<Terms::kMinimum>
-                             : strips.has_halves() ? grouped_microkernel<Terms::kHalves>
-                             : strips.bits() == 8  ? grouped_microkernel<Terms::kScale, 8>
-                             : strips.bits() == 4  ? grouped_microkernel<Terms::kScale, 4>
-                                                   : grouped_microkernel<Terms::kScale>;
+    const auto microkernel = strips.bits() == 2   ? grouped_microkernel<Terms::kHalvesAndMinima, 2>
+                             : strips.bits() == 3 ? grouped_microkernel<Terms::kHalves, 3>
+                             : strips.has_minimum() ? grouped_microkernel<Terms::kMinimum>
+                             : strips.has_halves()  ? grouped_microkernel<Terms::kHalves>
+                             : strips.bits() == 8   ? grouped_microkernel<Terms::kScale, 8>
+                             : strips.bits() == 4   ? grouped_microkernel<Terms::kScale, 4>
+                                                    : grouped_microkernel<Terms::kScale>;
     microkernel(input.band(band), height, count, strips, numbers, totals[0]);
     activate(totals[0], count * 2 * kStrip, epilogue.activation);
     for (int64_t r = 0; r < count; ++r) {

@@ -105,6 +105,23 @@ struct Gate {
 };
 constexpr Gate kGeluTanh{1.59576912f, 0.0713548163f}, kSilu{1, 0};
 
+BITLEAN_INLINE float sigmoid(float x) { return 1 / (1 + __builtin_expf(-x)); }
+
+// values *= sigmoid(gates)
+inline void apply_sigmoid_gates(const float* gates, int64_t count, float* __restrict values) {
+  for (int64_t first = 0; first < count; first += kGroup) {
+    alignas(64) float some[kGroup];
+    const int64_t left = least(kGroup, count - first);
+    read_floats(gates, BITLEAN_FLOAT32, first, left, some);
+    for (int i = 0; i < kGroup; i += kBundle) {
+      Bundle odds;
+      kSilu.odds(some + i, odds);
+      store(some + i, odds);
+    }
+    for (int64_t i = 0; i < left; ++i) values[first + i] /= 1 + some[i];
+  }
+}
+
 // `count` is a multiple of kGroup.
 template <bool kIsCoarse = false>
 inline void activate(float* values, int64_t count, int64_t activation, int64_t rows = 1,

@@ -1,4 +1,4 @@
-// A sequence's key-value cache, in pages. backends/cpu/transformer.py allocates them.
+// A sequence's key-value cache, in pages. engine/cache.py allocates them.
 #pragma once
 
 #include "quant/int8_codes.h"
@@ -7,20 +7,34 @@ namespace bitlean::BITLEAN_ISA {
 
 constexpr int kPage = BITLEAN_PAGE_TOKENS;
 
+// A block's part of the cache, for the sequences from `first_sequence` on.
+struct BlockCache {
+  const BitleanCache* cache;
+  int64_t first_sequence, block;
+
+  int64_t offset() const { return cache->places[block].offset; }
+  void* const* pages(int64_t sequence) const {
+    return cache->pages + cache->first_pages[(first_sequence + sequence) * cache->pools +
+                                             cache->places[block].pool];
+  }
+  float* state(int64_t sequence) const {
+    return static_cast<float*>(cache->states[first_sequence + sequence]) + offset() / 4;
+  }
+};
+
 // What one key-value head of one layer has in each page: keys as [element][token], values as
 // [token][padded element], and a scale for each value. Rounded, keys are float16 and values int8. A
 // softmax magnifies the rounding of keys, and some models' keys are mostly a large bias.
 class CachedHead {
  public:
-  CachedHead(const BitleanCache& cache, const BitleanAttention& spec, int64_t sequence,
-             int64_t layer, int64_t head)
-      : pages_(cache.pages + cache.first_pages[sequence]),
-        is_rounded_(cache.is_rounded),
+  CachedHead(const BlockCache& cache, const BitleanAttention& spec, int64_t sequence, int64_t head)
+      : pages_(cache.pages(sequence)),
+        is_rounded_(cache.cache->is_rounded),
         size_(spec.head_size),
         width_(round_up(size_, kGroup)),
         key_bytes_(kPage * size_ * (is_rounded_ ? 2 : 4)),
         value_bytes_(kPage * width_ * (is_rounded_ ? 1 : 4)),
-        offset_((layer * spec.kv_heads + head) * (key_bytes_ + value_bytes_ + kPage * 4)) {}
+        offset_(cache.offset() + head * (key_bytes_ + value_bytes_ + kPage * 4)) {}
 
   void put(int64_t position, const float* key, const float* value) const {
     char *keys = start(position), *values = keys + key_bytes_;

@@ -1,4 +1,4 @@
-// Rotary position embeddings: element i of a head turns with element i + size / 2.
+// Rotary position embeddings: element i of a head turns with element i + turned / 2.
 #pragma once
 
 #include "simd/rows.h"
@@ -7,9 +7,9 @@ namespace bitlean::BITLEAN_ISA {
 
 // The heads follow each other. `angles` has the position's cosines, then its sines. With a
 // `direction` of -1 it turns back, which is its backward pass.
-inline void apply_rope(float* head, int64_t heads, int64_t size, const float* angles,
-                       float direction = 1) {
-  const int64_t half = size / 2;
+inline void apply_rope(float* head, int64_t heads, int64_t size, int64_t turned,
+                       const float* angles, float direction = 1) {
+  const int64_t half = turned / 2;
   for (const float* end = head + heads * size; head < end; head += size) {
     int64_t i = 0;
     for (; i + kLanes <= half; i += kLanes) {

@@ -10,6 +10,9 @@ constexpr int kStrip = 16, kPlane = 4 * kStrip, kQuads = kGroup / 4;
 // IQ4_NL's values, each plus 128.
 inline constexpr uint8_t kNonlinear[] = {1,   24,  45,  63,  79,  93,  106, 118,
                                          129, 141, 153, 166, 181, 197, 217, 241};
+// Twice those of FP4, each plus 128.
+inline constexpr uint8_t kFloat4[] = {128, 129, 130, 131, 132, 134, 136, 140,
+                                      128, 127, 126, 125, 124, 122, 120, 116};
 
 // A group's index is its place among those of the whole matrix, strip after strip.
 class Strips {
@@ -20,23 +23,26 @@ class Strips {
         codes_(static_cast<const uint8_t*>(weight.codes)),
         scales_(reinterpret_cast<const Float16*>(weight.scales)),
         scale_codes_(reinterpret_cast<const int8_t*>(weight.scale_codes)) {
-    for (int i = 0; i < 16; ++i)
-      values_[i] = layout_.is_nonlinear ? kNonlinear[i] : 128 + layout_.least + i;
+    for (int i = 0; i < 16; ++i) values_[i] = 128 + layout_.least + i;
+    if (layout_.is_nonlinear) memcpy(values_, kNonlinear, 16);
+    if (layout_.is_float4) memcpy(values_, kFloat4, 16);
   }
 
   int64_t bits() const { return layout_.bits; }
   int64_t groups() const { return groups_; }
   bool has_minimum() const { return layout_.has_minimum; }
-  bool has_halves() const { return layout_.scale_codes == 2 && !layout_.has_minimum; }
+  bool has_halves() const { return layout_.scale_codes == 2 * (1 + layout_.has_minimum); }
   // From a code's low four bits to its value plus 128.
   ByteTable table() const { return ByteTable(values_); }
   const uint8_t* planes(int64_t index) const { return codes_ + index * bits() * kPlane; }
 
-  // A group's second is its minimum, or the scale of its second half.
+  // A group has a scale, or one for each half, and then any minima in the same way.
   BITLEAN_INLINE Floats scale(int64_t index, int lane, int which) const {
     if (!layout_.scale_codes)
       return load(scales_ + (index * (1 + has_minimum()) + which) * kStrip + lane);
-    return load(scales_ + (has_minimum() ? (index >> 3) * 2 + which : index >> 3) * kStrip + lane) *
+    const int64_t common =
+        has_minimum() ? (index >> 3) * 2 + (2 * which >= layout_.scale_codes) : index >> 3;
+    return load(scales_ + common * kStrip + lane) *
            signed_to_float(
                load(scale_codes_ + (index * layout_.scale_codes + which) * kStrip + lane));
   }
@@ -80,22 +86,26 @@ class GroupDecoder {
       return splat(lanes[lane % kLanes]);
     };
     const int bits = strips_.bits();
-    const Floats first = scale(0),
-                 second = strips_.has_minimum() || strips_.has_halves() ? scale(1) : first;
+    const int halves = 1 + strips_.has_halves();
+    Floats terms[4];
+    for (int i = 0; i < halves * (1 + strips_.has_minimum()); ++i) terms[i] = scale(i);
     BITLEAN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-      const int start = v * kLanes, quad = bits == 8 ? start / 4 : start / 4 % 4;
+      const int start = v * kLanes, half = start < 16 ? 0 : halves - 1;
       const Ints columns = lane_numbers() + splat(uint32_t(start)), shifts = (columns & splat(3u))
                                                                              << 3;
-      Floats quads = from_bits(plane(quad));
+      const int low_bits = bits == 8 ? 8 : bits < 4 ? 2 : 4;  // and so many planes have them
+      Floats quads = from_bits(plane(start / 4 & (low_bits - 1)));
       BITLEAN_UNROLL for (uint32_t i = 1; i < kLanes / 4; ++i) quads =
-          select(lane_numbers() >> 2 == splat(i), from_bits(plane(quad + i)), quads);
+          select(lane_numbers() >> 2 == splat(i),
+                 from_bits(plane((start / 4 + i) & (low_bits - 1))), quads);
       Ints codes = bits_of(quads) >> shifts;
-      if (bits < 8) codes = table_.look_up(codes >> start / 16 * 4 & splat(15u));
-      for (int bit = 4; bits < 8 && bit < bits; ++bit)
+      if (low_bits == 2) codes = table_.look_up(codes >> (columns >> 3 << 1) & splat(3u));
+      if (low_bits == 4) codes = table_.look_up(codes >> start / 16 * 4 & splat(15u));
+      for (int bit = low_bits; bit < bits; ++bit)
         codes = codes + ((plane(bit) >> (shifts + (columns >> 2)) & splat(1u)) << bit);
       const Floats values = signed_to_float((codes & splat(255u)) - splat(128u));
-      group[v] =
-          strips_.has_minimum() ? values * first + second : values * (start < 16 ? first : second);
+      group[v] = values * terms[half];
+      if (strips_.has_minimum()) group[v] = group[v] + terms[halves + half];
     }
   }
 

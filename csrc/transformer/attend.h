@@ -24,26 +24,40 @@ inline int64_t longest_of(const Sequences& sequences) {
   return longest;
 }
 
-// The rows of each sequence that a block gives. Only the last block can give one.
+// The rows of each sequence that a block gives.
 enum class Wanted { kAll, kFirst, kLast };
 
 constexpr int64_t query_width(const BitleanAttention& spec) { return spec.heads * spec.head_size; }
 constexpr int64_t key_width(const BitleanAttention& spec) { return spec.kv_heads * spec.head_size; }
 
+// In a row of queries, keys and values, a head's gate follows its query.
+constexpr int64_t query_stride(const BitleanAttention& spec) {
+  return spec.head_size * (1 + spec.extras.has_gate);
+}
+constexpr int64_t key_offset(const BitleanAttention& spec) {
+  return spec.heads * query_stride(spec);
+}
 constexpr int64_t qkv_width(const BitleanAttention& spec) {
-  return query_width(spec) + 2 * key_width(spec);
+  return key_offset(spec) + 2 * key_width(spec);
 }
 
-// Norms and RoPE, on one token's queries and keys. `rope` is optional.
+// Norms and RoPE, on one token's heads. `rope` is optional.
 inline void prepare_heads(const BitleanAttention& spec, const Normalizer& normalizer,
-                          const float* rope, int64_t position, float* qkv) {
-  float* keys = qkv + query_width(spec);
-  if (spec.query_norm.gain) {
-    normalizer.apply(spec.query_norm, qkv, spec.heads, spec.head_size, qkv);
-    normalizer.apply(spec.key_norm, keys, spec.kv_heads, spec.head_size, keys);
-  }
-  if (rope)
-    apply_rope(qkv, spec.heads + spec.kv_heads, spec.head_size, rope + position * spec.head_size);
+                          const float* rope, int64_t rope_row, float* qkv) {
+  const int64_t size = spec.head_size, turned = size - spec.unturned;
+  auto prepare = [&](float* heads, int64_t count, const BitleanNorm& norm) {
+    if (norm.gain) normalizer.apply(norm, heads, count, size, heads);
+    if (rope) apply_rope(heads, count, size, turned, rope + rope_row * turned);
+  };
+  const int64_t together = spec.extras.has_gate ? 1 : spec.heads;
+  for (int64_t head = 0; head < spec.heads; head += together)
+    prepare(qkv + head * query_stride(spec), together, spec.query_norm);
+  if (spec.extras.shares_keys) return;
+  float *keys = qkv + key_offset(spec), *values = keys + key_width(spec);
+  if (spec.extras.values_are_keys) memcpy(values, keys, key_width(spec) * sizeof(float));
+  if (spec.extras.value_norm.gain)
+    normalizer.apply(spec.extras.value_norm, values, spec.kv_heads, size, values);
+  prepare(keys, spec.kv_heads, spec.key_norm);
 }
 
 template <class Body>

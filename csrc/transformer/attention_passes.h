@@ -40,8 +40,9 @@ inline int32_t unprepare_rows(const BitleanRuntime& runtime, const BitleanAttent
   float* const totals[] = {job.norm_gains, nullptr};  // and what biases would get
   auto body = [&](int64_t row, float* input, float* sums) {
     float* grad = job.qkv + row * width;
-    if (job.rope)
-      apply_rope(grad, spec.heads + spec.kv_heads, size, job.rope + job.positions[row] * size, -1);
+    if (const int64_t turned = size - spec.unturned; job.rope)
+      apply_rope(grad, spec.heads + spec.kv_heads, size, turned,
+                 job.rope + job.positions[row] * turned, -1);
     if (!spec.query_norm.gain) return;
     restore_row(job.kept, row, width, input);
     for (int64_t head = 0; head < spec.heads + spec.kv_heads; ++head) {

@@ -11,6 +11,16 @@ namespace bitlean::BITLEAN_ISA {
 // second leave the second-level cache.
 constexpr int64_t kLeastRows = 96, kUsualRows = 144;
 
+// Moves the one wanted row of each sequence to the front.
+template <class Item>
+void keep_wanted(const Sequences& sequences, Wanted wanted, const Item* rows, int64_t width,
+                 Item* to) {
+  for (int64_t i = 0; wanted != Wanted::kAll && i < sequences.count; ++i) {
+    const int64_t row = wanted == Wanted::kFirst ? sequences.start(i) : sequences.start(i + 1) - 1;
+    memmove(to + i * width, rows + row * width, width * sizeof(Item));
+  }
+}
+
 class Block {
  public:
   // For up to `capacity` rows, in sequences of up to `longest`. The cache is optional.
@@ -19,6 +29,8 @@ class Block {
       : runtime_(runtime),
         model_(model),
         block_(block),
+        mixer_(*block.sublayers),
+        capacity_(capacity),
         longest_(longest),
         cache_(cache),
         // Ranks must agree on the chunks, whatever their threads.
@@ -27,55 +39,63 @@ class Block {
         of_chunk_{runtime.parallel_for, is_apart_ ? 1 : runtime.threads, runtime.isa},
         chunk_rows_(least(capacity <= kGemvRows ? capacity : round_up(capacity, kTileRows),
                           is_apart_ ? 2 * kUsualRows : kRowsAtOnce)) {
-    qkv_ = arena.take<float>(capacity * qkv_width(block.attention) + kLanes);
-    context_ = arena.take<float>(capacity * query_width(block.attention));
-    Arena of_stages, of_attention;
+    mixed_ = arena.take<float>(capacity * mixed_width(mixer_) + kLanes);
+    context_ = arena.take<float>(capacity * mixer_.last.weight.columns);
+    Arena of_stages, of_mixing;
     RowStages(of_chunk_, model, block, chunk_rows_, cache, of_stages);
-    if (cache) {
-      CachedAttention(runtime, block.attention, *cache, of_attention);
+    if (mixer_.kind != BITLEAN_ATTENTION) {
+      Recurrence(runtime, mixer_, 0, capacity, of_mixing);
+    } else if (cache) {
+      CachedAttention(runtime, mixer_.attention, of_mixing);
     } else {
-      BatchAttention(runtime, block.attention, longest, of_attention);
+      BatchAttention(runtime, mixer_.attention, longest, of_mixing);
     }
     stage_bytes_ = of_stages.bytes_needed();
     // The two are never in use together.
     room_ = arena.take<char>(
-        greatest((is_apart_ ? runtime.threads : 1) * stage_bytes_, of_attention.bytes_needed()));
+        greatest((is_apart_ ? runtime.threads : 1) * stage_bytes_, of_mixing.bytes_needed()));
   }
 
-  // Takes `hidden` through the block, in place, and returns a BitleanStatus. Unless all rows are
-  // wanted, it leaves one for each sequence.
-  int32_t run(const Sequences& sequences, const int32_t* positions, const float* const* ropes,
-              CachePlace place, Wanted wanted, float* hidden) {
+  // The two take `hidden` through the block, in place, and return a BitleanStatus. Unless all rows
+  // are wanted, the first leaves one for each sequence, and the second takes only those.
+  int32_t mix(const Sequences& sequences, const Tokens& tokens, const BlockCache& cache,
+              Wanted wanted, float* hidden) {
     const int64_t width = model_.hidden;
     for_each_chunk(sequences.rows(), [&](RowStages& stages, int64_t row, int64_t rows) {
-      return stages.before_attention(hidden + row * width, rows, positions + row, ropes,
-                                     qkv_ + row * qkv_width(block_.attention));
+      return stages.before_mixing(hidden + row * width, rows, tokens.from(row),
+                                  mixed_ + row * mixed_width(mixer_));
     });
-    if (!status_ && !attend(sequences, positions, place, wanted)) status_ = BITLEAN_THREADS_FAILED;
-    for (int64_t i = 0; wanted != Wanted::kAll && i < sequences.count; ++i) {
-      const int64_t row =
-          wanted == Wanted::kFirst ? sequences.start(i) : sequences.start(i + 1) - 1;
-      memmove(hidden + i * width, hidden + row * width, width * sizeof(float));
-    }
-    for_each_chunk(wanted == Wanted::kAll ? sequences.rows() : sequences.count,
-                   [&](RowStages& stages, int64_t row, int64_t rows) {
-                     return stages.after_attention(context_ + row * query_width(block_.attention),
-                                                   rows, hidden + row * width);
-                   });
+    if (!status_ && !run_mixer(sequences, tokens.positions, cache, wanted))
+      status_ = BITLEAN_THREADS_FAILED;
+    keep_wanted(sequences, wanted, hidden, width, hidden);
+    return status_;
+  }
+
+  int32_t finish(int64_t count, const Tokens& tokens, float* hidden) {
+    for_each_chunk(count, [&](RowStages& stages, int64_t row, int64_t rows) {
+      return stages.after_mixing(context_ + row * mixer_.last.weight.columns, rows,
+                                 tokens.from(row), hidden + row * model_.hidden);
+    });
     return status_;
   }
 
  private:
-  bool attend(const Sequences& sequences, const int32_t* positions, CachePlace place,
-              Wanted wanted) const {
+  bool run_mixer(const Sequences& sequences, const int32_t* positions, const BlockCache& cache,
+                 Wanted wanted) const {
     Arena arena(room_);
+    if (mixer_.kind != BITLEAN_ATTENTION) {
+      const bool ok = Recurrence(runtime_, mixer_, float(model_.epsilon), capacity_, arena)
+                          .run(sequences, cache, mixed_, context_);
+      keep_wanted(sequences, wanted, context_, mixer_.last.weight.columns, context_);
+      return ok;
+    }
     if (cache_) {
-      return CachedAttention(runtime_, block_.attention, *cache_, arena)
-          .run(sequences, place, positions, wanted, qkv_, context_);
+      return CachedAttention(runtime_, mixer_.attention, arena)
+          .run(sequences, cache, positions, wanted, mixed_, context_);
     }
     // Beside the rounding of int8 inputs, that to bfloat16 is slight.
-    return BatchAttention(runtime_, block_.attention, longest_, arena)
-        .run(sequences, wanted, block_.qkv->weight.run_norm, {}, qkv_, context_);
+    return BatchAttention(runtime_, mixer_.attention, longest_, arena)
+        .run(sequences, wanted, mixer_.first->weight.run_norm, {}, mixed_, context_);
   }
 
   // Of many rows, each thread takes chunks of its own. Else all threads share each GEMM.
@@ -99,12 +119,13 @@ class Block {
   const BitleanRuntime& runtime_;
   const BitleanModel& model_;
   const BitleanBlock& block_;
-  const int64_t longest_;
+  const BitleanSublayer& mixer_;
+  const int64_t capacity_, longest_;
   const BitleanCache* const cache_;
   const bool is_apart_;
   const BitleanRuntime of_chunk_;
   const int64_t chunk_rows_;
-  float *qkv_, *context_;
+  float *mixed_, *context_;
   char* room_;
   int64_t stage_bytes_;
   int32_t status_ = BITLEAN_OK;

@@ -10,34 +10,28 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-// Which part of a batch's cache a block works on.
-struct CachePlace {
-  int64_t first_sequence, layer;
-};
-
 class CachedAttention {
  public:
-  CachedAttention(const BitleanRuntime& runtime, const BitleanAttention& spec,
-                  const BitleanCache& cache, Arena& arena)
-      : runtime_(runtime), spec_(spec), cache_(cache), width_(round_up(spec.head_size, kGroup)) {
+  CachedAttention(const BitleanRuntime& runtime, const BitleanAttention& spec, Arena& arena)
+      : runtime_(runtime), spec_(spec), width_(round_up(spec.head_size, kGroup)) {
     rooms_ = arena.take<float>(runtime.threads * floats_per_worker());
   }
 
   // Returns false if the threads fail.
-  bool run(const Sequences& sequences, CachePlace place, const int32_t* positions, Wanted wanted,
-           const float* qkv, float* context) const {
+  bool run(const Sequences& sequences, const BlockCache& cache, const int32_t* positions,
+           Wanted wanted, const float* qkv, float* context) const {
     const int64_t size = spec_.head_size, stride = qkv_width(spec_),
                   group = spec_.heads / spec_.kv_heads;
     const int64_t pairs = sequences.count * spec_.kv_heads;
     auto head_of = [&](int64_t pair) {
-      return CachedHead(cache_, spec_, place.first_sequence + pair / spec_.kv_heads, place.layer,
-                        pair % spec_.kv_heads);
+      return CachedHead(cache, spec_, pair / spec_.kv_heads, pair % spec_.kv_heads);
     };
     auto append = [&](int64_t pair, int64_t) {
+      if (spec_.extras.shares_keys) return;
       const CachedHead head = head_of(pair);
       const int64_t sequence = pair / spec_.kv_heads;
       for (int64_t row = sequences.start(sequence); row < sequences.start(sequence + 1); ++row) {
-        const float* key = qkv + row * stride + query_width(spec_) + pair % spec_.kv_heads * size;
+        const float* key = qkv + row * stride + key_offset(spec_) + pair % spec_.kv_heads * size;
         head.put(positions[row], key, key + key_width(spec_));
       }
     };
@@ -53,15 +47,16 @@ class CachedAttention {
       const int64_t first =
           wanted == Wanted::kAll ? index % parts / head_parts * tokens : length - 1;
       const int64_t skipped = index % head_parts * heads,
-                    column = (pair % spec_.kv_heads * group + skipped) * size;
+                    first_head = pair % spec_.kv_heads * group + skipped;
       const int64_t row = sequences.start(sequence) + first;
       if (parts == 1) append(pair, worker);
       if (first >= length) return;
-      const Queries queries{qkv + row * stride + column, positions[row],
-                            least(tokens, length - first), least(heads, group - skipped)};
-      attend_with(
-          head_of(pair), queries, rooms_ + worker * floats_per_worker(),
-          context + (wanted == Wanted::kAll ? row : sequence) * query_width(spec_) + column);
+      const Queries queries{qkv + row * stride + first_head * query_stride(spec_), positions[row],
+                            least(tokens, length - first), first_head,
+                            least(heads, group - skipped)};
+      attend_with(head_of(pair), queries, rooms_ + worker * floats_per_worker(),
+                  context + (wanted == Wanted::kAll ? row : sequence) * query_width(spec_) +
+                      first_head * size);
     };
     return (parts == 1 || for_each_index(runtime_, pairs, append)) &&
            for_each_index(runtime_, pairs * parts, attend);
@@ -72,7 +67,7 @@ class CachedAttention {
 
   struct Queries {
     const float* data;
-    int64_t position, tokens, heads;
+    int64_t position, tokens, first_head, heads;
   };
 
   int64_t floats_per_worker() const { return kRows * (2 * width_ + kStride) + kPage * width_; }
@@ -83,12 +78,16 @@ class CachedAttention {
     float *queries = room, *sums = queries + kRows * width_, *scores = sums + kRows * width_,
           *floats = scores + kRows * kStride;
     RunningSoftmax<kRows> softmax(rows, sums, width_);
-    const float scale = kLog2E / float(spec_.divisor);
+    auto query_of = [&](int64_t row) {
+      return given.data + row / given.heads * qkv_width(spec_) +
+             row % given.heads * query_stride(spec_);
+    };
     for (int64_t row = 0; row < rows; ++row) {
-      const float* __restrict from =
-          given.data + row / given.heads * qkv_width(spec_) + row % given.heads * size;
+      const float* __restrict from = query_of(row);
+      const float scale = scale_at(given.position + row / given.heads);
       for (int64_t i = 0; i < size; ++i) queries[row * width_ + i] = from[i] * scale;
     }
+    // engine/cache.py keeps the pages from here on.
     const int64_t start = greatest(given.position - spec_.before, 0) / kKeys * kKeys;
     for (int64_t key = start; key < end; key += kKeys) {
       const int64_t count = least(kKeys, end - key);
@@ -118,14 +117,28 @@ class CachedAttention {
                    {sums, key + first == start, int32_t(width_)}, none);
       }
     }
-    for (int64_t row = 0; row < rows; ++row)
-      softmax.finish(row, size,
-                     output + row / given.heads * query_width(spec_) + row % given.heads * size);
+    for (int64_t row = 0; row < rows; ++row) {
+      float* to = output + row / given.heads * query_width(spec_) + row % given.heads * size;
+      if (const float* sinks = spec_.extras.sinks) {
+        softmax.totals[row] += __builtin_exp2f(
+            sinks[given.first_head + row % given.heads] * kLog2E - softmax.maxima[row]);
+      }
+      softmax.finish(row, size, to);
+      if (spec_.extras.has_gate) apply_sigmoid_gates(query_of(row) + size, size, to);
+    }
+  }
+
+  // Of a query, for a softmax in base 2.
+  float scale_at(int64_t position) const {
+    const BitleanAttentionExtras& extras = spec_.extras;
+    const float scale = kLog2E / float(spec_.divisor);
+    if (!extras.growth) return scale;
+    return scale *
+           (1 + float(extras.growth) * __builtin_log1pf(float(position / extras.growth_length)));
   }
 
   const BitleanRuntime& runtime_;
   const BitleanAttention& spec_;
-  const BitleanCache& cache_;
   int64_t width_;
   float* rooms_;
 };

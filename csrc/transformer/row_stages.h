@@ -1,19 +1,43 @@
-// The two stages of a block in which each token goes its own way: before attention, and after it.
-// backends/reference/transformer.py is the specification.
+// The two stages of a block in which each token goes its own way: before its tokens are mixed, and
+// after that. backends/reference/sublayers.py is the specification.
 #pragma once
 
-#include "gemm/linear.h"
-#include "transformer/attend.h"
+#include "transformer/experts.h"
+#include "transformer/recurrence.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-struct Linears {
-  const BitleanLinear* all[7];
-};
-inline Linears linears_of(const BitleanBlock& block) {
-  return {
-      {block.qkv, block.qkv + 1, block.qkv + 2, &block.out, &block.gate, &block.up, &block.down}};
+// Calls body(linear) for each that has rows, but not for those of single experts.
+template <class Body>
+void for_each_linear(const BitleanBlock& block, const Body& body) {
+  for (const BitleanSublayer* sublayer = block.sublayers; sublayer < block.sublayers + block.count;
+       ++sublayer) {
+    for (const BitleanLinear& linear : sublayer->first)
+      if (linear.weight.rows) body(linear);
+    for (const BitleanLinear& linear : sublayer->experts.routers)
+      if (linear.weight.rows) body(linear);
+    if (sublayer->last.weight.rows) body(sublayer->last);
+  }
 }
+
+// What a block's first sublayer gives its mixing for each token.
+inline int64_t mixed_width(const BitleanSublayer& mixer) {
+  return mixer.kind == BITLEAN_ATTENTION ? qkv_width(mixer.attention)
+                                         : Recurrence::input_width(mixer);
+}
+
+// What some tokens have beside their states.
+struct Tokens {
+  const int32_t *positions, *rope_rows;
+  const float* const* ropes;
+  const float* layer_inputs;  // this block's, if the model has any
+  int64_t layer_input_stride;
+
+  Tokens from(int64_t row) const {
+    return {positions + row, rope_rows + row, ropes,
+            layer_inputs ? layer_inputs + row * layer_input_stride : nullptr, layer_input_stride};
+  }
+};
 
 // Takes up to `capacity` rows at a time, on all of `runtime`'s threads.
 class RowStages {
@@ -27,68 +51,82 @@ class RowStages {
         capacity_(capacity),
         width_(model.hidden),
         may_use_gemv_(may_use_gemv) {
-    const bool has_branch = block.attention_norms.output.gain || block.mlp_norms.output.gain;
-    normalized_ = arena.take<float>(runtime.threads * kTileRows * width_);
-    branch_ = arena.take<float>(has_branch * capacity * width_);
-    inner_ = arena.take<float>(capacity * block.up.weight.rows);
-    int64_t bytes = 0;
-    for (const BitleanLinear* linear : linears_of(block).all) {
-      if (!linear->weight.rows) continue;
+    int64_t bytes = 0, inner = 0;
+    bool any_has_branch = false;
+    for (int64_t i = 0; i < block.count; ++i) {
+      const BitleanSublayer& sublayer = block.sublayers[i];
+      any_has_branch |= has_branch(sublayer);
+      if (i) inner = greatest(inner, sublayer.last.weight.columns);
+      if (sublayer.kind != BITLEAN_EXPERTS) continue;
+      inner = greatest(inner, Experts::logit_width(sublayer.experts));
       Arena counter;
-      Gemm(runtime, linear->weight, capacity, BITLEAN_FLOAT32, may_use_gemv, counter);
+      Experts(runtime, sublayer, normalizer_, capacity, counter);
       bytes = greatest(bytes, counter.bytes_needed());
     }
-    gemm_room_ = arena.take<char>(bytes);
+    for_each_linear(block, [&](const BitleanLinear& linear) {
+      Arena counter;
+      Gemm(runtime, linear.weight, capacity, BITLEAN_FLOAT32, may_use_gemv, counter);
+      bytes = greatest(bytes, counter.bytes_needed());
+    });
+    normalized_ = arena.take<float>(runtime.threads * kTileRows * width_);
+    branch_ = arena.take<float>(any_has_branch ? capacity * width_ : 0);
+    inner_ = arena.take<float>(capacity * inner);
+    room_ = arena.take<char>(bytes);
   }
 
   // Both return a BitleanStatus.
-  int32_t before_attention(float* hidden, int64_t rows, const int32_t* positions,
-                           const float* const* ropes, float* qkv) {
+  int32_t before_mixing(float* hidden, int64_t rows, const Tokens& tokens, float* mixed) {
     rows_ = rows;
-    const BitleanAttention& spec = block_.attention;
-    Gemm gemm = gemm_of(block_.qkv[0], hidden, block_.attention_norms.input);
-    for (int64_t i = 0, first = 0; first < qkv_width(spec); first += block_.qkv[i++].weight.rows) {
-      const BitleanLinear& part = block_.qkv[i];
-      if (i && !Gemm::take_the_same_input(part.weight, block_.qkv[i - 1].weight))
-        gemm = gemm_of(part, hidden, block_.attention_norms.input);
-      require(gemm.run(rows, part.weight,
-                       {BITLEAN_FLOAT32, part.bias, qkv + first, BITLEAN_IDENTITY,
-                        Combine::kReplace, qkv_width(spec)}));
+    const BitleanSublayer& mixer = *block_.sublayers;
+    const BitleanAttention& spec = mixer.attention;
+    const int64_t width = mixed_width(mixer);
+    project(mixer.first, mixer.norms.input, hidden, mixed, width);
+    if (mixer.kind == BITLEAN_DELTA_NET) {
+      require(for_each_row(runtime_, rows, [&](int64_t row, int64_t) {
+        Recurrence::prepare_gates(mixer, mixed + row * width);
+      }));
     }
-    if (spec.rope < 0 && !spec.query_norm.gain) return status_;
-    require(for_each_row(runtime_, rows, [&](int64_t row, int64_t) {
-      prepare_heads(spec, normalizer_, spec.rope < 0 ? nullptr : ropes[spec.rope], positions[row],
-                    qkv + row * qkv_width(spec));
-    }));
+    if (mixer.kind == BITLEAN_ATTENTION && (spec.rope >= 0 || spec.query_norm.gain)) {
+      require(for_each_row(runtime_, rows, [&](int64_t row, int64_t) {
+        prepare_heads(spec, normalizer_, spec.rope < 0 ? nullptr : tokens.ropes[spec.rope],
+                      tokens.rope_rows[row], mixed + row * width);
+      }));
+    }
     return status_;
   }
 
-  int32_t after_attention(float* context, int64_t rows, float* hidden) {
+  int32_t after_mixing(float* context, int64_t rows, const Tokens& tokens, float* hidden) {
     rows_ = rows;
-    add_sublayer(block_.out, context, block_.attention_norms, hidden);
-    const BitleanLinear& activated = block_.gate.weight.rows ? block_.gate : block_.up;
-    Gemm gemm = gemm_of(activated, hidden, block_.mlp_norms.input);
-    require(gemm.run(rows, activated.weight,
-                     {BITLEAN_FLOAT32, activated.bias, inner_, block_.activation}));
-    if (block_.gate.weight.rows) {
-      if (!Gemm::take_the_same_input(activated.weight, block_.up.weight))
-        gemm = gemm_of(block_.up, hidden, block_.mlp_norms.input);
-      require(gemm.run(
-          rows, block_.up.weight,
-          {BITLEAN_FLOAT32, block_.up.bias, inner_, BITLEAN_IDENTITY, Combine::kMultiply}));
+    add_last(*block_.sublayers, context, hidden);
+    for (int64_t i = 1; i < block_.count; ++i) {
+      const BitleanSublayer& sublayer = block_.sublayers[i];
+      if (sublayer.kind == BITLEAN_EXPERTS) {
+        add_experts(sublayer, hidden);
+        continue;
+      }
+      activate_inner(sublayer, hidden);
+      if (sublayer.kind == BITLEAN_LAYER_INPUT) multiply_inner(tokens);
+      add_last(sublayer, inner_, hidden);
     }
-    add_sublayer(block_.down, inner_, block_.mlp_norms, hidden);
+    const float scale = float(block_.scale);
+    for (int64_t i = 0; scale != 1 && i < rows * width_; ++i) hidden[i] *= scale;
     return status_;
   }
 
  private:
+  // Or else its last layer adds straight to the residual.
+  static bool has_branch(const BitleanSublayer& sublayer) {
+    return sublayer.norms.output.gain || sublayer.output_scale != 1 ||
+           sublayer.kind == BITLEAN_EXPERTS;
+  }
+
   void require(bool threads_worked) {
     if (!threads_worked) status_ = BITLEAN_THREADS_FAILED;
   }
 
   // It has its input, and lasts until the next is made.
   Gemm gemm_of(const BitleanLinear& linear, float* input, const BitleanNorm& norm = {}) {
-    Arena arena(gemm_room_);
+    Arena arena(room_);
     const Gemm gemm(runtime_, linear.weight, capacity_, BITLEAN_FLOAT32, may_use_gemv_, arena);
     require(!norm.gain
                 ? gemm.put_all(rows_, input)
@@ -100,24 +138,78 @@ class RowStages {
     return gemm;
   }
 
+  // The outputs of these layers, side by side.
+  template <int kCount>
+  void project(const BitleanLinear (&linears)[kCount], const BitleanNorm& norm, float* hidden,
+               float* output, int64_t stride) {
+    Gemm gemm = gemm_of(linears[0], hidden, norm);
+    for (int i = 0; i < kCount && linears[i].weight.rows; output += linears[i++].weight.rows) {
+      if (i && !Gemm::take_the_same_input(linears[i].weight, linears[i - 1].weight))
+        gemm = gemm_of(linears[i], hidden, norm);
+      require(gemm.run(
+          rows_, linears[i].weight,
+          {BITLEAN_FLOAT32, linears[i].bias, output, BITLEAN_IDENTITY, Combine::kReplace, stride}));
+    }
+  }
+
+  // The first half of an MLP.
+  void activate_inner(const BitleanSublayer& sublayer, float* hidden) {
+    const BitleanLinear &activated = sublayer.first[0], &up = sublayer.first[1];
+    Gemm gemm = gemm_of(activated, hidden, sublayer.norms.input);
+    require(gemm.run(rows_, activated.weight,
+                     {BITLEAN_FLOAT32, activated.bias, inner_, sublayer.activation}));
+    if (!up.weight.rows) return;
+    if (!Gemm::take_the_same_input(activated.weight, up.weight))
+      gemm = gemm_of(up, hidden, sublayer.norms.input);
+    require(gemm.run(rows_, up.weight,
+                     {BITLEAN_FLOAT32, up.bias, inner_, BITLEAN_IDENTITY, Combine::kMultiply}));
+  }
+
+  void multiply_inner(const Tokens& tokens) {
+    const int64_t size = model_.layer_inputs.size;
+    for (int64_t row = 0; row < rows_; ++row) {
+      const float* __restrict factors = tokens.from(row).layer_inputs;
+      for (int64_t i = 0; i < size; ++i) inner_[row * size + i] *= factors[i];
+    }
+  }
+
+  void add_experts(const BitleanSublayer& sublayer, float* hidden) {
+    const BitleanExperts& spec = sublayer.experts;
+    if (const BitleanLinear& down = sublayer.last; down.weight.rows) {
+      activate_inner(sublayer, hidden);
+      require(gemm_of(down, inner_).run(rows_, down.weight, {BITLEAN_FLOAT32, down.bias, branch_}));
+    }
+    project(spec.routers, spec.router_input.gain ? spec.router_input : sublayer.norms.input, hidden,
+            inner_, Experts::logit_width(spec));
+    Arena arena(room_);
+    require(Experts(runtime_, sublayer, normalizer_, capacity_, arena)
+                .run(hidden, rows_, inner_, branch_));
+    add_branch(sublayer, hidden);
+  }
+
   // Each rank has a part of the sublayer's output; the first adds the bias and the residual.
-  void add_sublayer(const BitleanLinear& linear, float* input, const BitleanNorms& norms,
-                    float* hidden) {
-    const bool is_first = model_.rank == 0, has_branch = norms.output.gain;
-    float* output = has_branch ? branch_ : hidden;
+  void add_last(const BitleanSublayer& sublayer, float* input, float* hidden) {
+    const BitleanLinear& linear = sublayer.last;
+    const bool is_first = model_.rank == 0, is_direct = !has_branch(sublayer);
+    float* output = is_direct ? hidden : branch_;
     require(gemm_of(linear, input)
                 .run(rows_, linear.weight,
                      {BITLEAN_FLOAT32, is_first ? linear.bias : nullptr, output, BITLEAN_IDENTITY,
-                      is_first && !has_branch ? Combine::kAdd : Combine::kReplace}));
+                      is_first && is_direct ? Combine::kAdd : Combine::kReplace}));
     if (model_.sum_over_ranks && !status_ && model_.sum_over_ranks(output, rows_ * width_))
       status_ = BITLEAN_SUM_FAILED;
-    if (!has_branch && !norms.sum.gain) return;
+    if (!is_direct || sublayer.norms.sum.gain) add_branch(sublayer, hidden);
+  }
+
+  void add_branch(const BitleanSublayer& sublayer, float* hidden) {
+    const BitleanNorms& norms = sublayer.norms;
+    const float scale = float(sublayer.output_scale);
     require(for_each_tile(runtime_, rows_, [&](int64_t row, int64_t rows, int64_t) {
       float* __restrict sums = hidden + row * width_;
-      if (has_branch) {
+      if (has_branch(sublayer)) {
         float* branch = branch_ + row * width_;
-        normalizer_.apply(norms.output, branch, rows, width_, branch);
-        for (int64_t i = 0; i < rows * width_; ++i) sums[i] += branch[i];
+        if (norms.output.gain) normalizer_.apply(norms.output, branch, rows, width_, branch);
+        for (int64_t i = 0; i < rows * width_; ++i) sums[i] += branch[i] * scale;
       }
       if (norms.sum.gain) normalizer_.apply(norms.sum, sums, rows, width_, sums);
     }));
@@ -130,7 +222,7 @@ class RowStages {
   const int64_t capacity_, width_;
   const bool may_use_gemv_;
   float *normalized_, *branch_, *inner_;
-  char* gemm_room_;
+  char* room_;  // of one GEMM at a time, or of the experts
   int64_t rows_ = 0;
   int32_t status_ = BITLEAN_OK;
 };

@@ -6,13 +6,13 @@
 namespace bitlean::BITLEAN_ISA {
 
 inline bool has_known_formats(const BitleanModel& model) {
-  for (const BitleanBlock* block = model.blocks; block < model.blocks + model.block_count;
-       ++block) {
-    for (const BitleanLinear* linear : linears_of(*block).all) {
-      if (!is_stored(linear->weight) && !is_in_panels(linear->weight)) return false;
-    }
+  bool are_known = true;
+  for (int64_t i = 0; i < model.block_count; ++i) {
+    for_each_linear(model.blocks[i], [&](const BitleanLinear& linear) {
+      are_known &= is_stored(linear.weight) || is_in_panels(linear.weight);
+    });
   }
-  return true;
+  return are_known;
 }
 
 // The end of the sequences from `first` on that fit in `tokens`; at least one does.

@@ -14,9 +14,16 @@ class Stack {
         int64_t capacity, int64_t longest, Arena& arena)
       : runtime_(runtime), model_(model), batch_(batch), capacity_(capacity), longest_(longest) {
     hidden_ = arena.take<float>(capacity * model.hidden);
-    Arena of_head;
+    layer_inputs_ = arena.take<float>(capacity * layer_input_width());
+    single_starts_ = arena.take<int64_t>(capacity + 1);
+    positions_ = arena.take<int32_t>(capacity), rope_rows_ = arena.take<int32_t>(capacity);
+    Arena of_head, of_projection;
     if (batch.head) Gemm(runtime, *batch.head, capacity, BITLEAN_FLOAT32, false, of_head);
-    int64_t bytes = of_head.bytes_needed();
+    if (model.layer_inputs.size) {
+      Gemm(runtime, model.layer_inputs.projection.weight, capacity, BITLEAN_FLOAT32, false,
+           of_projection);
+    }
+    int64_t bytes = greatest(of_head.bytes_needed(), of_projection.bytes_needed());
     for (int64_t i = 0; i < model.block_count; ++i) {
       Arena counter;
       Block(runtime, model, model.blocks[i], capacity, longest, batch.cache, counter);
@@ -34,20 +41,15 @@ class Stack {
         embed(model_, batch_, first_token + row, hidden_ + row * width);
       normalize(model_.embedding_norm, top, rows);
     });
-    const Wanted wanted = wanted_of_last_block();
-    for (int64_t i = 0; ok && i < model_.block_count; ++i) {
-      Arena arena(block_room_);
-      Block block(runtime_, model_, model_.blocks[i], capacity_, longest_, batch_.cache, arena);
-      const int32_t failure =
-          block.run(sequences, batch_.positions + first_token, batch_.ropes, {first_sequence, i},
-                    i + 1 == model_.block_count ? wanted : Wanted::kAll, hidden_);
-      if (failure) return failure;
-    }
+    if (model_.layer_inputs.size) ok = ok && make_layer_inputs(first_token, sequences.rows());
+    if (!ok) return BITLEAN_THREADS_FAILED;
+    const Wanted wanted = wanted_rows();
+    if (const int32_t failure = run_blocks(sequences, first_sequence, wanted)) return failure;
     const int64_t rows = wanted == Wanted::kAll ? sequences.rows() : sequences.count;
-    ok = ok && (!model_.final_norm.gain ||
-                for_each_tile(runtime_, rows, [&](int64_t top, int64_t count, int64_t) {
-                  normalize(model_.final_norm, top, count);
-                }));
+    ok = !model_.final_norm.gain ||
+         for_each_tile(runtime_, rows, [&](int64_t top, int64_t count, int64_t) {
+           normalize(model_.final_norm, top, count);
+         });
 
     const int64_t first_row = batch_.pooling_count ? first_sequence : first_token;
     if (const BitleanWeight* head = batch_.head) {
@@ -72,8 +74,53 @@ class Stack {
   }
 
  private:
-  Wanted wanted_of_last_block() const {
-    if (batch_.pooling_count != 1) return Wanted::kAll;
+  int32_t run_blocks(Sequences sequences, int64_t first_sequence, Wanted wanted) const {
+    const int64_t first_token = *sequences.starts;
+    // After the last block that keeps anything of its tokens, only the wanted rows go on.
+    int64_t narrowing = model_.block_count - 1;
+    while (narrowing > 0 && model_.blocks[narrowing].sublayers->attention.extras.shares_keys)
+      --narrowing;
+    Tokens tokens{batch_.positions + first_token, batch_.rope_rows + first_token, batch_.ropes,
+                  nullptr, layer_input_width()};
+    for (int64_t i = 0; i < model_.block_count; ++i) {
+      Arena arena(block_room_);
+      Block block(runtime_, model_, model_.blocks[i], capacity_, longest_, batch_.cache, arena);
+      if (model_.layer_inputs.size)
+        tokens.layer_inputs = layer_inputs_ + i * model_.layer_inputs.size;
+      const Wanted own = i == narrowing ? wanted : Wanted::kAll;
+      if (const int32_t failure =
+              block.mix(sequences, tokens, {batch_.cache, first_sequence, i}, own, hidden_))
+        return failure;
+      if (own != Wanted::kAll) narrow(own, sequences, tokens);
+      if (const int32_t failure = block.finish(sequences.rows(), tokens, hidden_)) return failure;
+    }
+    return BITLEAN_OK;
+  }
+
+  void narrow(Wanted wanted, Sequences& sequences, Tokens& tokens) const {
+    keep_wanted(sequences, wanted, tokens.positions, 1, positions_);
+    keep_wanted(sequences, wanted, tokens.rope_rows, 1, rope_rows_);
+    keep_wanted(sequences, wanted, layer_inputs_, layer_input_width(), layer_inputs_);
+    for (int64_t i = 0; i <= sequences.count; ++i) single_starts_[i] = i;
+    tokens.positions = positions_, tokens.rope_rows = rope_rows_, sequences.starts = single_starts_;
+  }
+
+  int64_t layer_input_width() const { return model_.block_count * model_.layer_inputs.size; }
+
+  bool make_layer_inputs(int64_t first_token, int64_t rows) const {
+    const BitleanWeight& weight = model_.layer_inputs.projection.weight;
+    Arena arena(block_room_);
+    const Gemm gemm(runtime_, weight, capacity_, BITLEAN_FLOAT32, false, arena);
+    return gemm.put_all(rows, hidden_) &&
+           gemm.run(rows, weight, {BITLEAN_FLOAT32, nullptr, layer_inputs_}) &&
+           for_each_row(runtime_, rows, [&](int64_t row, int64_t) {
+             finish_layer_inputs(model_, batch_.words[first_token + row],
+                                 layer_inputs_ + row * layer_input_width());
+           });
+  }
+
+  Wanted wanted_rows() const {
+    if (batch_.pooling_count != 1 || !model_.block_count) return Wanted::kAll;
     if (batch_.poolings[0] == BITLEAN_LAST) return Wanted::kLast;
     return batch_.poolings[0] == BITLEAN_FIRST && !batch_.unpooled ? Wanted::kFirst : Wanted::kAll;
   }
@@ -89,7 +136,10 @@ class Stack {
   const BitleanModel& model_;
   const BitleanBatch& batch_;
   const int64_t capacity_, longest_;
-  float* hidden_;
+  float *hidden_, *layer_inputs_;
+  // Of the wanted rows, once only those go on.
+  int64_t* single_starts_;
+  int32_t *positions_, *rope_rows_;
   char* block_room_;
 };
 

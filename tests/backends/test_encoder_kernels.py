@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from bitlean.backends.arrays import to_matrix, to_quantized
+from bitlean.checkpoints.rounding import quantized
 from bitlean.encoder import Encoder, QuantConfig
 from bitlean.engine.choice import DenseLayer
 from bitlean.engine.interface import POOLINGS
-from bitlean.engine.rounding import quantized
 from bitlean.native import abi
 from bitlean.numerics.int8_codes import round_inputs, round_rows
 from bitlean.ops.linear import backward_now, linear_now

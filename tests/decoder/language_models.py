@@ -16,7 +16,7 @@ from tokenizers import (
 )
 
 from bitlean.cli.main import main
-from tests.families import random_model
+from tests.families import LONG_ROPE, random_model
 
 TEXT = "the film was great, so great. A naïve book of 1984 was awful!\n日本語 and the café 🙂 "
 SPECIAL = ["<unk>", "<pad>", "<s>", "<|im_end|>", "<|im_start|>"]
@@ -30,6 +30,31 @@ STORABLE = {
     "qwen2": {"use_sliding_window": False, "layer_types": None, "tie_word_embeddings": True},
     "qwen3": {},
     "gemma3_text": {"layer_types": None, "num_hidden_layers": 6, "query_pre_attn_scalar": 32},
+}
+# In whole blocks, and without what GGUF has no key for.
+_WHOLE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+_EXPERTS = {"moe_intermediate_size": 32}
+_QWEN3_5 = _WHOLE | {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_GEMMA_4 = _WHOLE | {"head_dim": 32, "global_head_dim": 64}
+_HALF_TURNED = {"short_factor": [1.0, 1.1, 1.3, 1.5], "long_factor": [1.2, 2.0, 4.0, 9.0]}
+STORABLE |= {
+    "granite": _WHOLE,
+    "granitemoehybrid dense": _WHOLE | {"shared_intermediate_size": 96},
+    "smollm3": _WHOLE,
+    "mistral": _WHOLE | {"sliding_window": None},
+    "ministral3": _WHOLE | {"head_dim": 32},
+    "phi3": _WHOLE | {"rope_parameters": LONG_ROPE | _HALF_TURNED},
+    "qwen3_5_text": _QWEN3_5,
+    "lfm2": _WHOLE | {"conv_bias": False},
+    "qwen3_moe": _WHOLE | _EXPERTS | {"mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    "lfm2_moe": _WHOLE | _EXPERTS | {"routed_scaling_factor": 1.0},
+    "granitemoe": _WHOLE,
+    "granitemoehybrid": _WHOLE | {"shared_intermediate_size": 64},
+    "gpt_oss": _WHOLE | {"head_dim": 32, "swiglu_limit": 7.0},
+    "gemma4_text": _GEMMA_4 | {"hidden_size_per_layer_input": 32},
+    "gemma4_text experts": _GEMMA_4 | _EXPERTS,
+    "gemma4_unified_text": _GEMMA_4,
 }
 
 
@@ -86,14 +111,16 @@ def scripted(decoder, ids):
 
     def step(chunks):
         (chunk,) = chunks
-        if len(chunk.ids) > 1 or not chunk.position:
+        if len(chunk.ids) > 1 or not chunk.memory.length:
             script[:] = [*ids, decoder.generator.end_ids[0]]
         logits = np.zeros((1, model.spec.vocabulary), np.float32)
         logits[0, script.pop(0)] = 1
+        chunk.memory.length += len(chunk.ids)
         return logits
 
     script, model.step = [], step
-    model.pages.recall = lambda ids: (0, [])
+    model.memories.recall = lambda ids: (model.memories.new(), set())
+    model.memories.remember = lambda ids, memory: None
     return decoder
 
 

@@ -102,13 +102,14 @@ def test_bits_ignore_steps_neighbours_and_threads(scheme, name, saved):
 
     ids = torch.randint(5, 290, (150,)).tolist()
     with use_kernels(name):
-        model, pages = Decoder.from_pretrained(saved[0], scheme).generator.model, []
+        model = Decoder.from_pretrained(saved[0], scheme).generator.model
+        new, memory = model.memories.new, model.memories.new()
         with use_threads(1):
-            whole = model.step([Chunk(ids, 0, [])], of_all=True)
+            whole = model.step([Chunk(ids, new())], of_all=True)
         for first, end in ((0, 63), (63, 64), (64, 65), (65, 149), (149, 150)):
             with use_threads(3):
                 logits = model.step(
-                    [Chunk([7] * (end % 5 + 1), 0, []), Chunk(ids[first:end], first, pages)]
+                    [Chunk([7] * (end % 5 + 1), new()), Chunk(ids[first:end], memory)]
                 )
             assert_same(logits[1], whole[end - 1])
 

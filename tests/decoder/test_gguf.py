@@ -17,9 +17,9 @@ from bitlean.backends.arrays import to_matrix
 from bitlean.checkpoints.gguf import blocks as gguf_blocks
 from bitlean.checkpoints.gguf.blocks import from_blocks, to_blocks
 from bitlean.checkpoints.opening import open_decoder
+from bitlean.checkpoints.rounding import quantized
 from bitlean.cli.main import main
 from bitlean.decoder import Decoder
-from bitlean.engine.rounding import quantized
 from bitlean.errors import CheckpointError
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.numerics.schemes import format_for
@@ -56,11 +56,13 @@ def saved(tmp_path_factory):
 def random_blocks(kind, rows, columns):
     weights, size = gguf.GGML_QUANT_SIZES[TYPES[kind]]
     blocks = torch.randint(256, (rows, columns // weights, size), dtype=torch.uint8)
-    has_two = kind in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
-    scales = slice(208, 210) if kind == "Q6_K" else slice(0, 2 + 2 * has_two)
-    blocks[..., scales] = (
-        (torch.randn(*blocks.shape[:2], 1 + has_two) / 999).half().view(torch.uint8)
-    )
+    count = 2 if kind in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
+    first = size - 2 * count if kind in ("Q2_K", "Q3_K", "Q6_K") else 0
+    if kind == "MXFP4":
+        blocks[..., 0] = torch.randint(115, 122, blocks.shape[:2])
+    else:
+        scales = torch.randn(*blocks.shape[:2], count) / 999
+        blocks[..., first : first + 2 * count] = scales.half().view(torch.uint8)
     return blocks
 
 

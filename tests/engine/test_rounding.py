@@ -6,8 +6,8 @@ import torch
 
 from bitlean.backends.arrays import to_array, to_matrix
 from bitlean.checkpoints.decoding import as_array
+from bitlean.checkpoints.rounding import quantized
 from bitlean.engine.packing import pack
-from bitlean.engine.rounding import quantized
 from bitlean.formats.floats import is_finite
 from tests.helpers import DTYPES, INSTRUCTION_SETS, SCHEMES, use_kernels
 

@@ -43,7 +43,8 @@ def conversions(monkeypatch):
 
 
 def logits(model, *quant):
-    return Decoder.from_pretrained(model, *quant).generator.model.step([Chunk([5, 6, 7], 0, [])])
+    loaded = Decoder.from_pretrained(model, *quant).generator.model
+    return loaded.step([Chunk([5, 6, 7], loaded.memories.new())])
 
 
 def assert_as_without(model, *quant):

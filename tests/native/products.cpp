@@ -39,11 +39,18 @@ Weight::Weight(int64_t kind, int64_t rows, int64_t columns, bool int8_inputs) {
 
 // In any layout that fits its columns.
 void Weight::fill_groups() {
-  const BitleanGroups plain[] = {
-      {4, 0, 1, 0, 0}, {4, -8, 0, 0, 0}, {5, 0, 0, 1, 0}, {8, -128, 0, 0, 0}};
-  const BitleanGroups nested[] = {{4, 0, 1, 0, 1}, {5, 0, 0, 1, 2}, {6, -32, 0, 0, 2}};
+  const BitleanGroups plain[] = {{4, 0, 1, 0, 0, 0},
+                                 {4, -8, 0, 0, 0, 0},
+                                 {5, 0, 0, 1, 0, 0},
+                                 {8, -128, 0, 0, 0, 0},
+                                 {4, 0, 0, 0, 0, 1}};
+  const BitleanGroups nested[] = {{4, 0, 1, 0, 1, 0},
+                                  {5, 0, 0, 1, 2, 0},
+                                  {2, 0, 0, 1, 4, 0},
+                                  {3, -4, 0, 0, 2, 0},
+                                  {6, -32, 0, 0, 2, 0}};
   const BitleanGroups layout = view.groups =
-      view.columns % 256 ? plain[generator() % 4] : nested[generator() % 3];
+      view.columns % 256 ? plain[generator() % 5] : nested[generator() % 5];
   const int64_t groups = (view.rows + 15) / 16 * 16 * ((view.columns + 31) / 32);
   codes = Bytes(groups * layout.bits * 4), scale_codes = Bytes(groups * layout.scale_codes);
   for (uint8_t& code : codes) code = generator();
@@ -93,7 +100,7 @@ Floats codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
 
 Floats group_codes_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype) {
   const BitleanGroups layouts[] = {
-      {4, 0, 1, 0, 0}, {4, -8, 0, 0, 0}, {8, -128, 0, 0, 0}, {6, -32, 0, 0, 2}};
+      {4, 0, 1, 0, 0, 0}, {4, -8, 0, 0, 0, 0}, {8, -128, 0, 0, 0, 0}, {6, -32, 0, 0, 2, 0}};
   const BitleanGroups layout = layouts[generator() % 4];
   if (layout.scale_codes) sizes.inputs = (sizes.inputs + 255) / 256 * 256;
   Weight weight(BITLEAN_GROUPS, sizes.outputs, sizes.inputs, false);

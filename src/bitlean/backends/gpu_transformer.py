@@ -8,10 +8,11 @@ from torch.nn.attention import varlen
 from bitlean.backends import gpu
 from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference.attention import Distances
+from bitlean.backends.reference.sublayers import Tokens
 from bitlean.backends.reference.transformer import ReferenceEngine
 from bitlean.backends.uploads import upload
 from bitlean.engine.interface import Batch
-from bitlean.models.spec import BlockSpec
+from bitlean.models.sublayers import Attention
 
 
 class GpuEngine(ReferenceEngine):
@@ -21,19 +22,18 @@ class GpuEngine(ReferenceEngine):
         return output
 
     def _attention(
-        self,
-        block: BlockSpec,
-        distances: Distances | None,
-        qkv: list[Tensor],
-        batch: Batch,
-        starts: Tensor,
+        self, attention: Attention, distances: Distances | None, qkv: list[Tensor], tokens: Tokens
     ) -> Tensor:
-        longest = int(np.diff(batch.starts).max())
-        sees_all = not block.is_causal and (block.window is None or block.window >= longest - 1)
-        is_plain = sees_all and block.heads == block.kv_heads and not (distances or block.divisor)
+        longest, window = max(tokens.lengths), attention.window
+        sees_all = not attention.is_causal and (window is None or window >= longest - 1)
+        is_plain = attention.heads == attention.kv_heads and not (distances or attention.divisor)
         query, key, value = qkv
-        if not (is_plain and gpu.has_packed_attention(query.device, query.dtype, block.head_size)):
-            return super()._attention(block, distances, qkv, batch, starts)
+        is_packed = sees_all and is_plain
+        if not (
+            is_packed and gpu.has_packed_attention(query.device, query.dtype, attention.head_size)
+        ):
+            return super()._attention(attention, distances, qkv, tokens)
+        starts = upload(tokens.starts, np.int32, query.device)
         context = varlen.varlen_attn(query, key, value, starts, starts, longest, longest)
         assert isinstance(context, Tensor)
         return context.flatten(1)

@@ -1,12 +1,13 @@
 """From a name to a Source: a folder, a model on the hub, a GGUF file, or an adapter on those."""
 
+import logging
 import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bitlean.checkpoints import adapter
+from bitlean.checkpoints import adapter, foreign
 from bitlean.checkpoints.encoder_folder import (
     OPTIONS_KEY,
     OWN_FILE,
@@ -16,8 +17,11 @@ from bitlean.checkpoints.encoder_folder import (
     rank_file,
     read_ranks,
 )
+from bitlean.checkpoints.experts import with_stacked_experts
+from bitlean.checkpoints.gguf.finding import chosen_file, gguf_path, is_gguf, models_in
 from bitlean.checkpoints.gguf.reading import read_gguf
 from bitlean.checkpoints.source import Source
+from bitlean.checkpoints.static import is_static, read_static
 from bitlean.checkpoints.tensors import MissingTensorError, read_safetensors, weight_files
 from bitlean.errors import CheckpointError, blaming, naming
 from bitlean.files.hub import (
@@ -30,28 +34,22 @@ from bitlean.files.hub import (
 )
 from bitlean.files.json_files import optional_json, read_json
 from bitlean.files.new_folder import ADAPTER_FOLDER
-from bitlean.models import spec_of
+from bitlean.models import ENCODER_FAMILIES, LANGUAGE_FAMILIES, Families, spec_of, text_model_of
 from bitlean.models.layout import head_modules
 from bitlean.tensorrt_llm.config import BERTConfig, as_transformers, has_ranks
 from bitlean.text.tokenization import Tokenization, read_tokenization
 
 Name = str | os.PathLike[str]
 
-LANGUAGE_FAMILIES = ("llama", "qwen2", "qwen3", "gemma3_text")
+log = logging.getLogger(__name__)
+
 _FILES = (*SIDE_FILES, *WEIGHT_FILES, *ADAPTER_FILES, OWN_FILE, "rank*.safetensors")
 
 
-def is_gguf(name: Name) -> bool:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        return path.suffix.lower() == ".gguf" and not path.is_dir()
-    with path.open("rb") as file:  # Ollama's have no extension
-        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
-
-
 def is_language_model(config: dict[str, Any]) -> bool:
+    config = text_model_of(config) or config
     names = config.get("architectures") or ["ForCausalLM"]
-    return config.get("model_type") in LANGUAGE_FAMILIES and "ForCausalLM" in str(names)
+    return str(config.get("model_type")) in LANGUAGE_FAMILIES and "ForCausalLM" in str(names)
 
 
 def generates(name: str, revision: str | None = None) -> bool:
@@ -64,7 +62,9 @@ def generates(name: str, revision: str | None = None) -> bool:
     is_reranker = "rerank" in Path(name).name.lower()
     if (folder / "modules.json").exists() or OPTIONS_KEY in config or is_reranker:
         return False
-    return is_language_model(config) if config else _adapter_in(folder) is not None
+    if config:
+        return is_language_model(config)
+    return bool(_adapter_in(folder) or _gguf_models(name, folder, HubOptions(revision)))
 
 
 def open_encoder(name: Name, hub: HubOptions | None = None) -> Source:
@@ -77,7 +77,9 @@ def open_encoder(name: Name, hub: HubOptions | None = None) -> Source:
     if not (path := config_path(folder)).is_file():
         remedy = "merge its adapter first" if _adapter_in(folder) else "give the folder of a model"
         raise FileNotFoundError(f"{folder} has no config.json: {remedy}")
-    source = _from_folder(folder, path, read_json(path))
+    if is_static(folder, config := read_json(path)) and not (folder / OWN_FILE).is_file():
+        return read_static(folder, config)
+    source = _from_folder(folder, path, config, ENCODER_FAMILIES)
     # Few callers need a language model's head, and many checkpoints come without.
     if source.spec.head and source.spec.head.kind == "lm" and not _has_head(source):
         source.spec = replace(source.spec, head=None)
@@ -87,8 +89,10 @@ def open_encoder(name: Name, hub: HubOptions | None = None) -> Source:
 def open_decoder(name: Name, hub: HubOptions | None = None) -> Source:
     """A causal language model: a folder, a GGUF file, or an adapter that names one of those."""
     if is_gguf(name):
-        return read_gguf(_gguf_path(name, hub))
+        return read_gguf(gguf_path(name, hub))
     folder = model_folder(name, _FILES, hub)
+    if files := _gguf_models(name, folder, hub):
+        return read_gguf(chosen_file(str(name), files, None, hub))
     if not (path := folder / "config.json").is_file():
         return _from_adapter(folder, hub)
     if (folder / adapter.CONFIG_FILE).is_file() and not any(folder.glob("model*.safetensors")):
@@ -104,9 +108,14 @@ def open_decoder(name: Name, hub: HubOptions | None = None) -> Source:
     with naming(path):
         if (config.get("quantization_config") or {}).get("quant_method") == "bitsandbytes":
             raise NotImplementedError(f"{name} is quantized by bitsandbytes: load its float model")
+    if text_model := text_model_of(config):
+        log.warning(f"{name} is multimodal, and only its text model is loaded.")
+        config = text_model
     architectures = config.get("architectures") or ["ForCausalLM"]
-    source = _from_folder(folder, path, config | {"architectures": architectures})
-    if not all(block.is_causal for block in source.spec.blocks):
+    source = _from_folder(
+        folder, path, config | {"architectures": architectures}, LANGUAGE_FAMILIES
+    )
+    if not source.spec.is_causal:
         raise NotImplementedError(f"{name} attends both ways, and cannot generate: use Encoder")
     return source
 
@@ -116,17 +125,17 @@ def config_path(folder: Path) -> Path:
     return (folder if is_written_by_us else transformer_folder(folder)) / "config.json"
 
 
-def _from_folder(folder: Path, path: Path, config: dict[str, Any]) -> Source:
+def _from_folder(folder: Path, path: Path, config: dict[str, Any], families: Families) -> Source:
     """`path` is that of its config."""
     with naming(path):
         with blaming(path):
             SavedOptions.read(config)  # which refuses a newer version before anything else
         method = (config.get("quantization_config") or {}).get("quant_method")
-        if method not in (None, "bitlean", "bitsandbytes"):
+        if method not in (None, "bitlean", "bitsandbytes", "mxfp4", *foreign.METHODS):
             raise NotImplementedError(f"{folder} is quantized by {method}: load its float model")
         if is_sharded := has_ranks(config):
             config = as_transformers(BERTConfig.from_dict(config))
-        spec = spec_of(config)
+        spec = spec_of(config, families)
         ranks = config["mapping"]["tp_size"] if is_sharded else 1
         if ranks > 1:
             spec.shard(ranks)  # which refuses a number that does not fit
@@ -135,7 +144,11 @@ def _from_folder(folder: Path, path: Path, config: dict[str, Any]) -> Source:
         return SavedEncoder(folder, config, spec, read_safetensors([folder / OWN_FILE]), text)
     if is_sharded:
         return RankFiles(folder, config, spec, read_ranks(folder, ranks), text)
-    source = Source(folder, config, spec, read_safetensors(weight_files(path.parent)), text)
+    tensors = read_safetensors(weight_files(path.parent))
+    if method in foreign.METHODS:
+        with naming(path):
+            tensors = foreign.decoded(tensors, config["quantization_config"])
+    source = Source(folder, config, spec, with_stacked_experts(spec, tensors), text)
     # transformers loads an adapter that lies beside the weights.
     has_adapter = (path.parent / adapter.CONFIG_FILE).is_file()
     return adapter.with_adapter(source, path.parent) if has_adapter else source
@@ -152,13 +165,11 @@ def _has_head(source: Source) -> bool:
     return True
 
 
-def _gguf_path(name: Name, hub: HubOptions | None) -> Path:
-    if (path := Path(name).expanduser()).exists():
-        return path
-    if not isinstance(name, str) or name.count("/") < 2 or name.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"there is no {name}: give a path, or OWNER/MODEL/FILE on the hub")
-    owner, model, file = name.split("/", 2)
-    return model_folder(f"{owner}/{model}", (file,), hub) / file
+def _gguf_models(name: Name, folder: Path, hub: HubOptions | None) -> list[str]:
+    """Those of a repository on the hub that has no other weights."""
+    if Path(name).expanduser().is_dir() or any(folder.glob("**/*.safetensors")):
+        return []
+    return models_in(str(name), hub)
 
 
 def _adapter_in(folder: Path) -> Path | None:

@@ -134,6 +134,29 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     )
 
 
+def write_one_by_one(
+    path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]], read: Callable[[str], Array]
+) -> None:
+    """`tensors` has each one's dtype and shape. The library's writers would hold them all."""
+    codes, end = {name: (code, width) for code, (name, width) in _DTYPES.items()}, 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    keys = sorted(tensors, key=lambda key: -codes[tensors[key][0]][1])  # so that each is aligned
+    for key in keys:
+        (code, width), shape = codes[tensors[key][0]], tensors[key][1]
+        places = [end, end := end + width * math.prod(shape)]
+        header[key] = {"dtype": code, "shape": shape, "data_offsets": places}
+    with replacing(path) as written, writing(path), written.open("wb") as target:
+        target.write(_header_bytes(header))
+        for key in keys:
+            target.write(np.ascontiguousarray(read(key)).view(np.uint8).data)
+
+
+def _header_bytes(header: dict[str, Any]) -> bytes:
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
+    return len(text).to_bytes(8, "little") + text
+
+
 def add_checksums(path: Path) -> None:
     """To a file that another library has written. They are in its header, so all of it moves."""
     with replacing(path) as written, written.open("wb") as target, path.open("rb") as source:
@@ -141,9 +164,7 @@ def add_checksums(path: Path) -> None:
         header["__metadata__"] = (header.get("__metadata__") or {}) | record_of(
             _checksums_of(path), {}
         )
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
-        target.write(len(text).to_bytes(8, "little") + text)
+        target.write(_header_bytes(header))
         shutil.copyfileobj(source, target)
 
 

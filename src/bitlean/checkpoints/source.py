@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from bitlean.checkpoints.experts import as_in_transformers
 from bitlean.checkpoints.tensors import LazyTensor, MissingTensorError, Tensors, find_tensor
 from bitlean.files.mapping import Identity
 from bitlean.formats.quantized import Quantized
 from bitlean.models.layout import Entry, entries_of
 from bitlean.models.spec import ModelSpec, Vocabulary
+from bitlean.models.sublayers import Experts
 from bitlean.text.tokenization import Tokenization
 
 _OLDER_KINDS = {"weight": "gamma", "bias": "beta"}  # of a norm
@@ -65,6 +67,19 @@ class Source:
         (words,) = self.find(entries_of(self.spec)[0])
         return [] if _are_equal(own, words) else [own]
 
+    def in_transformers(self) -> Tensors:
+        """A language model's tensors, under the keys that its class has in memory."""
+        tensors: Tensors = {}
+        for entry in entries_of(self.spec):
+            prefix = "" if entry.module.role == "vocabulary" else f"{self.spec.prefixes[0]}."
+            pairs = zip(entry.module.sources[0], self.pieces(entry), strict=False)
+            if entry.module.role != "experts":
+                tensors |= {entry.key_of(prefix + name): piece for name, piece in pairs}
+        for index, block in enumerate(self.spec.blocks):
+            if isinstance(block.sublayers[1], Experts):
+                tensors |= as_in_transformers(self.spec, self.tensors, index)
+        return tensors
+
     def find(self, entry: Entry) -> list[LazyTensor]:
         choices = keys_for(self.spec, entry)
         pieces = next((c for c in choices if self.tensors.keys() & c[0]), choices[0])
@@ -75,11 +90,12 @@ class Source:
 def keys_for(spec: ModelSpec, entry: Entry) -> list[list[list[str]]]:
     """For each way in which transformers has stored the entry: each piece's possible keys."""
     prefixes = ["", *(f"{prefix}." for prefix in spec.prefixes)]
-    kinds = entry.kind, _OLDER_KINDS[entry.kind]
-    return [
-        [[f"{prefix}{name}.{kind}" for prefix in prefixes for kind in kinds] for name in names]
-        for names in entry.module.sources
-    ]
+
+    def keys(name: str) -> list[str]:
+        ends = entry.key_of(name), f"{name}.{_OLDER_KINDS[entry.kind]}"
+        return [prefix + end for prefix in prefixes for end in ends]
+
+    return [list(map(keys, names)) for names in entry.module.sources]
 
 
 def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:

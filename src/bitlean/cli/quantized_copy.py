@@ -10,7 +10,8 @@ import transformers
 import bitlean
 from bitlean.backends.arrays import to_matrix
 from bitlean.backends.matrix import Matrix
-from bitlean.checkpoints.opening import LANGUAGE_FAMILIES, is_language_model, open_decoder
+from bitlean.checkpoints.opening import is_language_model, open_decoder
+from bitlean.checkpoints.rounding import quantized
 from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import weight_files
 from bitlean.cli.calibrating import fitter
@@ -19,7 +20,6 @@ from bitlean.convert.sites import sites_of
 from bitlean.data.messages import listed
 from bitlean.engine.floats import floats_of
 from bitlean.engine.importance import importances
-from bitlean.engine.rounding import quantized
 from bitlean.errors import CheckpointError, UserError
 from bitlean.files.atomic import writing
 from bitlean.files.hub import side_files
@@ -29,6 +29,7 @@ from bitlean.formats.quantized import Quantized
 from bitlean.integrations.transformers import BitleanConfig, load_bitsandbytes
 from bitlean.integrations.transformers.bitsandbytes_models import is_bitsandbytes
 from bitlean.integrations.transformers.model_sizes import check_sizes
+from bitlean.models import LANGUAGE_FAMILIES
 from bitlean.models.layout import entries_of
 from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
 from bitlean.training.pretrained import NO_REMOTE_CODE
@@ -75,7 +76,8 @@ def _calibrated(folder: Path, arguments: Namespace) -> dict[str, Matrix]:
     source = open_decoder(folder)
     matrices = _rounded(source) if arguments.no_calibration else fitter(source, "int4", arguments)()
     return {
-        f"model.{name}.weight": to_matrix(matrix)
+        f"{prefix}.{name}.weight": to_matrix(matrix)
+        for prefix in source.spec.prefixes
         for entry in entries_of(source.spec)
         for name, matrix in zip(entry.module.sources[0], matrices.get(entry.name, ()), strict=False)
     }
@@ -90,7 +92,7 @@ def _rounded(source: Source) -> dict[str, list[Quantized]]:
             for piece in source.pieces(entry)
         ]
         for entry in entries_of(source.spec)
-        if entry.name in importance
+        if entry.name in importance and entry.module.role == "linear"
     }
 
 

@@ -9,6 +9,7 @@ from bitlean.convert.calibration_text import Sequences, own_writing, up_to
 from bitlean.decoder.decoder import plan_for
 from bitlean.engine.language_model import LanguageModel
 from bitlean.formats.quantized import Quantized
+from bitlean.models.layout import modules_of
 
 _TOKENS_FOR_AN_INPUT = 32  # of the widest layer. With fewer, GPTQ fits the text's own noise.
 # GPTQ holds a layer's outputs for all of its tokens, twice over and in float32.
@@ -17,7 +18,7 @@ _MOST_USES = 16  # of a given sequence
 
 
 def tokens_wanted(source: Source) -> int:
-    inner = max(source.spec.hidden, *(block.inner for block in source.spec.blocks))
+    inner = max(module.shape[1] for module in modules_of(source.spec) if module.role == "linear")
     return min(_TOKENS_FOR_AN_INPUT * inner, max(_MOST_OUTPUTS // (2 * inner), _LEAST_TOKENS))
 
 

@@ -15,6 +15,7 @@ from bitlean.checkpoints.gguf.tokenizer import (
     CONTROL,
     DIFFERENCES_KEY,
     DIFFERENCES_VERSION,
+    IGNORE_MERGES,
     NORMAL,
     PREFIX,
     ROLES,
@@ -149,6 +150,9 @@ def _byte_level(ours: Json) -> Json:
     steps, ignores_merges = _steps(ours["pre_tokenizer"]), ours["model"]["ignore_merges"]
     if any(step.get("add_prefix_space") for step in steps):
         raise _refusal("has no add_prefix_space for a byte-level tokenizer")
+    for step in steps:  # each rule's pattern covers all text, so these two ways split alike
+        if (step.get("behavior"), step.get("invert")) == ("Removed", True):
+            step |= {"behavior": "Isolated", "invert": False}
     rules = [
         rule for rule in RULES if _steps(json.loads(splitter_for(rule).__getstate__())) == steps
     ]
@@ -158,7 +162,8 @@ def _byte_level(ours: Json) -> Json:
             f"knows ({', '.join(RULES)}): convert it with llama.cpp"
         )
     for rule in rules:
-        if ignores_merges == (rule == "llama-bpe"):
+        # Models of the last rule come both ways, and llama.cpp has one name for them.
+        if ignores_merges == (rule in IGNORE_MERGES) or rule == "gpt-4o":
             return {"model": "gpt2", "pre": rule}
     raise _refusal(f"has no ignore_merges beside the rule {rules[0]}")
 

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from bitlean.checkpoints.opening import open_decoder
+from bitlean.checkpoints.rounding import table_scheme
 from bitlean.checkpoints.source import Source
 from bitlean.decoder.generation import Generation, Generator
 from bitlean.decoder.sampling import Sampling
 from bitlean.decoder.scheduler import Scheduler
 from bitlean.engine.default_quant import DEFAULT_QUANT
-from bitlean.engine.interface import Page
 from bitlean.engine.language_model import Chunk, LanguageModel
-from bitlean.engine.rounding import table_scheme
 from bitlean.engine.weights import Plan
 from bitlean.errors import UserError
 from bitlean.files.hub import HubOptions
@@ -183,10 +182,10 @@ class Decoder:
                 self.generator.checked(row[kept].tolist(), room=0),
                 np.flatnonzero(kept),
             )
-            pages: list[Page] = []
+            memory = model.memories.new(len(tokens))
             for first in range(0, len(tokens), _TOKENS_AT_ONCE):
                 some = slice(first, first + _TOKENS_AT_ONCE)
-                output[places[some]] = model.step([Chunk(tokens[some], first, pages)], of_all=True)
+                output[places[some]] = model.step([Chunk(tokens[some], memory)], of_all=True)
         return Output(torch.as_tensor(logits))
 
     def _start(self, prompt: Any, sampling: Sampling) -> Generation:

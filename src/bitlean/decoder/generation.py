@@ -7,7 +7,7 @@ from typing import Any
 
 from bitlean.decoder.model_settings import ModelSettings, model_settings
 from bitlean.decoder.sampling import Sampler, Sampling
-from bitlean.engine.interface import Page
+from bitlean.engine.cache_layout import Memory
 from bitlean.engine.language_model import LanguageModel
 from bitlean.errors import UserError
 from bitlean.formats.floats import Floats
@@ -44,7 +44,7 @@ class Generator:
         if not (ids := self.checked(prompt, room=1)):
             raise UserError("the prompt is empty: give at least one token")
         self._check_known(sampling.logit_bias)
-        stream = TextStream(self.tokenization, () if is_chat else ids, sampling.stop)
+        stream = TextStream(self.tokenization, () if is_chat else ids, sampling.stop, is_chat)
         return Generation(self, ids, sampling, stream)
 
     def checked(self, ids: Any, room: int) -> list[int]:
@@ -67,13 +67,15 @@ class Generator:
 
 
 class Generation:
-    """`ids` are the prompt's and the reply's. The first `cached` of them are in `pages`."""
+    """`ids` are the prompt's and the reply's. The first `cached` of them are in `memory`."""
 
     def __init__(
         self, generator: Generator, prompt: list[int], sampling: Sampling, stream: TextStream
     ) -> None:
         self.ids, self.prompt_tokens, self.sampling = list(prompt), len(prompt), sampling
-        self.cached, self.pages = 0, list[Page]()
+        self.cached = 0
+        self.memory: Memory | None = None  # while it runs
+        self.stops = set[int]()  # the lengths at which that is to be remembered
         self.finish_reason = None if sampling.max_new_tokens else "length"
         self._limit = min(len(prompt) + sampling.max_new_tokens, generator.context)
         self._settings, self._end_ids = generator.settings, generator.end_ids

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from bitlean.decoder.generation import Generation
-from bitlean.engine.interface import PAGE_TOKENS
+from bitlean.engine.cache_layout import PAGE_TOKENS
 from bitlean.engine.language_model import Chunk, LanguageModel
 
 # Tokens of prompts in one step. Others' streams pause for that long.
@@ -31,20 +31,27 @@ class Scheduler:
         self._admit()
         if not self.running:
             return []
-        sizes = self._shares()
-        chunks = [
-            Chunk(one.ids[one.cached : one.cached + size], one.cached, one.pages)
-            for one, size in sizes.items()
-        ]
+        memories, chunks = self._model.memories, {}
+        for one, size in self._shares().items():
+            assert one.memory
+            size = min([size, *(stop - one.cached for stop in one.stops if stop > one.cached)])
+            chunks[one] = Chunk(one.ids[one.cached : one.cached + size], one.memory)
         events = []
-        for (one, size), logits in zip(sizes.items(), self._model.step(chunks), strict=True):
-            one.cached += size
+        for (one, chunk), logits in zip(
+            chunks.items(), self._model.step([*chunks.values()]), strict=True
+        ):
+            one.cached += len(chunk.ids)
             if not one.pending:
                 events.append((one, one.advance(logits)))
-            if one.sampling.reuse_prefix and (one.finish_reason or one.cached == one.prompt_tokens):
-                self._model.pages.remember(one.ids[: one.cached], one.pages)
+            if one.sampling.reuse_prefix and (one.finish_reason or one.cached in one.stops):
+                memories.remember(one.ids[: one.cached], chunk.memory)
             if one.finish_reason:
-                one.pages = []
+                one.memory = None
+            elif memories.is_long(len(one.ids)) != chunk.memory.is_long:
+                one.cached, one.memory = (
+                    0,
+                    memories.new(len(one.ids)),
+                )  # its keys turn otherwise now
         return events
 
     def _admit(self) -> None:
@@ -54,11 +61,14 @@ class Scheduler:
             if (new := self.waiting.popleft()).finish_reason:
                 continue
             if new.sampling.reuse_prefix:
-                new.cached, new.pages = self._model.pages.recall(new.ids[:-1])
+                memory, new.stops = self._model.memories.recall(new.ids)
+                new.cached = memory.length
                 if any(self._will_have(other, new) for other in self.running):
-                    new.pages = []
                     deferred.append(new)
                     continue
+            else:
+                memory = self._model.memories.new(len(new.ids))
+            new.memory = memory
             self.running.append(new)
         self.waiting.extendleft(reversed(deferred))
 

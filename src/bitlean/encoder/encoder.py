@@ -126,7 +126,8 @@ class Encoder(SentenceMethods):
         return self.pipeline.max_length
 
     def __repr__(self) -> str:
-        return f"Encoder({self.config.architecture}, quant={self.quant!r})"
+        name = self.config.architecture if self._model.spec.blocks else "StaticModel"
+        return f"Encoder({name}, quant={self.quant!r})"
 
     def __call__(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None

@@ -19,6 +19,7 @@ from bitlean.text.tokenizer import Tokenizer
 
 # The tokenizer writes its own files.
 _KEPT_FILES = ("modules.json", "*_config.json", "config_*.json", "*/config.json", "*/*.safetensors")
+_STATIC_LENGTH = 512
 
 
 class Metadata:
@@ -61,6 +62,8 @@ class Metadata:
         self.max_length = self.text.max_length or (
             self._tokenizer.max_length if self._tokenizer else 0
         )
+        if not source.spec.blocks:
+            self._read_as_static(source)
         self._refused = ", ".join(self.text.refused + recipe.refused)
         if self._refused and not self.saved.is_strict:
             warnings.warn(
@@ -71,6 +74,15 @@ class Metadata:
         kept = [name for name in side_files(folder) if any(map(name.match, _KEPT_FILES))]
         self._files = {name: (folder / name).read_bytes() for name in kept}
         self._files.pop(self._inner / "config.json", None)
+
+    def _read_as_static(self, source: Source) -> None:
+        """As model2vec does."""
+        self.saved_config = self.config
+        self.max_length = self.config.get("max_length", _STATIC_LENGTH) or 0
+        if self.config.get("normalize"):
+            self.recipe.normalize_last()
+        if self._tokenizer:
+            self._tokenizer.keep_only_known_tokens(blank=source.spec.vocabulary - 1)
 
     def wanted_length(self) -> int:
         """The tokens that the folder says to read, or 0."""

@@ -60,7 +60,7 @@ def run_padded(
     )
     is_token = mask == 1
     has_gaps = (np.diff(mask, prepend=0) == 1).sum(axis=1).max(initial=0) > 1
-    if has_gaps and (model.spec.relative or any(b.window is not None for b in model.spec.blocks)):
+    if has_gaps and model.spec.depends_on_distance:
         raise ValueError(
             "this model's attention depends on distances, which padding between tokens would "
             "change: pad only at the ends"

@@ -91,6 +91,8 @@ class SentenceRecipe:
                     self._add(module["type"], folder, module["path"])
 
     def _add(self, class_path: str, folder: Path, name: str) -> None:
+        if class_path.endswith(".StaticEmbedding") and name == ".":  # model2vec's table
+            return
         if Path(name).name != name or name == "..":
             raise ValueError(f"the module path {name!r} is not a plain subfolder")
         kind, path = class_path.rpartition(".")[2], folder / name / "config.json"
@@ -116,6 +118,10 @@ class SentenceRecipe:
                     self.unsupported = f"its modules.json has a {kind} module, which bitlean lacks"
         except (FileNotFoundError, NotImplementedError) as error:
             self.unsupported = str(error)
+
+    def normalize_last(self) -> None:
+        if not any(step.function is normalized for step in self.steps):
+            self._add_step("Normalize", {}, {})
 
     def _add_pooling(self, config: dict[str, Any]) -> None:
         if self.is_pooled:

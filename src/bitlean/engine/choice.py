@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from bitlean.checkpoints.source import Source
+from bitlean.engine.description import packed_for_engine
 from bitlean.engine.interface import Engine, NamedWeights, Placement, Rank
-from bitlean.engine.native import NativeDense, NativeEngine, packed_for_engine
+from bitlean.engine.native import NativeDense, NativeEngine
 from bitlean.engine.packing import copied
 from bitlean.engine.weight_cache import Origin, cached
 from bitlean.engine.weights import Plan, read_body
@@ -21,7 +22,7 @@ from bitlean.torch_edge import torch_side
 
 
 def load_engine(source: Source, plan: Plan, placement: Placement, rank: Rank) -> Engine:
-    spec = source.spec.shard(plan.ranks) if plan.ranks > 1 else source.spec
+    spec = source.spec.shard(plan.ranks)
     origin = Origin(source.path, repr(plan), repr(source.spec), source.files())
     engine = new_engine(
         spec, partial(read_body, source, plan, placement.threads), placement, rank, origin

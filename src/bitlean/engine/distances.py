@@ -21,7 +21,7 @@ def distance_factors(spec: ModelSpec, read: Read, index: int) -> Floats | None:
     """A block's disentangled queries and keys, as [2, heads, head_size, buckets]."""
     if not (spec.relative and spec.relative.is_disentangled):
         return None
-    block, qkv = spec.blocks[index], f"blocks.{index}.qkv"
+    attention, qkv = spec.blocks[index].attention, f"blocks.{index}.qkv"
     names = (
         "distances.weight",
         "distance_norm.weight",
@@ -33,6 +33,6 @@ def distance_factors(spec: ModelSpec, read: Read, index: int) -> Floats | None:
     table, gain, bias, weight, offsets = (read(name).astype(np.float64) for name in names)
     rows = table - table.mean(axis=1, keepdims=True)
     rows = rows / np.sqrt(table.var(axis=1, keepdims=True) + spec.epsilon) * gain + bias
-    end = sum(block.qkv_sizes[:2])
+    end = sum(attention.qkv_sizes[:2])
     factors = weight[:end] @ rows.T + offsets[:end, None]
-    return np.asarray(factors, np.float32).reshape(2, block.heads, block.head_size, -1)
+    return np.asarray(factors, np.float32).reshape(2, attention.heads, attention.head_size, -1)

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from bitlean.checkpoints.rounding import quantized
 from bitlean.engine.choice import DenseLayer
-from bitlean.engine.rounding import quantized
 from bitlean.formats.floats import Array, Floats
 from bitlean.formats.quantized import Weight
 from bitlean.models.spec import Dense, ModelSpec, Norm, Vocabulary

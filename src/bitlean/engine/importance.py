@@ -12,7 +12,7 @@ from bitlean.engine.floats import floats_of
 from bitlean.formats.floats import Array, Floats
 from bitlean.formats.layouts import GROUP
 from bitlean.models.layout import entries_of
-from bitlean.models.spec import BlockSpec
+from bitlean.models.sublayers import Attention, DeltaNet, Experts, Mlp, ShortConvolution, Sublayer
 
 _SHRINKING = 0.25  # of a variance: by attention's mean, and by a gate
 _SAMPLED_WORDS = 4096
@@ -48,19 +48,45 @@ class _Variances:
         stream *= spec.embedding_scale**2
         del words
         for index, block in enumerate(spec.blocks):
-            stream += self._attention(f"blocks.{index}.", block, stream)
-            stream += self._mlp(f"blocks.{index}.", stream)
+            for sublayer in block.sublayers:
+                stream += (
+                    self._added(f"blocks.{index}.", sublayer, stream) * sublayer.output_scale**2
+                )
 
-    def _attention(self, prefix: str, block: BlockSpec, stream: Floats) -> Floats:
-        qkv = self._linear(f"{prefix}qkv", self._norm(f"{prefix}attention_input", stream))
-        values = qkv[-block.qkv_sizes[2] :].reshape(block.kv_heads, -1)
-        context = _SHRINKING * values.repeat(block.heads // block.kv_heads, 0).flatten()
-        return self._norm(f"{prefix}attention_output", self._linear(f"{prefix}out", context))
+    def _added(self, prefix: str, sublayer: Sublayer, stream: Floats) -> Floats:
+        """What the sublayer adds to the stream."""
+        normed = self._norm(f"{prefix}{sublayer.place}_input", stream)
+        if isinstance(sublayer, Experts):
+            inputs = (
+                self._norm(f"{prefix}experts_input", stream)
+                if f"{prefix}experts_input.weight" in self._entries
+                else normed
+            )
+            self.of_inputs |= {f"{prefix}experts_{name}.weight": inputs for name in ("gate", "up")}
+            if not sublayer.shared:
+                return np.zeros_like(stream)
+            sublayer = sublayer.shared
+        inner = self._inner(prefix, sublayer, self._linear(prefix + sublayer.first, normed))
+        added = self._linear(prefix + sublayer.last, _SHRINKING * inner)
+        return self._norm(f"{prefix}{sublayer.place}_output", added)
 
-    def _mlp(self, prefix: str, stream: Floats) -> Floats:
-        wide = self._linear(f"{prefix}up", self._norm(f"{prefix}mlp_input", stream))
-        inner = _SHRINKING * wide.reshape(2, -1).prod(0)
-        return self._norm(f"{prefix}mlp_output", self._linear(f"{prefix}down", inner))
+    def _inner(self, prefix: str, sublayer: Sublayer, wide: Floats) -> Floats:
+        """From the output of its first layer to the input of its last."""
+        inner: Floats
+        if isinstance(sublayer, Attention):
+            if sublayer.source is not None or sublayer.norms_values:
+                return np.ones(sublayer.heads * sublayer.head_size, np.float32)
+            values = wide[-sublayer.qkv_sizes[-1] :].reshape(sublayer.kv_heads, -1)
+            inner = values.repeat(sublayer.heads // sublayer.kv_heads, 0).flatten()
+        elif isinstance(sublayer, ShortConvolution):
+            taps = _squared(floats_of(self._source, self._entries[f"{prefix}taps.weight"]))
+            inner = wide.reshape(3, -1).prod(0) * taps.sum((1, 2))
+        elif isinstance(sublayer, DeltaNet):
+            gains = _squared(floats_of(self._source, self._entries[f"{prefix}delta_norm.weight"]))
+            inner = np.tile(gains, sublayer.value_heads) * wide[sublayer.channels :]
+        else:
+            inner = wide.reshape(2, -1).prod(0) if isinstance(sublayer, Mlp) else wide
+        return inner
 
     def _norm(self, name: str, variances: Floats) -> Floats:
         if not (entry := self._entries.get(f"{name}.weight")):

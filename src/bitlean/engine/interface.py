@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlean.engine.cache_layout import Cache, CacheLayout
 from bitlean.formats.floats import Array, Floats
 from bitlean.formats.quantized import Weight
 from bitlean.models.rope import Rope
+from bitlean.models.spec import ModelSpec
 
 Weights = dict[str, Weight]  # by the names of models/layout.py
 # The same, one at a time. A language model's last weight is "vocabulary.weight", unless it is
 # the quantized table of words. Joined weights may come apart: then "NAME.1" and "NAME.2" follow.
 NamedWeights = Iterable[tuple[str, Weight]]
 
-Page = NDArray[np.uint8]  # the keys and values of PAGE_TOKENS tokens
-PAGE_TOKENS = 64
 # Both are numbered as in api.h.
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 ACTIVATIONS = ("identity", "gelu", "gelu_tanh", "relu", "silu")
@@ -46,13 +46,6 @@ class Batch(NamedTuple):
     starts: NDArray[np.int64]  # and the end of the last
 
 
-class Cache(NamedTuple):
-    """The keys and values of a batch's sequences so far. A token's position is its place there."""
-
-    pages: list[list[Page]]  # of each sequence, with room for its new tokens
-    is_rounded: bool  # keys to float16, and values to int8
-
-
 class Engine(Protocol):
     """Is built from a rank's share of a spec and of its weights, without the head's."""
 
@@ -65,8 +58,8 @@ class Engine(Protocol):
     def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
         """Go on with causal sequences. Return each one's last logits, or those of all tokens."""
 
-    def page_bytes(self, is_rounded: bool) -> int:
-        """Return the size of a page of its cache."""
+    def cache_layout(self, is_rounded: bool) -> CacheLayout:
+        """Return that of the memories that it takes."""
 
     def weights(self) -> Weights:
         """Return what it was built from."""
@@ -79,17 +72,39 @@ class Engine(Protocol):
 
 
 class RopeTable:
-    """A row for each position: its cosines, then its sines. It grows as texts need it to."""
+    """A row for each position: its cosines, then its sines. It grows as texts need it to.
+
+    With LongRoPE, the positions of long sequences follow those of short ones.
+    """
 
     def __init__(self, rope: Rope) -> None:
-        self._frequencies, self._gain = np.array(rope.frequencies, np.float32), rope.gain
-        self._rows = np.empty((0, 2 * len(rope.frequencies)), np.float32)
+        self._rope, self._rows = rope, np.empty((0, 2 * len(rope.frequencies)), np.float32)
 
-    def covering(self, positions: NDArray[np.int32]) -> Floats:
-        if len(rows := self._rows) <= (last := int(positions.max())):
-            places = np.arange(max(512, 1 << last.bit_length()), dtype=np.float32)
+    def covering(self, rope_rows: NDArray[np.int32]) -> Floats:
+        if len(rows := self._rows) <= (last := int(rope_rows.max())):
+            rope, places = self._rope, np.arange(max(512, 1 << last.bit_length()), dtype=np.float32)
             # The product is rounded as in transformers. float64 then hides the table's length.
-            angles = np.outer(places, self._frequencies).astype(np.float64)
-            rows = (np.hstack([np.cos(angles), np.sin(angles)]) * self._gain).astype(np.float32)
+            angles = np.outer(places, np.array(rope.frequencies, np.float32))
+            if rope.limit:
+                later = places[rope.limit :] - rope.limit
+                angles[rope.limit :] = np.outer(later, np.array(rope.long_frequencies, np.float32))
+            exact = angles.astype(np.float64)
+            rows = (np.hstack([np.cos(exact), np.sin(exact)]) * rope.gain).astype(np.float32)
             self._rows = rows
         return rows
+
+
+class Ropes:
+    """A model's tables."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.tables = {a.rope: RopeTable(a.rope) for a in spec.attentions if a.rope}
+        self.limit = max((rope.limit for rope in self.tables), default=0)
+
+    def rows_of(self, batch: Batch, cache: Cache | None = None) -> NDArray[np.int32]:
+        """Each token's row in them."""
+        if not self.limit:
+            return batch.positions
+        lengths = np.diff(batch.starts)
+        are_long = [memory.is_long for memory in cache.memories] if cache else lengths > self.limit
+        return np.where(np.repeat(are_long, lengths), batch.positions + self.limit, batch.positions)

@@ -7,19 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from bitlean.checkpoints.source import Source
-from bitlean.engine.cache import Pages
+from bitlean.engine.cache import Memories
+from bitlean.engine.cache_layout import Cache, Memory
 from bitlean.engine.choice import load_engine
-from bitlean.engine.interface import Batch, Cache, Page, Placement, Rank
+from bitlean.engine.interface import Batch, Placement, Rank, Ropes
 from bitlean.engine.weights import Plan
 from bitlean.formats.floats import Floats
+from bitlean.models.sublayers import Experts
 
 
 class Chunk(NamedTuple):
     """Its tokens are in the vocabulary, and its positions in the context."""
 
     ids: Sequence[int]
-    position: int  # of the first
-    pages: list[Page]  # of its sequence; they grow as needed
+    memory: Memory  # of its sequence, which it continues
 
 
 class LanguageModel:
@@ -28,7 +29,8 @@ class LanguageModel:
     def __init__(self, source: Source, plan: Plan, threads: int | None = None) -> None:
         self._engine = load_engine(source, plan, Placement(threads=threads), Rank())
         self.spec, self._rounds_cache = source.spec, plan.table is not None
-        self.pages = Pages(self._engine.page_bytes(self._rounds_cache))
+        layout = self._engine.cache_layout(self._rounds_cache)
+        self.memories = Memories(layout, Ropes(source.spec).limit or None)
 
     @property
     def step_bytes(self) -> int:
@@ -36,15 +38,27 @@ class LanguageModel:
         sizes = self._engine.sizes()
         if "vocabulary.weight" in sizes:
             del sizes["words.weight"]
+        sizes.pop("layer_words.weight", None)
+        for index, block in enumerate(self.spec.blocks):
+            if isinstance(experts := block.sublayers[1], Experts):
+                for name in (f"blocks.{index}.experts_{p}.weight" for p in ("gate", "up", "down")):
+                    sizes[name] = sizes[name] * experts.chosen // experts.count
         return sum(sizes.values())
 
     def step(self, chunks: list[Chunk], of_all: bool = False) -> Floats:
         """Return the logits after each chunk, or after each token."""
-        for ids, position, pages in chunks:
-            self.pages.extend(pages, position + len(ids))
-        places = (range(chunk.position, chunk.position + len(chunk.ids)) for chunk in chunks)
+        for ids, memory in chunks:
+            self.memories.extend(memory, len(ids))
+        places = (range(memory.length, memory.length + len(ids)) for ids, memory in chunks)
         words = np.array([*chain(*(chunk.ids for chunk in chunks))], np.int32)
         starts = np.array([*accumulate((len(chunk.ids) for chunk in chunks), initial=0)], np.int64)
         batch = Batch(words, np.array([*chain(*places)], np.int32), np.zeros_like(words), starts)
-        cache = Cache([chunk.pages for chunk in chunks], self._rounds_cache)
-        return self._engine.logits(batch, cache, of_all)
+        layout = self.memories.layout._replace(is_rounded=self._rounds_cache)
+        logits = self._engine.logits(batch, Cache(layout, [c.memory for c in chunks]), of_all)
+        for ids, memory in chunks:
+            self.memories.advance(memory, len(ids))
+        if (divisor := self.spec.logit_divisor * (self.spec.logit_cap or 1)) != 1:
+            logits /= divisor
+        if self.spec.logit_cap:
+            np.multiply(np.tanh(logits, out=logits), self.spec.logit_cap, out=logits)
+        return logits

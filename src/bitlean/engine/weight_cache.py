@@ -29,7 +29,7 @@ from bitlean.native import abi
 Pack = Callable[[], Iterable[tuple[str, Packed]]]
 
 # Raise it whenever the same source and settings come to give other packed weights.
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _SUFFIX = ".bitlean-packed"
 _DEFAULT_LIMIT = "20GiB"
 _UNITS = {

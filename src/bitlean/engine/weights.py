@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bitlean.checkpoints.rounding import quantized, table_scheme
 from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import LazyTensor
 from bitlean.engine.floats import floats_of
 from bitlean.engine.importance import importances
-from bitlean.engine.rounding import quantized
 from bitlean.formats.floats import Array, Floats, converted, is_finite
 from bitlean.formats.layouts import GROUP_TYPES, STRIP
 from bitlean.formats.quantized import Quantized, Weight, stacked
@@ -53,7 +53,10 @@ def read_body(source: Source, plan: Plan, threads: int | None) -> Iterator[tuple
     else:
         yield words.name, _halved(floats_of(source, words, threads=threads), plan)
     for entry in others:
-        if entry.module.role == "linear" and entry.kind == "weight":
+        if entry.module.name == "layer_words":
+            scheme = plan.table and table_scheme(plan.scheme or "int8", entry.shape[1])
+            yield entry.name, _table(source, entry, source.pieces(entry)[0], scheme, threads)
+        elif entry.module.role in ("linear", "experts") and entry.kind == "weight":
             weights = _linear(source, entry, plan, threads, importance.get(entry.name))
             yield from zip((entry.name + end for end in ("", ".1", ".2")), weights, strict=False)
             del weights  # before the next are made
@@ -73,18 +76,20 @@ def _tables(
     source: Source, words: Entry, head: Entry, plan: Plan, threads: int | None
 ) -> Iterator[tuple[str, Weight]]:
     """In groups, one copy serves both to look words up and to multiply."""
-
-    def read(entry: Entry, piece: LazyTensor) -> Weight:
-        if plan.table and piece.kind in GROUP_TYPES:
-            return piece.read()
-        floats = floats_of(source, entry, [piece], threads)
-        return quantized(floats, plan.table, threads) if plan.table else floats
-
     for piece in (own := source.pieces(head)):
-        yield "vocabulary.weight", read(head, piece)
-    yield words.name, (table := read(words, source.pieces(words)[0]))
+        yield "vocabulary.weight", _table(source, head, piece, plan.table, threads)
+    yield words.name, (table := _table(source, words, source.pieces(words)[0], plan.table, threads))
     if not own and not isinstance(table, Quantized):
         yield "vocabulary.weight", table
+
+
+def _table(
+    source: Source, entry: Entry, piece: LazyTensor, scheme: str | None, threads: int | None
+) -> Weight:
+    if scheme and piece.kind in GROUP_TYPES:
+        return piece.read()
+    floats = floats_of(source, entry, [piece], threads)
+    return quantized(floats, scheme, threads) if scheme else floats
 
 
 def _linear(

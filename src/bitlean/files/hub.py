@@ -78,6 +78,22 @@ def model_folder(
     return folder
 
 
+def files_of(name: str, options: HubOptions | None = None) -> list[str]:
+    """Those of the hub's model of that name. Without the hub, those that the cache has of it."""
+    from huggingface_hub import HfApi, constants
+
+    options = options or HubOptions()
+    if not options.local_files_only:
+        with suppress(Exception):  # `model_folder` then says why
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            info = HfApi().model_info(
+                name, revision=options.revision, token=options.token, timeout=timeout
+            )
+            return [file.rfilename for file in info.siblings or ()]
+    folder = model_folder(name, ("config.json",), options)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
 def _snapshot(name: str, patterns: tuple[str, ...], options: HubOptions) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm

@@ -31,6 +31,7 @@ NIBBLE_NEST = 256  # the scales that share a scale
 STRIP = 16  # the rows whose groups lie side by side
 GROUP_NEST = 8  # the groups that share a scale, where each has codes for its own
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # IQ4_NL's
+FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice those of MXFP4
 
 
 def padded_width(columns: int) -> int:
@@ -189,15 +190,18 @@ class GroupType(NamedTuple):
     """A weight is its group's scale times its code's value, plus any minimum."""
 
     bits: int
-    least: int = 0  # the value of code 0, unless the values are NONLINEAR
+    least: int = 0  # the value of code 0, unless the values are from a table
     is_nonlinear: bool = False
     has_minimum: bool = False
-    scale_codes: int = 0  # of a group. A second is for its minimum, or else for its second half.
+    # Of a group: for its scale, or for that of each half, and then as many for any minima.
+    scale_codes: int = 0
+    is_float4: bool = False  # the values are FLOAT4
 
     @property
     def values(self) -> tuple[int, ...]:
-        linear = range(self.least, self.least + 2**self.bits)
-        return NONLINEAR if self.is_nonlinear else tuple(linear)
+        if self.is_nonlinear or self.is_float4:
+            return NONLINEAR if self.is_nonlinear else FLOAT4
+        return tuple(range(self.least, self.least + 2**self.bits))
 
 
 GROUP_TYPES = {
@@ -208,6 +212,9 @@ GROUP_TYPES = {
     "q5_1": GroupType(5, has_minimum=True),
     "q8_0": GroupType(8, -128),
     "iq4_xs": GroupType(4, is_nonlinear=True, scale_codes=1),
+    "mxfp4": GroupType(4, is_float4=True),
+    "q2_k": GroupType(2, has_minimum=True, scale_codes=4),
+    "q3_k": GroupType(3, -4, scale_codes=2),
     "q4_k": GroupType(4, has_minimum=True, scale_codes=2),
     "q5_k": GroupType(5, has_minimum=True, scale_codes=2),
     "q6_k": GroupType(6, -32, scale_codes=2),

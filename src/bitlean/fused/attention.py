@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bitlean.engine.native import describe_attention
+from bitlean.engine.description import describe_attention
 from bitlean.fused.workspace import Workspace, address, kept_rows
-from bitlean.models.spec import HEAD_NORMS, BlockSpec
+from bitlean.models.sublayers import HEAD_NORMS, Attention
 from bitlean.native import abi
 from bitlean.native import training_abi as jobs
 
@@ -23,19 +23,19 @@ class Sequences(NamedTuple):
     buckets: Tensor | None  # int32, of each distance, into the tensor "factors"
 
 
-class Attention:
-    """It uses the tensors "distance_bias" and "factors" of backends/transformer.py, if given."""
+class AttentionPass:
+    """It uses the tensors "distance_bias" and "factors" of engine/distances.py, if given."""
 
     def __init__(
         self,
         work: Workspace,
-        block: BlockSpec,
+        attention: Attention,
         epsilon: float,
         sequences: Sequences,
         dropout: jobs.Dropout,
         tensors: dict[str, Tensor],
     ) -> None:
-        self._work, self._block, self._sequences = work, block, len(sequences.starts) - 1
+        self._work, self._spec, self._sequences = work, attention, len(sequences.starts) - 1
         self._bias, self._factors = tensors.get("distance_bias"), tensors.get("factors")
         relative = abi.Relative()
         if self._bias is not None:
@@ -47,7 +47,7 @@ class Attention:
             )
         norms = (abi.Norm(address(tensors.get(f"{name}.gain"))) for name in HEAD_NORMS)
         self._job = jobs.AttentionPass(
-            describe_attention(block, -1, *norms, relative),
+            describe_attention(attention, -1, *norms, relative),
             *(work.is_int8, epsilon, dropout, sequences.starts.ctypes.data, self._sequences),
             sequences.positions.data_ptr(),
             address(sequences.rope),
@@ -63,15 +63,15 @@ class Attention:
 
     def backward(self, grad: Tensor, kept: Tensor, of_qkv: Tensor) -> dict[str, Tensor]:
         """Fills in `of_qkv`, and returns the gradients of its own tensors."""
-        block, job = self._block, self._job
-        of_gains = grad.new_zeros(2, block.head_size)
+        spec, job = self._spec, self._job
+        of_gains = grad.new_zeros(2, spec.head_size)
         job.norm_gains = of_gains.data_ptr()
         if self._bias is not None:
             job.by_distance = (
                 by_distance := grad.new_zeros(self._sequences, *self._bias.shape)
             ).data_ptr()
         if self._factors is not None:
-            by_bucket = grad.new_zeros(2, len(grad), block.heads, self._factors.shape[-1])
+            by_bucket = grad.new_zeros(2, len(grad), spec.heads, self._factors.shape[-1])
             job.queries_by_bucket, job.keys_by_bucket = (part.data_ptr() for part in by_bucket)
         self._run("attention_backward", kept, of_qkv, grad)
 
@@ -79,7 +79,7 @@ class Attention:
         if self._bias is not None:
             grads["distance_bias"] = by_distance.sum(0)
         if self._factors is not None:  # queries meet its keys, and keys its queries
-            shape = (len(grad), 3, block.heads, block.head_size)
+            shape = (len(grad), 3, spec.heads, spec.head_size)
             of_qkv.view(shape)[:, :2] += torch.einsum(
                 "sthb,shdb->tshd", by_bucket, self._factors.flip(0)
             )

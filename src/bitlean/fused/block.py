@@ -1,26 +1,26 @@
-"""The block of models/spec.py as one autograd Function.
+"""Plain attention and an MLP, or one of the two, as one autograd Function.
 
-Its tensors go by name: those of each LinearPlan and of Attention, and NORM.gain and NORM.bias for
-each norm. All but the linear layers' weights are contiguous float32.
+Its tensors go by name: those of each LinearPlan and of AttentionPass, and NORM.gain and NORM.bias
+for each norm. All but the linear layers' weights are contiguous float32.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from bitlean.backends.cpu.tensors import rows_of
 from bitlean.engine.interface import ACTIVATIONS
-from bitlean.fused.attention import Attention, Sequences
+from bitlean.fused.attention import AttentionPass, Sequences
+from bitlean.fused.function import run_pass
 from bitlean.fused.linear import Linear, LinearPlan
 from bitlean.fused.workspace import Workspace, address, kept_rows
-from bitlean.models.spec import BlockSpec, ModelSpec
+from bitlean.models.spec import ModelSpec
+from bitlean.models.sublayers import Attention, Mlp, Sublayer
 from bitlean.native import abi
 from bitlean.native import training_abi as jobs
-from bitlean.nn.quantized_weight import QuantizedWeight
 
-_LINEARS = {"attention": ("qkv", "out"), "mlp": ("up", "down")}
 _NO_DROPOUT = jobs.Dropout()
 
 
@@ -29,7 +29,7 @@ class BlockPlan(NamedTuple):
 
     work: Workspace
     model: ModelSpec
-    block: BlockSpec
+    sublayers: tuple[Sublayer, ...]
     sequences: Sequences
     linears: dict[str, LinearPlan]
     dropouts: dict[str, jobs.Dropout]  # by the places of BlockSpec.dropouts
@@ -39,43 +39,10 @@ class BlockPlan(NamedTuple):
 
 def run_block(plan: BlockPlan, hidden: Tensor, tensors: dict[str, Tensor]) -> Tensor:
     """`hidden` is contiguous float32, with a row for each token."""
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (hidden, *tensors.values())):
-        output: Tensor = _Block.apply(plan, list(tensors), hidden, *tensors.values())
-        return output
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return _Pass(plan, dict(tensors), keeps=False).forward(hidden)
+    return run_pass(partial(BlockPass, plan), hidden, tensors)
 
 
-class _Block(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, plan: BlockPlan, names: list[str], hidden: Tensor, *values: Tensor
-    ) -> Tensor:
-        tensors = dict(zip(names, values, strict=True))
-        with torch.autocast("cpu", enabled=False):
-            output = _Pass(plan, tensors, keeps=True).forward(hidden)
-        ctx.frozen = {n: tensors.pop(n) for n in names if isinstance(tensors[n], QuantizedWeight)}
-        ctx.plan, ctx.names, ctx.saved_names = plan, names, list(tensors)
-        ctx.save_for_backward(*tensors.values())
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)) | ctx.frozen
-        wanted = {n for n, needs in zip(ctx.names, ctx.needs_input_grad[3:], strict=True) if needs}
-        backward = _Pass(ctx.plan, tensors, keeps=False)
-        with torch.autocast("cpu", enabled=False):
-            of_hidden = backward.backward(grad.contiguous(), wanted)
-        return (
-            None,
-            None,
-            of_hidden,
-            *(backward.grads[n] if n in wanted else None for n in ctx.names),
-        )
-
-
-class _Pass:
+class BlockPass:
     """Forward, it adds what it keeps to `tensors`. Backward, it finds that there."""
 
     def __init__(self, plan: BlockPlan, tensors: dict[str, Tensor], keeps: bool) -> None:
@@ -83,42 +50,49 @@ class _Pass:
         self._width, self._keeps = plan.model.hidden, keeps
         self._all_rows = int(plan.sequences.starts[-1])
         self._read_rows = self._all_rows if plan.read is None else len(plan.read)
-        self._attention = Attention(
-            plan.work,
-            plan.block,
-            plan.model.epsilon,
-            plan.sequences,
-            self._dropout("scores"),
-            tensors,
-        )
         self.grads: dict[str, Tensor] = {}
 
     def forward(self, hidden: Tensor) -> Tensor:
-        middle = self._sublayer("attention", hidden, self._buffer("middle", self._read_rows))
-        return self._sublayer("mlp", middle, torch.empty_like(middle))
+        *earlier, last = self._plan.sublayers
+        for sublayer in earlier:
+            hidden = self._sublayer(sublayer, hidden, self._buffer("middle", self._read_rows))
+        rows = self._read_rows if isinstance(last, Attention) else len(hidden)
+        return self._sublayer(last, hidden, hidden.new_empty(rows, self._width))
 
     def backward(self, grad: Tensor, wanted: set[str]) -> Tensor:
-        grad = self._sublayer_backward("mlp", grad, self._buffer("middle", len(grad)), wanted)
-        result = grad.new_empty(self._all_rows, self._width)
-        return self._sublayer_backward("attention", grad, result, wanted)
+        first, *later = self._plan.sublayers
+        for sublayer in later:
+            grad = self._sublayer_backward(
+                sublayer, grad, self._buffer("middle", len(grad)), wanted
+            )
+        rows = self._all_rows if isinstance(first, Attention) else len(grad)
+        return self._sublayer_backward(first, grad, grad.new_empty(rows, self._width), wanted)
 
-    def _sublayer(self, name: str, hidden: Tensor, result: Tensor) -> Tensor:
-        (first, last), rows = self._linears(name), len(hidden)
+    def _attention(self, attention: Attention) -> AttentionPass:
+        plan, dropout = self._plan, self._dropout("scores")
+        return AttentionPass(
+            plan.work, attention, plan.model.epsilon, plan.sequences, dropout, self._tensors
+        )
+
+    def _sublayer(self, sublayer: Sublayer, hidden: Tensor, result: Tensor) -> Tensor:
+        name, (first, last), rows = sublayer.place, self._linears(sublayer), len(hidden)
         input = self._norm(f"{name}_input", hidden, self._buffer("input", rows), always_keeps=True)
         wide = first.forward(input, self._buffer("wide", rows, first.outputs))
-        if name == "attention":
+        if isinstance(sublayer, Attention):
             inner = self._buffer("inner", rows, last.inputs)
             kept = self._keep("qkv", rows, first.outputs, is_sensitive=True)
-            self._attention.forward(wide, kept, inner)
+            self._attention(sublayer).forward(wide, kept, inner)
             if (read := self._plan.read) is not None:
                 inner, hidden, rows = inner[read], hidden[read], len(read)
             self._norm("context", inner, inner, always_keeps=True)
         else:
-            inner = self._buffer("inner", rows, last.inputs) if self._plan.block.is_gated else wide
             halves = first.outputs // last.inputs
-            self._activation(self._keep("up", halves * rows, last.inputs), wide, inner)
+            inner = self._buffer("inner", rows, last.inputs) if halves > 1 else wide
+            self._activation(sublayer, self._keep("up", halves * rows, last.inputs), wide, inner)
         branch = last.forward(inner, self._buffer("branch", rows))
         branch = self._norm(f"{name}_output", branch, branch)
+        if sublayer.output_scale != 1:
+            branch *= sublayer.output_scale
 
         job = self._norm_job(f"{name}_sum", self._dropout(name))
         job.input, job.residual = rows_of(branch), hidden.data_ptr()
@@ -131,15 +105,19 @@ class _Pass:
         return result
 
     def _sublayer_backward(
-        self, name: str, grad: Tensor, result: Tensor, wanted: set[str]
+        self, sublayer: Sublayer, grad: Tensor, result: Tensor, wanted: set[str]
     ) -> Tensor:
         """`grad` has only the rows that were read, and `result` those of the sublayer's input."""
-        (first, last), rows = self._linears(name), len(grad)
+        name, (first, last), rows = sublayer.place, self._linears(sublayer), len(grad)
         dropout, of_sum, of_branch = self._dropout(name), grad, grad
         if dropout.probability or self._has(f"{name}_sum") or not self._has(f"{name}_input"):
             of_sum = result if rows == len(result) else torch.empty_like(grad)
             of_branch = self._buffer("branch", rows) if dropout.probability else of_sum
             self._norm_backward(f"{name}_sum", grad, of_sum, dropout=dropout, dropped=of_branch)
+        if sublayer.output_scale != 1:
+            of_branch = torch.mul(
+                of_branch, sublayer.output_scale, out=self._buffer("branch", rows)
+            )
         if self._has(f"{name}_output"):
             branch = self._buffer("branch", rows)
             of_branch = self._norm_backward(f"{name}_output", of_branch, branch)
@@ -147,17 +125,19 @@ class _Pass:
         # The gradient of `inner` gives way to `inner` itself, worked out again.
         inner = last.to_input(of_branch, self._buffer("inner", rows, last.inputs))
         of_wide = self._buffer("wide", len(result), first.outputs)
-        if name == "attention":
+        if isinstance(sublayer, Attention):
             of_context = inner
             if rows < len(result):
                 of_sum = self._spread(of_sum, result)
                 of_context = self._spread(inner, self._buffer("context", len(result), last.inputs))
-            self.grads |= self._attention.backward(of_context, self._tensors["kept.qkv"], of_wide)
+            self.grads |= self._attention(sublayer).backward(
+                of_context, self._tensors["kept.qkv"], of_wide
+            )
             if last.needs_input(wanted):
                 self._restore("context", inner)
         else:
             restored = inner if last.needs_input(wanted) else None
-            self._activation(self._tensors["kept.up"], of_wide, restored, inner)
+            self._activation(sublayer, self._tensors["kept.up"], of_wide, restored, inner)
         self.grads |= last.to_parameters(of_branch, inner, wanted)
 
         input = self._buffer("input", len(result))
@@ -176,9 +156,10 @@ class _Pass:
         assert self._plan.read is not None
         return of_all.zero_().index_copy_(0, self._plan.read, of_read)
 
-    def _linears(self, sublayer: str) -> list[Linear]:
+    def _linears(self, sublayer: Sublayer) -> list[Linear]:
         return [
-            Linear(self._work, self._plan.linears[n], self._tensors) for n in _LINEARS[sublayer]
+            Linear(self._work, self._plan.linears[n], self._tensors)
+            for n in (sublayer.first, sublayer.last)
         ]
 
     def _buffer(self, name: str, rows: int, width: int | None = None) -> Tensor:
@@ -195,17 +176,17 @@ class _Pass:
         return kept
 
     def _activation(
-        self, kept: Tensor | None, wide: Tensor, inner: Tensor | None, grad: Tensor | None = None
+        self,
+        mlp: Sublayer,
+        kept: Tensor | None,
+        wide: Tensor,
+        inner: Tensor | None,
+        grad: Tensor | None = None,
     ) -> None:
         """From `wide` to `inner`. With a `grad` it starts from `kept`, and `wide` gets its own."""
-        block = self._plan.block
+        assert isinstance(mlp, Mlp)
         job = jobs.ActivationPass(
-            *(
-                block.inner,
-                block.is_gated,
-                ACTIVATIONS.index(block.activation),
-                self._dropout("inner"),
-            ),
+            *(mlp.inner, mlp.is_gated, ACTIVATIONS.index(mlp.activation), self._dropout("inner")),
             *(kept_rows(kept, len(wide)), wide.data_ptr(), address(inner), address(grad)),
         )
         self._work.run("activation_pass", job)

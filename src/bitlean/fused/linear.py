@@ -169,3 +169,24 @@ class Linear:
         sizes = len(self._adapters), input.shape[0], self.inputs, self.outputs, is_backward
         job = jobs.AdapterPass(self._adapters, *sizes, input.data_ptr(), output.data_ptr())
         self._work.run(kernel, job)
+
+
+class LinearPass:
+    """One Linear by itself, for `run_pass`."""
+
+    def __init__(
+        self, work: Workspace, plan: LinearPlan, tensors: dict[str, Tensor], keeps: bool
+    ) -> None:
+        self._linear, self._tensors, self._keeps = Linear(work, plan, tensors), tensors, keeps
+        self._kept_dtype = torch.bfloat16 if work.is_int8 else torch.float32
+        self.grads: dict[str, Tensor] = {}
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._keeps:
+            self._tensors["kept"] = input.to(self._kept_dtype)
+        return self._linear.forward(input, input.new_empty(len(input), self._linear.outputs))
+
+    def backward(self, grad: Tensor, wanted: set[str]) -> Tensor:
+        of_input = self._linear.to_input(grad, grad.new_empty(len(grad), self._linear.inputs))
+        self.grads = self._linear.to_parameters(grad, self._tensors["kept"].float(), wanted)
+        return of_input

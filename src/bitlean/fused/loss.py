@@ -16,16 +16,23 @@ _LOGITS_AT_ONCE, _LEAST_ROWS = 2**23, 96
 
 
 def summed_loss(
-    work: Workspace, panels: Panels, hidden: Tensor, weight: Tensor, labels: Tensor
+    work: Workspace,
+    panels: Panels,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    cap: float | None,
 ) -> Tensor:
-    """Over rows of float32, each with a label."""
+    """Over rows of float32, each with a label. A `cap` is that of ModelSpec.logit_cap."""
     if len(labels) and not 0 <= int(labels.min()) <= int(labels.max()) < len(weight):
         raise IndexError(
             f"a label lies outside the model's 0 to {len(weight) - 1}: use the model's own "
             "tokenizer, and -100 for what is not to be learned"
         )
     gemms = Gemms(work, [weight], panels)
-    loss: Tensor = _Loss.apply(work, gemms, hidden.contiguous(), weight, labels.long().contiguous())
+    loss: Tensor = _Loss.apply(
+        work, gemms, hidden.contiguous(), weight, labels.long().contiguous(), cap
+    )
     return loss
 
 
@@ -34,26 +41,36 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, work: Workspace, gemms: Gemms, hidden: Tensor, weight: Tensor, labels: Tensor
+        ctx: Any,
+        work: Workspace,
+        gemms: Gemms,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        cap: float | None,
     ) -> Tensor:
         losses, of_hidden, of_weight = hidden.new_empty(len(hidden)), torch.empty_like(hidden), None
         chunks = -(-len(hidden) // max(_LOGITS_AT_ONCE // len(weight), _LEAST_ROWS))
-        pieces = (
-            t.tensor_split(chunks) if chunks else () for t in (hidden, labels, losses, of_hidden)
-        )
+        own_slopes = hidden.new_ones(len(hidden), 1)  # of the cap, at each label
+        whole = hidden, labels, losses, of_hidden, own_slopes
+        pieces = (t.tensor_split(chunks) if chunks else () for t in whole)
         with torch.autocast("cpu", enabled=False):
-            for rows, targets, some_losses, some_grads in zip(*pieces, strict=True):
+            for rows, targets, some_losses, some_grads, some_slopes in zip(*pieces, strict=True):
                 logits = work.buffers.floats("wide", len(rows), len(weight))
                 gemms.forward(rows, None, logits)
+                if cap:
+                    slopes = logits.div_(cap).tanh_().square().neg_().add_(1)
+                    torch.gather(slopes, 1, targets[:, None], out=some_slopes)
+                    logits *= cap
                 job = jobs.CrossEntropy(
                     logits.data_ptr(), targets.data_ptr(), *logits.shape, some_losses.data_ptr()
                 )
                 work.run("cross_entropy", job)
-                gemms.to_input(logits, some_grads)
+                gemms.to_input(logits.mul_(slopes) if cap else logits, some_grads)
                 if ctx.needs_input_grad[3]:
                     of_weight, _ = gemms.to_weights(logits, rows, of_weight)
         # The label's own term would dwarf the others in int8, so it is added in float.
-        own = losses.neg().expm1_()[:, None]
+        own = losses.neg().expm1_()[:, None] * own_slopes
         of_hidden.addcmul_(own, _rows_of(weight, labels))
         if ctx.needs_input_grad[3]:
             of_weight = hidden.new_zeros(weight.shape) if of_weight is None else of_weight
@@ -68,7 +85,7 @@ class _Loss(torch.autograd.Function):
             # A mean over no labels sends back 1 / 0, which torch's loss gives to no logit.
             grad = torch.zeros_like(grad)
         of_hidden, of_weight = (None if t is None else t * grad for t in ctx.saved_tensors)
-        return None, None, of_hidden, of_weight, None
+        return None, None, of_hidden, of_weight, None, None
 
 
 def _rows_of(weight: Tensor, numbers: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bitlean.models.config import Config
 from bitlean.models.spec import BlockSpec, Dense, Head, ModelSpec, Names, Norm, Vocabulary
+from bitlean.models.sublayers import Attention, Mlp
 
 NAMES: Names = {
     "words": "embeddings.word_embeddings",
@@ -34,9 +35,8 @@ def bert(config: Config, vocabulary: int = 30522) -> ModelSpec:
         config.activation("hidden_act", "gelu"),
         config.size("intermediate_size", 3072),
     )
-    block = BlockSpec(
-        BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation, dropouts=DROPOUTS
-    )
+    attention = Attention(heads, heads, config.head_size(hidden, heads))
+    block = BlockSpec(BLOCK, (attention, Mlp(inner, activation)), DROPOUTS)
     return ModelSpec(
         prefixes=("bert", "roberta"),
         names={**NAMES, **TYPES},

@@ -1,6 +1,7 @@
 """Reading a transformers config.json, which may leave out what has its class's default."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 TASKS = {
@@ -17,7 +18,7 @@ _ACTIVATIONS = {
     "relu": "relu",
 }
 # Far above any real model's.
-_MOST_LAYERS, _MOST_HEAD_SIZE, MOST_SIZE = 2**10, 2**12, 2**24
+_MOST_LAYERS, _MOST_HEAD_SIZE, _MOST_EXPERTS, MOST_SIZE = 2**10, 2**12, 2**12, 2**24
 
 
 def unsupported(name: str, value: Any) -> NotImplementedError:
@@ -66,6 +67,9 @@ class Config:
     def layers(self, default: int, name: str = "num_hidden_layers") -> int:
         return self.size(name, default, _MOST_LAYERS)
 
+    def experts(self, name: str, default: int) -> int:
+        return self.size(name, default, _MOST_EXPERTS)
+
     def head_size(self, hidden: int, heads: int, default: int | None = None) -> int:
         if not (default or self.get("head_dim")) and hidden % heads:
             raise ValueError(f"the hidden size, {hidden}, is no multiple of the {heads} heads")
@@ -75,15 +79,19 @@ class Config:
         self.require(name, default, *_ACTIVATIONS)
         return _ACTIVATIONS[self.get(name, default)]
 
-    def sliding_layers(self, default: list[bool]) -> list[bool]:
-        """Whether each layer has a window."""
-        if not (kinds := self.get("layer_types")):
-            return default
+    def layer_types(self, default: list[str], known: Collection[str]) -> list[str]:
+        kinds = self.get("layer_types") or default
         if len(kinds) != len(default):
             raise ValueError(f"layer_types has {len(kinds)} entries for {len(default)} layers")
-        if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+        if unknown := set(kinds) - set(known):
             raise unsupported("layer_types", unknown.pop())
-        return [kind == "sliding_attention" for kind in kinds]
+        return list(kinds)
+
+    def sliding_layers(self, default: list[bool]) -> list[bool]:
+        """Whether each layer has a window."""
+        full, sliding = known = "full_attention", "sliding_attention"
+        kinds = self.layer_types([sliding if slides else full for slides in default], known)
+        return [kind == sliding for kind in kinds]
 
     def with_aliases(self, **own_names: str) -> "Config":
         """transformers takes each of these keys for the family's own, and lets it win."""

@@ -8,6 +8,7 @@ from bitlean.formats.floats import log_in_float32
 from bitlean.models import bert
 from bitlean.models.config import Config, unsupported
 from bitlean.models.spec import BlockSpec, ModelSpec, Names, Relative
+from bitlean.models.sublayers import Attention, Mlp
 
 BLOCK: Names = {
     **bert.BLOCK,
@@ -44,16 +45,8 @@ def deberta(config: Config) -> ModelSpec:
         config.activation("hidden_act", "gelu"),
         config.size("intermediate_size", 6144),
     )
-    block = BlockSpec(
-        BLOCK,
-        heads,
-        heads,
-        size,
-        inner,
-        activation,
-        divisor=math.sqrt(3 * size),
-        dropouts=bert.DROPOUTS,
-    )
+    attention = Attention(heads, heads, size, divisor=math.sqrt(3 * size))
+    block = BlockSpec(BLOCK, (attention, Mlp(inner, activation)), bert.DROPOUTS)
     return ModelSpec(
         prefixes=("deberta",),
         names=names,

@@ -3,6 +3,7 @@
 from bitlean.models.bert import NAMES, head_of
 from bitlean.models.config import Config
 from bitlean.models.spec import BlockSpec, Dense, ModelSpec, Names, Norm, Vocabulary
+from bitlean.models.sublayers import Attention, Mlp
 
 BLOCK: Names = {
     "qkv": tuple(f"transformer.layer.{{}}.attention.{name}_lin" for name in "qkv"),
@@ -21,9 +22,8 @@ def distilbert(config: Config) -> ModelSpec:
     )
     hidden, heads = config.size("dim", 768), config.size("n_heads", 12)
     activation, inner = config.activation("activation", "gelu"), config.size("hidden_dim", 3072)
-    block = BlockSpec(
-        BLOCK, heads, heads, config.head_size(hidden, heads), inner, activation, dropouts=DROPOUTS
-    )
+    attention = Attention(heads, heads, config.head_size(hidden, heads))
+    block = BlockSpec(BLOCK, (attention, Mlp(inner, activation)), DROPOUTS)
     classify = Dense("pre_classifier", hidden, "relu"), Dense("classifier", config.labels)
     words = (
         Dense("vocab_transform", hidden, activation),

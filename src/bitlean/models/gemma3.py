@@ -34,29 +34,34 @@ def gemma3(config: Config) -> ModelSpec:
     config.require("attn_logit_softcapping", None)
     config.require("final_logit_softcapping", None)
     spec = llama.llama(Config(DEFAULTS | config.values | {"mlp_bias": False}))
-    is_bidirectional, size = config.get("use_bidirectional_attention"), spec.blocks[0].head_size
-    full = replace(
-        spec.blocks[0],
-        names=BLOCK,
-        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
-        is_causal=spec.blocks[0].is_causal and not is_bidirectional,
+    block, is_bidirectional = spec.blocks[0], config.get("use_bidirectional_attention")
+    size, activation = (
+        block.attention.head_size,
+        config.activation("hidden_activation", "gelu_pytorch_tanh"),
+    )
+    full = block.with_sublayer(
+        1, replace(block.mlp, activation=activation), **BLOCK
+    ).with_attention(
+        is_causal=spec.is_causal and not is_bidirectional,
         rope=read_rope(config, size, 1e6, "full_attention"),
         divisor=config.number("query_pre_attn_scalar", 256) ** 0.5,
     )
     window = config.size("sliding_window", 4096)
-    local = replace(
-        full,
-        window=window // 2 if is_bidirectional else window - full.is_causal,
+    local = full.with_attention(
+        window=window // 2 if is_bidirectional else window - full.attention.is_causal,
         rope=read_rope(config, size, 1e4, "sliding_attention", "rope_local_base_freq", False),
     )
     period = config.size("sliding_window_pattern", 6)
     sliding = config.sliding_layers([(index + 1) % period > 0 for index in range(len(spec.blocks))])
-    # The model learned with the scale as its own dtype rounds it.
-    dtype = config.get("dtype", config.get("torch_dtype"))
-    scale = converted(np.array(spec.hidden**0.5), dtype if dtype in KERNEL_DTYPES else "float32")
     return replace(
         spec,
         blocks=tuple(local if slides else full for slides in sliding),
         norm_offset=1.0,
-        embedding_scale=float(scale),
+        embedding_scale=embedding_scale(config, spec.hidden),
     )
+
+
+def embedding_scale(config: Config, hidden: int) -> float:
+    """The model learned with the scale as its own dtype rounds it."""
+    dtype = config.get("dtype", config.get("torch_dtype"))
+    return float(converted(np.array(hidden**0.5), dtype if dtype in KERNEL_DTYPES else "float32"))

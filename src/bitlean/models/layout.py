@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitlean.formats.floats import Array
-from bitlean.models.spec import HEAD_NORMS, Dense, ModelSpec, Names, Norm
+from bitlean.models.spec import Dense, ModelSpec, Names, Norm
 
 
 class Module(NamedTuple):
@@ -14,7 +14,10 @@ class Module(NamedTuple):
 
     name: str  # such as "words" or "blocks.0.qkv"; in a head, transformers' own
     sources: tuple[tuple[str, ...], ...]  # what checkpoints call it: each choice, and its pieces
-    role: str  # table, norm, linear, head or vocabulary
+    # One of: table, norm, linear, head, vocabulary; "gain", a norm's that has no offset; "exact", a
+    # small linear layer that is never rounded; "experts", stacked; "taps", of a convolution; and
+    # "vector", a tensor that is no module's weight.
+    role: str
     shape: tuple[int, ...]  # of its weight
     has_bias: bool = False
     split: int | None = None  # the axis of its weight that ranks share out
@@ -38,6 +41,10 @@ class Entry(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.module.name}.{self.kind}"
+
+    def key_of(self, source: str) -> str:
+        """In a checkpoint, if its module has that name there."""
+        return source if self.module.role == "vector" else f"{source}.{self.kind}"
 
     def piece_shapes(self, count: int) -> list[tuple[int, ...]]:
         """In a checkpoint that has it as `count` tensors."""
@@ -85,38 +92,30 @@ def _module(
 
 def _outside_blocks(spec: ModelSpec) -> Iterator[Module]:
     rows = {"words": spec.vocabulary, "positions": spec.positions, "types": spec.types}
+    layer_inputs = len(spec.blocks) * spec.layer_input_size
     for name in spec.names:
         if name in rows:
             yield _module(spec, spec.names, name, "table", rows[name], spec.hidden)
+        elif name == "layer_words":
+            yield _module(spec, spec.names, name, "table", spec.vocabulary, layer_inputs)
+        elif name == "layer_projection":
+            yield _module(spec, spec.names, name, "linear", layer_inputs, spec.hidden)
+        elif name == "layer_norm":
+            yield _module(spec, spec.names, name, "norm", spec.layer_input_size)
         elif name != "distances":
             yield _module(spec, spec.names, name, "norm", spec.hidden)
         elif spec.relative and spec.relative.is_disentangled:
             yield _module(spec, spec.names, name, "table", spec.relative.rows, spec.hidden)
         elif spec.relative:
-            heads = spec.blocks[0].heads
+            heads = spec.blocks[0].attention.heads
             table = _module(spec, spec.names, name, "table", spec.relative.rows, heads)
             yield table._replace(split=1, pieces=((heads, heads),))
 
 
 def block_modules(spec: ModelSpec, index: int) -> Iterator[Module]:
     block = spec.blocks[index]
-    queries, keys, values = ((size, size // block.head_size) for size in block.qkv_sizes)
-    inner = (block.inner, block.inner)
-    linears = {
-        "qkv": (0, (queries, keys, values)),
-        "out": (1, (queries,)),
-        "up": (0, (inner, inner) if block.is_gated else (inner,)),
-        "down": (1, (inner,)),
-    }
-    for name in block.names:
-        if name not in linears:
-            width = block.head_size if name in HEAD_NORMS else spec.hidden
-            yield _module(spec, block.names, name, "norm", width, index=index)
-            continue
-        split, pieces = linears[name]
-        size = sum(size for size, _ in pieces)
-        shape = (spec.hidden, size) if split else (size, spec.hidden)
-        module = _module(spec, block.names, name, "linear", *shape, index=index)
+    for name, (role, shape, split, pieces) in block.modules(spec.hidden).items():
+        module = _module(spec, block.names, name, role, *shape, index=index)
         yield module._replace(split=split, pieces=pieces)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from bitlean.models.config import Config
 from bitlean.models.rope import read_rope
 from bitlean.models.spec import BlockSpec, Dense, Head, ModelSpec, Names, Norm, Vocabulary
+from bitlean.models.sublayers import Attention, Mlp
 
 NAMES: Names = {
     "words": "embeddings.tok_embeddings",
@@ -32,11 +33,9 @@ def modernbert(config: Config) -> ModelSpec:
     size, inner = config.head_size(hidden, heads), config.size("intermediate_size", 1152)
     activation = config.activation("hidden_activation", "gelu")
     rope = read_rope(config, size, 160_000, "full_attention", "global_rope_theta")
-    full = BlockSpec(
-        BLOCK, heads, heads, size, inner, activation, is_gated=True, rope=rope, dropouts=DROPOUTS
-    )
-    local = replace(
-        full,
+    sublayers = Attention(heads, heads, size, rope=rope), Mlp(inner, activation, is_gated=True)
+    full = BlockSpec(BLOCK, sublayers, DROPOUTS)
+    local = full.with_attention(
         window=config.size("sliding_window", config.size("local_attention", 128) // 2, least=0),
         rope=read_rope(config, size, 10_000, "sliding_attention", "local_rope_theta"),
     )

@@ -4,6 +4,7 @@ from bitlean.models import bert
 from bitlean.models.config import Config
 from bitlean.models.rope import context_of, read_rope
 from bitlean.models.spec import BlockSpec, ModelSpec, Names
+from bitlean.models.sublayers import Attention, Mlp
 
 BLOCK: Names = {
     "qkv": tuple(f"layers.{{}}.self_attn.{name}_proj" for name in "qkv"),
@@ -54,9 +55,8 @@ def nomic_bert(config: Config) -> ModelSpec:
     hidden, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     size, inner = config.head_size(hidden, heads), config.size("intermediate_size", 3072)
     activation, rope = config.activation("hidden_act", "silu"), read_rope(config, size, 1000)
-    block = BlockSpec(
-        BLOCK, heads, heads, size, inner, activation, is_gated=True, rope=rope, dropouts=DROPOUTS
-    )
+    sublayers = Attention(heads, heads, size, rope=rope), Mlp(inner, activation, is_gated=True)
+    block = BlockSpec(BLOCK, sublayers, DROPOUTS)
     return ModelSpec(
         prefixes=("nomic_bert", "bert"),
         names={name: bert.NAMES[name] for name in ("words", "embedding_norm")} | dict(bert.TYPES),

@@ -11,8 +11,13 @@ _BASE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embe
 
 
 class Rope(NamedTuple):
-    frequencies: tuple[float, ...]  # element i of a head turns with element i + head_size / 2
+    """With n frequencies, element i of a head turns with element i + n, and all after 2 n stay."""
+
+    frequencies: tuple[float, ...]
     gain: float = 1.0
+    # LongRoPE: all tokens of a sequence that is longer than the limit turn at these instead.
+    long_frequencies: tuple[float, ...] = ()
+    limit: int = 0
 
 
 def rope_settings(
@@ -59,17 +64,34 @@ def context_of(config: Config, default: int) -> int:
     return max(positions, int(min(stretched, MOST_SIZE)))
 
 
-def read_rope(config: Config, head_size: int, *where: Any) -> Rope:
-    """`where` are the further arguments of `rope_settings`."""
+def read_rope(
+    config: Config, head_size: int, *where: Any, turned_share: float | None = None
+) -> Rope:
+    """`where` are the further arguments of `rope_settings`.
+
+    `turned_share` is the default of partial_rotary_factor, in a family that follows that.
+    """
     rope = rope_settings(config, *where)
-    rope.require("partial_rotary_factor", 1)
     # "dynamic" begins past max_position_embeddings, where no sequence here goes.
-    rope.require("rope_type", "default", "dynamic", "linear", "llama3", "yarn")
+    kinds = "default", "dynamic", "linear", "llama3", "yarn", "proportional"
+    rope.require("rope_type", *kinds, *(["longrope"] if turned_share == 1 else []))
+    share = rope.number("partial_rotary_factor", turned_share or 1)
+    if rope.get("rope_type") != "proportional":
+        if turned_share is None:
+            rope.require("partial_rotary_factor", 1)
+        head_size = int(head_size * min(share, 2))
+    if head_size % 2:
+        raise ValueError(f"RoPE needs heads of an even size, not {head_size}")
     base, kind, gain = rope.number("rope_theta"), rope.get("rope_type"), 1.0
     with np.errstate(all="ignore"):
         # Each step is rounded to float32, as in transformers: far positions magnify the last bit.
         exponents = np.arange(0, head_size - 1, 2, dtype=np.float32) / np.float32(head_size)
         plain = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+        if kind == "longrope":
+            return _long_rope(rope, plain, config.size("max_position_embeddings", 0))
+        if kind == "proportional":
+            plain[int(share * head_size // 2) :] = 0
+            return Rope(tuple((plain / np.float32(rope.number("factor", 1))).tolist()))
         if kind not in ("linear", "llama3", "yarn"):
             return Rope(tuple(plain.tolist()))
 
@@ -79,10 +101,31 @@ def read_rope(config: Config, head_size: int, *where: Any) -> Rope:
             kept = _kept_by_llama3(rope, plain.astype(np.float64))
         if kind == "yarn":
             kept = _kept_by_yarn(rope, head_size)
-            gain = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
         kept = kept.clip(0, 1)
         scaled = plain * kept + plain / np.float32(factor) * (1 - kept)
         return Rope(tuple(scaled.astype(np.float32).tolist()), gain)
+
+
+def _long_rope(rope: Config, plain: Any, positions: int) -> Rope:
+    limit = rope.size("original_max_position_embeddings", 0, least=2)
+    factor = max(rope.number("factor", positions / limit), 1)
+    gain = rope.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(limit)))
+
+    def slowed(name: str) -> tuple[float, ...]:
+        factors = np.array(rope.get(name, ()), np.float32)
+        if factors.shape != plain.shape or not (factors > 0).all():
+            raise ValueError(f"{name} must be {len(plain)} positive numbers")
+        return tuple((plain / factors).tolist())
+
+    return Rope(slowed("short_factor"), gain, slowed("long_factor"), limit)
+
+
+def _yarn_gain(rope: Config, factor: float) -> float:
+    slope = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + slope * rope.number("mscale")) / (1 + slope * rope.number("mscale_all_dim"))
+    return 1 + slope
 
 
 def _kept_by_llama3(rope: Config, frequencies: Any) -> Any:
@@ -92,7 +135,6 @@ def _kept_by_llama3(rope: Config, frequencies: Any) -> Any:
 
 
 def _kept_by_yarn(rope: Config, head_size: int) -> Any:
-    rope.require("mscale", None)
     length, base = rope.number("original_max_position_embeddings"), rope.number("rope_theta")
     first, last = (
         head_size * math.log(length / (2 * math.pi * turns)) / (2 * math.log(base))

@@ -1,22 +1,12 @@
-"""A transformer as data. Every backend runs the one block that this describes.
-
-    x = attention_sum(x + attention_output(out(attend(qkv(attention_input(x))))))
-    x = mlp_sum(x + mlp_output(down(activate(up(mlp_input(x))))))
-
-All but the four linear layers are norms, and a model has those that it gives a name.
-"""
+"""A transformer as data: tables, blocks of the sublayers of sublayers.py, and a head."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from bitlean.models.rope import Rope
+from bitlean.models.sublayers import Attention, Declared, LayerInput, Mlp, Sublayer
 
 TABLES = ("words", "positions", "types")
-LINEARS = ("qkv", "out", "up", "down")
-HEAD_NORMS = ("query_norm", "key_norm")
-SUBLAYERS = ("attention", "mlp")
-NORM_PLACES = ("input", "output", "sum")
 
 # From bitlean's name for a module to transformers', without the body's prefix, and with {} for a
 # block's number. Several modules are joined, row after row: q, k and v; the gate, then up.
@@ -25,35 +15,44 @@ Names = Mapping[str, str | tuple[str, ...]]
 
 @dataclass(frozen=True)
 class BlockSpec:
-    names: Names
-    heads: int
-    kv_heads: int
-    head_size: int
-    inner: int
-    activation: str
-    is_gated: bool = False
-    is_causal: bool = False
-    window: int | None = None  # the distance of the farthest key that a query sees
-    rope: Rope | None = None
-    divisor: float | None = None  # of the scores, if not the root of head_size
+    """Its first sublayer mixes tokens, and the others take each token alone."""
+
+    names: Names  # of its sublayers' modules. Those that none of them declares are passed over.
+    sublayers: tuple[Sublayer, ...]
     # Where a layer of transformers holds the dropout of the "scores", of the "inner" activations,
     # and of the output of the "attention" and of the "mlp".
     dropouts: Mapping[str, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
-        if self.rope and 2 * len(self.rope.frequencies) != self.head_size:
-            raise ValueError(f"RoPE needs heads of an even size, not {self.head_size}")
+    def modules(self, hidden: int) -> dict[str, Declared]:
+        """Those that it has. "block_scale" multiplies its whole output."""
+        declared = {"block_scale": Declared("vector", (1,))}
+        for sublayer in self.sublayers:
+            declared |= sublayer.modules(hidden)
+        return {name: declared[name] for name in self.names if name in declared}
 
     @property
-    def score_divisor(self) -> float:
-        return self.divisor or float(self.head_size**0.5)
+    def is_plain(self) -> bool:
+        return "block_scale" not in self.names and all(s.is_plain for s in self.sublayers)
 
     @property
-    def qkv_sizes(self) -> tuple[int, int, int]:
-        keys = self.kv_heads * self.head_size
-        return self.heads * self.head_size, keys, keys
+    def attention(self) -> Attention:
+        """Of a block that is known to have one, as every encoder's has."""
+        found = self.sublayers[0]
+        assert isinstance(found, Attention)
+        return found
+
+    @property
+    def mlp(self) -> Mlp:
+        found = self.sublayers[1]
+        assert isinstance(found, Mlp)
+        return found
+
+    def with_attention(self, **changes: Any) -> Self:
+        return self.with_sublayer(0, replace(self.attention, **changes))
+
+    def with_sublayer(self, index: int, sublayer: Sublayer, **names: Any) -> Self:
+        sublayers = (*self.sublayers[:index], sublayer, *self.sublayers[index + 1 :])
+        return replace(self, sublayers=sublayers, names={**self.names, **names})
 
 
 class Relative(NamedTuple):
@@ -102,7 +101,9 @@ class Head(NamedTuple):
 @dataclass(frozen=True)
 class ModelSpec:
     prefixes: tuple[str, ...]  # of the body's names, where there is a head
-    names: Names  # of TABLES, "embedding_norm", "final_norm", "distances" and "distance_norm"
+    # Of TABLES, "embedding_norm", "final_norm", "distances" and "distance_norm". With LayerInput,
+    # also of "layer_words", "layer_projection" and "layer_norm", which make each block's input.
+    names: Names
     blocks: tuple[BlockSpec, ...]
     head: Head | None
     hidden: int
@@ -117,6 +118,28 @@ class ModelSpec:
     padding_id: int | None = None  # positions count from after it, and skip it
     relative: Relative | None = None
     older_names: Names = field(default_factory=dict)  # that some checkpoints have
+    logit_divisor: float = 1.0  # of a language model
+    logit_cap: float | None = None  # its logits are cap * tanh(logits / cap)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        mixers = (block.sublayers[0] for block in self.blocks)
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
+
+    @property
+    def is_causal(self) -> bool:
+        return all(attention.is_causal for attention in self.attentions)
+
+    @property
+    def depends_on_distance(self) -> bool:
+        """Other than by positions. Then padding between a text's tokens changes the result."""
+        has_window = any(attention.window is not None for attention in self.attentions)
+        return bool(self.relative) or has_window or len(self.attentions) < len(self.blocks)
+
+    @property
+    def layer_input_size(self) -> int:
+        last = self.blocks[0].sublayers[-1] if self.blocks else None
+        return last.size if isinstance(last, LayerInput) else 0
 
     @property
     def max_length(self) -> int:
@@ -124,12 +147,18 @@ class ModelSpec:
 
     def shard(self, ranks: int) -> Self:
         """What each rank has under tensor parallelism."""
-        block = self.blocks[0]
+        if ranks == 1:
+            return self
+        if not self.blocks:
+            raise ValueError(
+                "a static embedder has nothing to share among ranks: leave out mapping"
+            )
+        attention, mlp = self.blocks[0].attention, self.blocks[0].mlp
         sizes = {
-            "num_attention_heads": block.heads,
-            "intermediate_size": block.inner,
+            "num_attention_heads": attention.heads,
+            "intermediate_size": mlp.inner,
             # Ranks that outnumber these each have a copy of one.
-            "num_key_value_heads": block.kv_heads if ranks % block.kv_heads else ranks,
+            "num_key_value_heads": attention.kv_heads if ranks % attention.kv_heads else ranks,
         }
         for name, size in sizes.items():
             if size % ranks:
@@ -137,13 +166,7 @@ class ModelSpec:
                     f"a tensor-parallel size of {ranks} does not divide {name}, {size}: choose one "
                     "that does"
                 )
-        blocks = (
-            replace(
-                b,
-                heads=b.heads // ranks,
-                kv_heads=max(b.kv_heads // ranks, 1),
-                inner=b.inner // ranks,
-            )
-            for b in self.blocks
-        )
+        heads = {"heads": attention.heads // ranks, "kv_heads": max(attention.kv_heads // ranks, 1)}
+        share = replace(mlp, inner=mlp.inner // ranks)
+        blocks = (block.with_attention(**heads).with_sublayer(1, share) for block in self.blocks)
         return replace(self, blocks=tuple(blocks))

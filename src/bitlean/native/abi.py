@@ -7,7 +7,7 @@ from typing import Any
 from bitlean.formats.floats import KERNEL_DTYPES
 from bitlean.formats.layouts import GROUP_TYPES, PARTS, GroupType
 
-VERSION = 11
+VERSION = 12
 DTYPES = {name: number for number, name in enumerate(KERNEL_DTYPES)}
 MAX_THREADS = 256
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)
@@ -15,6 +15,7 @@ KINDS = {"int8": 0, "int8-weight": 0, "nf4": 1, "fp4": 1, "fp8": 2, "fp8-e5m2": 
 KINDS |= dict.fromkeys(GROUP_TYPES, 11)
 INT8_PANELS, FLOAT_PANELS, FLOAT_ROWS = 4, 5, 8
 MAX_SLOTS, MAX_COEFFICIENTS = 3, 8
+MAX_FIRST_LINEARS = 4
 
 SumOverRanks = ctypes.CFUNCTYPE(c_int32, POINTER(c_float), c_int64)
 
@@ -81,23 +82,74 @@ class Relative(ctypes.Structure):
     )
 
 
+class AttentionExtras(ctypes.Structure):
+    _fields_ = (
+        *fields(c_int64, "has_gate values_are_keys shares_keys"),
+        ("value_norm", Norm),
+        ("sinks", c_void_p),
+        ("growth", c_double),
+        ("growth_length", c_int64),
+    )
+
+
 class Attention(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "heads kv_heads head_size before after rope"),
         ("divisor", c_double),
         *fields(Norm, "query_norm key_norm"),
         ("relative", Relative),
+        ("unturned", c_int64),
+        ("extras", AttentionExtras),
+    )
+
+
+class Convolution(ctypes.Structure):
+    _fields_ = (
+        *fields(c_int64, "channels tap_count is_gated activation"),
+        *fields(c_void_p, "taps bias"),
+    )
+
+
+class DeltaRule(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "key_heads value_heads key_size value_size"),)
+
+
+class DeltaNet(ctypes.Structure):
+    _fields_ = (("rule", DeltaRule), *fields(c_void_p, "decay_rates step_bias"), ("norm", Norm))
+
+
+class Experts(ctypes.Structure):
+    _fields_ = (
+        *fields(c_int64, "count chosen is_sigmoid normalizes"),
+        *fields(c_double, "scale limit sharpness"),
+        ("routers", Linear * 2),
+        *fields(c_void_p, "choice_bias scales"),
+        *fields(POINTER(Linear), "gates ups downs"),
+        *fields(Norm, "router_input input output shared_output"),
+    )
+
+
+class Sublayer(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int64),
+        ("norms", Norms),
+        ("output_scale", c_double),
+        ("first", Linear * MAX_FIRST_LINEARS),
+        ("last", Linear),
+        ("activation", c_int64),
+        ("attention", Attention),
+        ("convolution", Convolution),
+        ("delta_net", DeltaNet),
+        ("experts", Experts),
     )
 
 
 class Block(ctypes.Structure):
-    _fields_ = (
-        ("attention", Attention),
-        ("qkv", Linear * 3),
-        *fields(Linear, "out gate up down"),
-        ("activation", c_int64),
-        *fields(Norms, "attention_norms mlp_norms"),
-    )
+    _fields_ = (("sublayers", POINTER(Sublayer)), ("count", c_int64), ("scale", c_double))
+
+
+class LayerInputs(ctypes.Structure):
+    _fields_ = (("size", c_int64), ("words", Weight), ("projection", Linear), ("norm", Norm))
 
 
 class Model(ctypes.Structure):
@@ -110,11 +162,17 @@ class Model(ctypes.Structure):
         ("blocks", POINTER(Block)),
         *fields(c_int64, "block_count rank"),
         ("sum_over_ranks", SumOverRanks),
+        ("layer_inputs", LayerInputs),
     )
 
 
 class Cache(ctypes.Structure):
-    _fields_ = (*fields(c_void_p, "pages first_pages"), ("is_rounded", c_int64))
+    _fields_ = (
+        *fields(c_void_p, "pages first_pages"),
+        ("pools", c_int64),
+        *fields(c_void_p, "states places"),
+        ("is_rounded", c_int64),
+    )
 
 
 class Batch(ctypes.Structure):
@@ -122,6 +180,7 @@ class Batch(ctypes.Structure):
         *fields(c_void_p, "words positions types starts"),
         ("count", c_int64),
         ("ropes", POINTER(c_void_p)),
+        ("rope_rows", c_void_p),
         ("poolings", POINTER(c_int32)),
         *fields(c_int64, "pooling_count unpooled"),
         ("output", c_void_p),

@@ -3,7 +3,17 @@
 import ctypes
 from ctypes import POINTER, c_double, c_int64, c_void_p
 
-from bitlean.native.abi import Attention, Linear, Norm, Rows, Runtime, Weight, fields
+from bitlean.native.abi import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    Linear,
+    Norm,
+    Rows,
+    Runtime,
+    Weight,
+    fields,
+)
 
 KEPT_INT8, KEPT_BLOCK, KEPT_BLOCK_BYTES = 3, 128, 160
 
@@ -88,6 +98,24 @@ class AttentionPass(ctypes.Structure):
     )
 
 
+class ConvolutionPass(ctypes.Structure):
+    _fields_ = (
+        ("convolution", Convolution),
+        ("starts", c_void_p),
+        ("count", c_int64),
+        *fields(c_void_p, "input output of_input of_taps of_bias"),
+    )
+
+
+class DeltaPass(ctypes.Structure):
+    _fields_ = (
+        ("rule", DeltaRule),
+        ("starts", c_void_p),
+        ("count", c_int64),
+        *fields(c_void_p, "input gates output errors of_input of_gates"),
+    )
+
+
 class CrossEntropy(ctypes.Structure):
     _fields_ = (
         *fields(c_void_p, "logits labels"),
@@ -112,6 +140,10 @@ _JOBS = {
     "activation_pass": ActivationPass,
     "attention_forward": AttentionPass,
     "attention_backward": AttentionPass,
+    "convolution_forward": ConvolutionPass,
+    "convolution_backward": ConvolutionPass,
+    "delta_forward": DeltaPass,
+    "delta_backward": DeltaPass,
     "cross_entropy": CrossEntropy,
 }
 ARGUMENTS = {f"bitlean_{name}": (POINTER(Runtime), POINTER(job)) for name, job in _JOBS.items()}

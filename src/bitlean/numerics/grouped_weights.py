@@ -7,7 +7,7 @@ so that one vector holds four columns of many rows, as integer dot products take
 import torch
 from torch import Tensor
 
-from bitlean.formats.layouts import GROUP, GROUP_NEST, NONLINEAR, STRIP, GroupedLayout, tiles_of
+from bitlean.formats.layouts import GROUP, GROUP_NEST, STRIP, GroupedLayout, tiles_of
 from bitlean.numerics import group_rounding
 from bitlean.numerics.weight_format import Parts, WeightFormat
 
@@ -49,16 +49,18 @@ class GroupedFormat(GroupedLayout, WeightFormat):
     def decode_stored(self, parts: Parts, rows: Tensor) -> Tensor:
         kind, by_row = self.group_type, self.rows_of(parts, rows)
         codes, scales = codes_of(by_row["codes"]), by_row["scales"].float()
-        values: Tensor
-        if kind.is_nonlinear:
-            values = scales.new_tensor(NONLINEAR)[codes.int()]
-        else:
-            values = codes.float() + kind.least
+        values = scales.new_tensor(kind.values)[codes.int()]
         if kind.scale_codes:
-            scales = scales.repeat_interleave(GROUP_NEST, 1) * by_row["scale_codes"]
-        if kind.has_minimum:
-            return (values * scales[:, :, 0] + scales[:, :, 1]).flatten(1)
-        return (values.view(*scales.shape[:3], GROUP // scales.shape[2]) * scales).flatten(1)
+            common = scales.repeat_interleave(GROUP_NEST, 1)
+            scales = common * by_row["scale_codes"].view(
+                *common.shape[:3], kind.scale_codes // common.shape[2]
+            )
+        # By now `scales` is [row, group, scale or minimum, half].
+        terms = (
+            values.view(*scales.shape[:2], scales.shape[3], GROUP // scales.shape[3])
+            * scales[:, :, 0, :, None]
+        )
+        return (terms + scales[:, :, 1, :, None] if kind.has_minimum else terms).flatten(1)
 
 
 def planes_of(codes: Tensor, bits: int) -> Tensor:
@@ -75,7 +77,9 @@ def codes_of(planes: Tensor) -> Tensor:
     if (bits := planes.shape[-2]) == 8:
         return planes.flatten(-2)
     shifts = torch.arange(8, dtype=torch.uint8, device=planes.device)[:, None]
-    quads = torch.cat([planes[..., :4, :] & 15, planes[..., :4, :] >> 4], -2)
-    for bit in range(4, bits):
+    low = 4 if bits >= 4 else 2  # so many planes have so many low bits of each code
+    fields = [planes[..., :low, :] >> shift & 2**low - 1 for shift in range(0, 8, low)]
+    quads = torch.cat(fields, -2)
+    for bit in range(low, bits):
         quads = quads | (planes[..., bit : bit + 1, :] >> shifts & 1) << bit
     return quads.flatten(-2)

@@ -188,18 +188,20 @@ def config_of(values: dict[str, Any], spec: ModelSpec) -> BERTConfig:
         return BERTConfig.from_dict(values)
     if (kind := values["model_type"]) in _BARE_MODELS:
         return BERTConfig.from_hugging_face(values)
-    block, given = spec.blocks[0], Config(values)
+    if not spec.blocks:
+        raise NotImplementedError("TensorRT-LLM has no config for a static embedder")
+    attention, mlp, given = spec.blocks[0].attention, spec.blocks[0].mlp, Config(values)
     return BERTConfig(
         architecture=given.architecture or str(kind),
         dtype=automatic_dtype(values, spec),
         vocab_size=spec.vocabulary,
         hidden_size=spec.hidden,
         num_hidden_layers=len(spec.blocks),
-        num_attention_heads=block.heads,
-        num_key_value_heads=block.kv_heads,
-        head_size=block.head_size,
-        intermediate_size=block.inner,
-        hidden_act=block.activation,
+        num_attention_heads=attention.heads,
+        num_key_value_heads=attention.kv_heads,
+        head_size=attention.head_size,
+        intermediate_size=mlp.inner,
+        hidden_act=mlp.activation,
         norm_epsilon=spec.epsilon,
         max_position_embeddings=spec.positions,
         type_vocab_size=spec.types or 1,

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from bitlean.text.channels import FinalChannel
 from bitlean.text.tokenization import Tokenization
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -50,15 +51,23 @@ class TextStream:
     """
 
     def __init__(
-        self, tokenization: Tokenization, before: Sequence[int], stop: tuple[str, ...]
+        self,
+        tokenization: Tokenization,
+        before: Sequence[int],
+        stop: tuple[str, ...],
+        is_chat: bool = False,
     ) -> None:
         self._tokenizer, self._stop = tokenization.tokenizer, stop
         self._detokenizer = Detokenizer(self._tokenizer, before)
         self._cleans_spaces, self._uncleaned = tokenization.cleans_spaces, ""
         self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
         self.has_stopped = False
+        has_channels = is_chat and FinalChannel.is_used_by(self._tokenizer)
+        self._channel = FinalChannel(self._tokenizer) if has_channels else None
 
     def add(self, token: int) -> str:
+        if self._channel and not self._channel.shows(token):
+            return ""
         text = self._cleaned(self._detokenizer.add(token))
         if not self._stop:
             return text

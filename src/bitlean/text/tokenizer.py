@@ -55,6 +55,8 @@ class Tokenizer:
         self.special_tokens = special_tokens(settings)
         self._splits_special = bool(settings.get("split_special_tokens"))
         self._has_types = "token_type_ids" in (settings.get("model_input_names") or ())
+        self._unknown: int | None = None  # that is left out
+        self._blank: int | None = None  # that stands for a text without tokens
         self._templates = {
             count: [
                 _Piece(
@@ -112,6 +114,15 @@ class Tokenizer:
             for count, template in self._templates.items()
         }
 
+    def keep_only_known_tokens(self, blank: int) -> None:
+        """For a static embedder."""
+        self.drop_special_tokens()
+        model = json.loads(self.to_json())["model"]
+        self._unknown = (
+            self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        )
+        self._blank = blank
+
     def _template(self, count: int) -> tuple[list[int], list[int]]:
         """See where the library puts the special tokens, round texts of one marked token each."""
         texts = [tokenizers.Encoding() for _ in range(count)]
@@ -159,6 +170,9 @@ class Tokenizer:
             else:
                 ids += texts[text]
                 types += [kind] * len(texts[text])
+        if self._blank is not None:
+            ids = [id for id in ids if id != self._unknown] or [self._blank]
+            types = [0] * len(ids)
         return Sequence(ids, types)
 
     def place_of_last(self, *texts: list[int]) -> int:

@@ -186,7 +186,7 @@ class FineTune:
             task.save_merged(written, self._saved_dtype)
             gc.collect()
         processes.wait_for_all()
-        if options.quant and (options.adapter_only or (held_out and options.eval is None)):
+        if options.quant and (task.scores_adapter or (held_out and options.eval is None)):
             log.warning(f"The score is that of the adapter on its base in {options.quant}")
         name, items, before = data.evaluation_name, data.evaluation, None
         if held_out and options.eval is None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bitlean.encoder.sentence_transformers import VECTOR, SentenceRecipe
 from bitlean.models import spec_of
-from bitlean.models.spec import LINEARS, Dense, ModelSpec
+from bitlean.models.spec import Dense, ModelSpec
 from bitlean.training.pretrained import Pretrained
 
 POOLING_KEY = "bitlean_mean_pooling"  # in a config: its last block only takes the tokens' mean
@@ -67,7 +67,7 @@ def pool_as_trained(pretrained: Pretrained) -> None:
     for name, paths in names.items():
         for path in [paths] if isinstance(paths, str) else paths:
             module = body.get_submodule(path.format(index))
-            module.weight.fill_(0 if name in LINEARS else 1)
+            module.weight.fill_(0 if name in ("qkv", "out", "up", "down") else 1)
             if module.bias is not None:
                 module.bias.zero_()
     for path in (names["qkv"][2], str(names["out"])):

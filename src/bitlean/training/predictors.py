@@ -17,14 +17,14 @@ from bitlean.errors import UserError, naming
 from bitlean.files.hub import SIDE_FILES, model_folder, transformer_folder
 from bitlean.files.json_files import read_json
 from bitlean.formats.schemes import SCHEMES
-from bitlean.models import FAMILIES
+from bitlean.models import ENCODER_FAMILIES
 from bitlean.models.config import Config
 from bitlean.training.batches import Tokens, padded
 from bitlean.training.options import check_choice, model_name
 from bitlean.training.progress import bar
 from bitlean.training.tokens import encodings, text_rows, windowed_rows
 
-_TOKENS_AT_ONCE = 2048
+_TOKENS_AT_ONCE, _LOGITS_AT_ONCE = 2048, 2**26
 
 
 class Loading(NamedTuple):
@@ -73,7 +73,9 @@ class Stored:
             self.labels = [names.get(index, f"LABEL_{index}") for index in range(config.labels)]
         self.is_causal = config.architecture.endswith(("ForCausalLM", "LMHeadModel"))
         self.scores_by_modules &= config.task != "sequence"
-        self.runs_natively = bool(self._encoder) or config.get("model_type", "bert") in FAMILIES
+        self.runs_natively = (
+            bool(self._encoder) or config.get("model_type", "bert") in ENCODER_FAMILIES
+        )
 
     def encoder(self) -> Encoder:
         if self._encoder:
@@ -104,8 +106,10 @@ class Host:
         """Of like length, each with the places of its rows."""
         lengths = [len(row["input_ids"]) for row in rows]
         order, groups = iter(sorted(range(len(rows)), key=lambda index: -lengths[index])), []
+        head = self.model.get_output_embeddings()
+        tokens = min(_TOKENS_AT_ONCE, _LOGITS_AT_ONCE // (1 if head is None else len(head.weight)))
         for first in order:
-            groups.append([first, *islice(order, max(_TOKENS_AT_ONCE // lengths[first] - 1, 0))])
+            groups.append([first, *islice(order, max(tokens // lengths[first] - 1, 0))])
         for places in bar("Evaluating", groups, delay=3, unit="batch"):
             some = [rows[place] for place in places]
             yield places, padded(some, self.tokenizer.pad_token_id, self.model.device, on_left)

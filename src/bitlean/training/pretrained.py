@@ -2,22 +2,26 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bitlean.checkpoints.opening import is_gguf
+from bitlean.checkpoints.gguf.finding import is_gguf
+from bitlean.checkpoints.opening import is_language_model, open_decoder
+from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import read_safetensors, weight_files
-from bitlean.convert import quantize
 from bitlean.data.messages import listed
 from bitlean.errors import UserError
 from bitlean.files.hub import SIDE_FILES, WEIGHT_FILES, model_folder, transformer_folder
+from bitlean.files.json_files import optional_json
+from bitlean.models import text_model_of
+from bitlean.nn.experts import FrozenExperts
 from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.numerics.rounding import round_stochastically
-from bitlean.training.gguf_models import load_gguf
+from bitlean.training.from_source import load_gguf, model_from, quantized_already
 
 # Newer releases of transformers fetch kernels from the hub unless they are told not to.
 NO_REMOTE_CODE = {"use_kernels": False, "trust_remote_code": False, "use_safetensors": True}
@@ -62,12 +66,9 @@ def load_pretrained(
     name: str, head: str, configure: Callable[[Any], None] | None = None, quant: str | None = None
 ) -> Pretrained:
     """`head` is the end of an auto class's name, such as "ForCausalLM"."""
+    fresh: list[str] = []
     if is_gguf(name):
-        folder, (model, tokenizer, fresh) = Path(name), load_gguf(name, head, configure)
-        if quant and is_quantized(model):
-            raise quantized_already(name)
-        if quant:
-            quantize(model, quant)
+        folder, (model, tokenizer) = Path(name), load_gguf(name, head, configure, quant)
     else:
         folder = _folder_of(name)
         model, tokenizer, fresh = _load(name, transformer_folder(folder), head, configure, quant)
@@ -124,10 +125,15 @@ def _load(
         check_sizes(folder)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if configure:
-            configure(config)
         if quant and getattr(config, "quantization_config", None):
             raise quantized_already(name)
+        if head == "ForCausalLM" and (source := _own_source(folder, quant)):
+            model = model_from(source, config.get_text_config(), configure, quant)
+            if (folder / "generation_config.json").is_file():
+                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+            return model, tokenizer, []
+        if configure:
+            configure(config)
         model, loading = getattr(transformers, f"AutoModel{head}").from_pretrained(
             folder,
             config=config,
@@ -149,13 +155,22 @@ def _load(
     return model, tokenizer, fresh
 
 
+def _own_source(folder: Path, quant: str | None) -> Source | None:
+    """Where transformers would hold floats beside the result, or more than the text model, or
+    would need another library for the weights."""
+    config = optional_json(folder / "config.json")
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    is_foreign = method not in (None, "bitlean", "bitsandbytes")
+    if is_language_model(config) and (quant or is_foreign or text_model_of(config)):
+        with suppress(NotImplementedError):  # it has a setting that only transformers follows
+            return open_decoder(folder)
+    return None
+
+
 def is_quantized(model: Any) -> bool:
     is_ours = any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+    is_ours |= any(isinstance(module, FrozenExperts) for module in model.modules())
     return is_ours or bool(getattr(model.config, "quantization_config", None))
-
-
-def quantized_already(name: str) -> UserError:
-    return UserError(f"{name!r} is quantized already: give --lora RANK, and no --quant")
 
 
 def _check_body_is_pretrained(name: str, model: Any, fresh: list[str]) -> None:

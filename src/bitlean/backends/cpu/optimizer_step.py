@@ -18,7 +18,8 @@ from bitlean.numerics.rounding import noise_phase
 
 # Every field of a job takes 64 bits, so a table of them is an array with a column for each.
 _UPDATE, _GRAD, _GATE, _FIRST_SLOT = (
-    field.offset // 8 for field in (abi.StepJob.update, abi.StepJob.grad, abi.StepJob.gate, abi.StepJob.slots)
+    field.offset // 8
+    for field in (abi.StepJob.update, abi.StepJob.grad, abi.StepJob.gate, abi.StepJob.slots)
 )
 
 # Smaller steps take some tens of microseconds, too little to wake the other threads for.

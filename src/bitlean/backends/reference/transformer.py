@@ -1,5 +1,6 @@
 """A transformer's forward pass in plain PyTorch."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,32 +11,19 @@ from torch.nn import functional
 
 from bitlean.backends.arrays import to_array, to_numpy, to_torch
 from bitlean.backends.matrix import Matrix
-from bitlean.backends.reference.attention import Distances, attend, attend_cached
+from bitlean.backends.reference.attention import Distances, attend, with_cached
 from bitlean.backends.reference.linear import linear
+from bitlean.backends.reference.sublayers import ACTIVATIONS, Sublayers, Tokens, normalized
 from bitlean.backends.threads import safe_from_fork
 from bitlean.backends.uploads import upload
+from bitlean.engine.cache_layout import Cache, CacheLayout, cache_layout
 from bitlean.engine.distances import distance_bias, distance_factors
-from bitlean.engine.interface import (
-    PAGE_TOKENS,
-    Batch,
-    Cache,
-    NamedWeights,
-    Rank,
-    RopeTable,
-    Weights,
-)
+from bitlean.engine.interface import Batch, NamedWeights, Rank, Ropes, Weights
 from bitlean.formats.floats import Array, Floats
 from bitlean.formats.quantized import Weight
 from bitlean.models.rope import Rope
-from bitlean.models.spec import TABLES, BlockSpec, ModelSpec
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "identity": lambda values: values,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
+from bitlean.models.spec import TABLES, ModelSpec
+from bitlean.models.sublayers import Attention, Experts, Sublayer
 
 
 class ReferenceEngine:
@@ -57,10 +45,12 @@ class ReferenceEngine:
                 parts = {key: part.to(device, copy=True) for key, part in weight.parts.items()}
                 self._matrices[name] = weight._replace(parts=parts)
             else:
-                is_small_table = name.startswith(TABLES) and weight.itemsize <= dtype.itemsize
+                is_small_table = (
+                    name.startswith((*TABLES, "layer_words")) and weight.itemsize <= dtype.itemsize
+                )
                 kept = weight.dtype if is_small_table else dtype
                 self._floats[name] = weight.to(device, kept, copy=True)
-        self._ropes = {block.rope: RopeTable(block.rope) for block in spec.blocks if block.rope}
+        self._ropes = Ropes(spec)
         self._distances: list[Distances | None] = [None] * len(spec.blocks)
         if spec.relative:
             buckets = torch.tensor(spec.relative.buckets, device=device)
@@ -113,69 +103,51 @@ class ReferenceEngine:
 
         return safe_from_fork(work)
 
-    def page_bytes(self, is_rounded: bool) -> int:
-        return 4 * PAGE_TOKENS * sum(sum(block.qkv_sizes[1:]) for block in self._spec.blocks)
+    def cache_layout(self, is_rounded: bool) -> CacheLayout:
+        """It holds what it has rounded as floats."""
+        return cache_layout(self._spec, False)
 
     def _pooled(self, name: str, states: Tensor, batch: Batch, unpooled: int) -> Tensor:
         sequences = states.split(np.diff(batch.starts).tolist())
         return torch.stack([_pool(name, rows, unpooled) for rows in sequences])
 
+    def _look_up(self, table: str, words: Tensor) -> Tensor:
+        if coded := self._matrices.get(f"{table}.weight"):
+            return coded.format.decode(coded.parts, words).to(self._dtype)
+        return self._floats[f"{table}.weight"][words].to(self._dtype)
+
     def _states(self, batch: Batch, cache: Cache | None = None) -> Tensor:
-        words, positions, types, starts = (upload(n, np.int32, self._device) for n in batch)
-        coded = self._matrices.get("words.weight")
-        hidden = (
-            coded.format.decode(coded.parts, words)
-            if coded
-            else self._floats["words.weight"][words]
-        )
-        hidden = hidden.to(self._dtype) * self._spec.embedding_scale
+        words, positions, types = (upload(n, np.int32, self._device) for n in batch[:3])
+        hidden = self._look_up("words", words) * self._spec.embedding_scale
         for table, rows in (("types", types), ("positions", positions)):
             if table in self._spec.names:
                 hidden += self._floats[f"{table}.weight"][rows]
-        hidden = self._norm("embedding_norm", hidden)
-        angles = {
-            rope: upload(table.covering(batch.positions)[batch.positions], np.float32, self._device)
-            for rope, table in self._ropes.items()
+        hidden, rope_rows = self._norm("embedding_norm", hidden), self._ropes.rows_of(batch, cache)
+        angles: dict[Rope | None, Tensor] = {
+            rope: upload(table.covering(rope_rows)[rope_rows], np.float32, self._device)
+            for rope, table in self._ropes.tables.items()
         }
-        for index, block in enumerate(self._spec.blocks):
-            name = f"blocks.{index}"
-            qkv = self._queries_keys_values(name, block, hidden, angles)
-            if cache:
-                context = attend_cached(block, index, qkv, batch, cache)
-            else:
-                context = self._attention(block, self._distances[index], qkv, batch, starts)
-            hidden = self._add_sublayer(f"{name}.attention", f"{name}.out", context, hidden)
-
-            inner = self._linear(f"{name}.up", self._norm(f"{name}.mlp_input", hidden))
-            activated = _ACTIVATIONS[block.activation](inner[:, : block.inner])
-            inner = activated * inner[:, block.inner :] if block.is_gated else activated
-            hidden = self._add_sublayer(f"{name}.mlp", f"{name}.down", inner, hidden)
+        tokens = Tokens(batch.starts, positions, angles, None, {})
+        for index, own in enumerate(self._layer_inputs(words, hidden)):
+            hidden = self._block(index, tokens._replace(layer_inputs=own), cache).run(hidden)
         return self._norm("final_norm", hidden)
 
-    def _queries_keys_values(
-        self, name: str, block: BlockSpec, hidden: Tensor, angles: dict[Rope, Tensor]
-    ) -> list[Tensor]:
-        """Each is [tokens, heads, head_size]."""
-        qkv = self._linear(f"{name}.qkv", self._norm(f"{name}.attention_input", hidden))
-        queries, keys, values = (
-            p.unflatten(1, (-1, block.head_size)) for p in qkv.split(block.qkv_sizes, 1)
-        )
-        turned = [self._norm(f"{name}.query_norm", queries), self._norm(f"{name}.key_norm", keys)]
-        if block.rope:
-            turned = [_turn(heads, angles[block.rope]) for heads in turned]
-        return [*turned, values]
+    def _layer_inputs(self, words: Tensor, hidden: Tensor) -> list[Tensor | None]:
+        if not (size := self._spec.layer_input_size):
+            return [None] * len(self._spec.blocks)
+        projected = self._linear("layer_projection", hidden) / self._spec.hidden**0.5
+        normed = self._norm("layer_norm", projected.unflatten(1, (-1, size)))
+        looked_up = self._look_up("layer_words", words).view_as(normed)
+        return list(((normed + looked_up * size**0.5) / 2**0.5).unbind(1))
+
+    def _block(self, index: int, tokens: Tokens, cache: Cache | None) -> "EngineBlock":
+        return EngineBlock(self, index, tokens, cache)
 
     def _attention(
-        self,
-        block: BlockSpec,
-        distances: Distances | None,
-        qkv: list[Tensor],
-        batch: Batch,
-        starts: Tensor,
+        self, attention: Attention, distances: Distances | None, qkv: list[Tensor], tokens: Tokens
     ) -> Tensor:
-        """`starts` is the batch's, on the device."""
-        sequences = zip(*(part.split(np.diff(batch.starts).tolist()) for part in qkv), strict=True)
-        return torch.cat([attend(block, distances, *sequence) for sequence in sequences])
+        sequences = zip(*(part.split(tokens.lengths) for part in qkv), strict=True)
+        return torch.cat([attend(attention, q, k, v, distances) for q, k, v in sequences])
 
     def _linear(self, name: str, rows: Tensor, with_bias: bool = True) -> Tensor:
         bias = self._floats.get(f"{name}.bias") if with_bias else None
@@ -194,20 +166,61 @@ class ReferenceEngine:
     def _gemm(self, rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return linear(rows, matrix, bias)
 
-    def _add_sublayer(self, sublayer: str, last: str, rows: Tensor, residual: Tensor) -> Tensor:
-        """Each rank has a part of the sublayer's output, and the first adds the bias."""
-        output = self._linear(last, rows, with_bias=self._rank.number == 0)
-        if self._rank.sum:
-            self._rank.sum(output)
-        return self._norm(f"{sublayer}_sum", residual + self._norm(f"{sublayer}_output", output))
-
     def _norm(self, name: str, rows: Tensor) -> Tensor:
-        if (gain := self._floats.get(f"{name}.weight")) is None:
-            return rows
-        if self._spec.is_rms:
-            return functional.rms_norm(rows, gain.shape, gain, self._spec.epsilon)
-        bias = self._floats.get(f"{name}.bias")
-        return functional.layer_norm(rows, gain.shape, gain, bias, self._spec.epsilon)
+        gain, bias = (self._floats.get(f"{name}.{kind}") for kind in ("weight", "bias"))
+        return normalized(self._spec, rows, gain, bias)
+
+
+class EngineBlock(Sublayers):
+    """One block in one pass, with the engine's weights and any cache."""
+
+    def __init__(
+        self, engine: ReferenceEngine, index: int, tokens: Tokens, cache: Cache | None
+    ) -> None:
+        super().__init__(engine._spec, index, tokens)
+        self._engine, self._cache, self.prefix = engine, cache, f"blocks.{index}."
+
+    def floats(self, name: str, kind: str = "weight") -> Tensor | None:
+        return self._engine._floats.get(f"{self.prefix}{name}.{kind}")
+
+    def linear(self, name: str, rows: Tensor) -> Tensor:
+        return self._engine._linear(self.prefix + name, rows)
+
+    def last_linear(self, sublayer: Sublayer, inner: Tensor, residual: Tensor) -> Tensor:
+        """Each rank has a part of the sublayer's output, and the first adds the bias."""
+        rank = self._engine._rank
+        output = self._engine._linear(self.prefix + sublayer.last, inner, rank.number == 0)
+        if rank.sum:
+            rank.sum(output)
+        return output
+
+    def expert(self, name: str, number: int, rows: Tensor) -> Tensor:
+        experts = self.spec.blocks[self.index].sublayers[1]
+        assert isinstance(experts, Experts)
+        height = self.spec.hidden if name == "experts_down" else experts.inner
+        own, bias = slice(number * height, (number + 1) * height), self.floats(name, "bias")
+        bias = None if bias is None else bias[own]
+        if matrix := self._engine._matrices.get(key := f"{self.prefix}{name}.weight"):
+            return linear(rows, matrix._replace(first_row=own.start, rows=height), bias)
+        return functional.linear(rows, self._engine._floats[key][own].to(rows.dtype), bias)
+
+    def attend(self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        sinks, lengths = self.floats("sinks"), self.tokens.lengths
+        if self._cache:
+            seen = with_cached(attention, self.index, self._cache, keys, values, lengths)
+            pairs = zip(queries.split(lengths), seen, strict=True)
+            return torch.cat([attend(attention, own, *pair, sinks=sinks) for own, pair in pairs])
+        if sinks is not None:
+            return super().attend(attention, queries, keys, values)
+        distances = self._engine._distances[self.index]
+        return self._engine._attention(attention, distances, [queries, keys, values], self.tokens)
+
+    def states(self, *shape: int, after: int = 0) -> list[Tensor]:
+        if not self._cache:
+            return super().states(*shape)
+        first = int(self._cache.layout.places[self.index, 1]) // 4 + after
+        whole = (torch.from_numpy(m.state.view(np.float32)) for m in self._cache.memories)
+        return [state[first : first + math.prod(shape)].view(shape) for state in whole]
 
 
 def _as_float(weight: Tensor | Matrix) -> Tensor:
@@ -224,14 +237,7 @@ class ReferenceDense:
 
     def __call__(self, rows: Floats) -> Floats:
         sums = rows @ self._weight.T + (0 if self._bias is None else self._bias)
-        return safe_from_fork(
-            lambda: _ACTIVATIONS[self._activation](torch.from_numpy(sums)).numpy()
-        )
-
-
-def _turn(heads: Tensor, angles: Tensor) -> Tensor:
-    (x, y), (cosines, sines) = heads.chunk(2, -1), angles[:, None].chunk(2, -1)
-    return torch.cat([x * cosines - y * sines, y * cosines + x * sines], -1).to(heads.dtype)
+        return safe_from_fork(lambda: ACTIVATIONS[self._activation](torch.from_numpy(sums)).numpy())
 
 
 def _pool(name: str, rows: Tensor, unpooled: int) -> Tensor:

@@ -55,7 +55,9 @@ def step(jobs: Sequence[ParamStep]) -> None:
 
 def measure(jobs: Sequence[ParamStep]) -> Tensor:
     dense = list(map(_dense, jobs))
-    return TritonStepTable(dense).measure([job.update for job in dense], [job.grad for job in dense])
+    return TritonStepTable(dense).measure(
+        [job.update for job in dense], [job.grad for job in dense]
+    )
 
 
 def _dense(job: ParamStep) -> ParamStep:

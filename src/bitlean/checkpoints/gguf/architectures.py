@@ -1,250 +1,301 @@
-"""Between a GGUF's keys and names, and transformers' config and names."""
+"""From a GGUF's keys to transformers' config, for each architecture."""
 
-import math
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from bitlean.formats.floats import Array
-from bitlean.models import spec_of
-from bitlean.models.config import Config
-from bitlean.models.layout import Entry, entries_of
-from bitlean.models.rope import read_rope, rope_settings
-from bitlean.models.spec import ModelSpec
+from bitlean.checkpoints.gguf.header import LONG_ROPE, ROPE_DIVISORS, Header, divisors_of
 
-_FAMILIES = {
-    "llama": ("llama", "LlamaForCausalLM"),
-    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
-    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
-    "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
-}
-_SIZES = {
+Values = dict[str, Any]
+
+SIZES = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
-_NAMES = {
-    "words": ("token_embd",),
-    "final_norm": ("output_norm",),
-    "lm_head": ("output",),
-    "attention_input": ("attn_norm",),
-    "qkv": ("attn_q", "attn_k", "attn_v"),
-    "query_norm": ("attn_q_norm",),
-    "key_norm": ("attn_k_norm",),
-    "out": ("attn_output",),
-    "attention_output": ("post_attention_norm",),
-    "mlp_input": ("ffn_norm",),
-    "up": ("ffn_gate", "ffn_up"),
-    "down": ("ffn_down",),
-    "mlp_output": ("post_ffw_norm",),
+DELTA_NET = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
 }
-ROPE_DIVISORS = "rope_freqs.weight"
-_FOLLOWED_KEYS = {
-    *_SIZES,
-    *("attention.head_count_kv", "attention.key_length", "attention.sliding_window"),
-    *(
-        "attention.sliding_window_pattern",
-        "attention.scale",
-        "rope.freq_base",
-        "rope.freq_base_swa",
-    ),
-    *("rope.global.freq_base", "rope.local.freq_base", "rope.scale_linear", "rope.scaling.type"),
-    *("rope.scaling.factor", "rope.scaling.original_context_length"),
-    *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"),
-}
-# These change no logit of a text. Ollama keeps a model's part for images in the same file.
-_HARMLESS_KEYS = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "vision.", "mm.")
+SIGMOID_GATING = 2
 
 
-class Piece(NamedTuple):
-    """One tensor of the file."""
-
-    name: str  # in the file
-    key: str  # in transformers
-    entry: Entry
-    shape: tuple[int, ...]
-    interleaved_head: int  # the size of a head whose rows are in another order, or 0
-
-    def order(self) -> Array | None:
-        """For each of the file's rows, its number in transformers: here RoPE turns neighbours."""
-        if not self.interleaved_head:
-            return None
-        halves = np.arange(self.shape[0]).reshape(-1, 2, self.interleaved_head // 2)
-        return halves.swapaxes(1, 2).ravel()
-
-
-def pieces_of(spec: ModelSpec, architecture: str) -> Iterator[Piece]:
-    size = spec.blocks[0].head_size
-    for entry in entries_of(spec):
-        *block, module = entry.module.name.split(".")
-        prefix = f"blk.{block[1]}." if block else ""
-        keys = entry.module.sources[0]
-        for name, key, shape in zip(
-            _NAMES[module], keys, entry.piece_shapes(len(keys)), strict=True
-        ):
-            head = size if architecture == "llama" and name in ("attn_q", "attn_k") else 0
-            key = key if module == "lm_head" else f"model.{key}"
-            yield Piece(f"{prefix}{name}.{entry.kind}", f"{key}.{entry.kind}", entry, shape, head)
-
-
-def config_of(
-    keys: dict[str, Any], names: Collection[str], vocabulary: int, divisors: Array | None
-) -> dict[str, Any]:
-    """`names` are those of the file's tensors."""
-    if (architecture := keys["general.architecture"]) not in _FAMILIES:
+def config_of(header: Header, vocabulary: int) -> Values:
+    if (name := header.architecture_name) not in _ARCHITECTURES:
         raise NotImplementedError(
-            f"the architecture {architecture!r} is not supported, only {', '.join(_FAMILIES)}: run "
-            "it with llama.cpp"
+            f"the architecture {name!r} is not supported, only {', '.join(_ARCHITECTURES)}: run it "
+            "with llama.cpp"
         )
-    prefix = f"{architecture}."
-    own = Config({k.removeprefix(prefix): v for k, v in keys.items() if k.startswith(prefix)})
-    family, kind = _FAMILIES[architecture]
-    values = {name: keys[f"{architecture}.{key}"] for key, name in _SIZES.items()}
-    heads, hidden = own.size("attention.head_count", 0), own.size("embedding_length", 0)
-    size = own.size("attention.key_length", hidden // heads, 2**12)
-    _refuse_other_keys(own, prefix, size)
+    values = {ours: header.needed(key) for key, ours in SIZES.items()}
+    has_experts = header.get("expert_feed_forward_length") if name.endswith("moe") else None
     values |= {
-        "model_type": family,
-        "architectures": [kind],
+        "num_hidden_layers": header.block_count,
+        "intermediate_size": header.by_block("feed_forward_length", has_experts)[0],
         "vocab_size": vocabulary,
-        "head_dim": size,
-        "num_key_value_heads": own.get("attention.head_count_kv", heads),
-        "tie_word_embeddings": "output.weight" not in names,
+        "head_dim": header.key_length,
+        "num_key_value_heads": max(_kv_heads(header)),
+        "tie_word_embeddings": "output.weight" not in header.names,
+        "rope_parameters": header.rope(),
     }
-    rope = _rope(own)
-    if divisors is not None:
-        rope = _llama3_scaling(rope, size, divisors)
-    if architecture == "gemma3":
-        return values | _gemma3(own, rope, size)
-    own.require("attention.scale", 0, *_near(own.get("attention.scale"), size**-0.5))
-    if architecture == "llama":
-        values["attention_bias"] = "blk.0.attn_q.bias" in names
-        values["mlp_bias"] = "blk.0.ffn_up.bias" in names
-    return values | {"rope_parameters": rope}
+    family, kind, read = _ARCHITECTURES[name]
+    values |= {"model_type": family, "architectures": [f"{kind}ForCausalLM"]}
+    values |= read(header, values)
+    if not name.startswith(("granite", "gemma")):
+        header.require_scale(header.key_length**-0.5)
+    header.refuse_the_rest()
+    return values
 
 
-def _near(value: Any, usual: float) -> list[Any]:
-    """The value, if it is the usual one as a file rounds it."""
-    return [value] if isinstance(value, float) and math.isclose(value, usual, rel_tol=1e-6) else []
+def _kv_heads(header: Header) -> list[int]:
+    return header.by_block("attention.head_count_kv", header.get("attention.head_count"))
 
 
-def _refuse_other_keys(own: Config, prefix: str, head_size: int) -> None:
-    """A key that is neither followed nor known to be harmless must be off, or have its default."""
-    defaults: dict[str, Any] = {"attention.causal": True, "rope.scaling.attn_factor": 1}
-    defaults |= {"rope.scaling.yarn_attn_factor": 1, "rope.section_order": "tyxz"}
-    for key in ("attention.value_length", "rope.dimension_count"):
-        defaults |= {key: head_size, f"{key}_swa": head_size}
-    defaults["attention.key_length_swa"] = head_size
-    for key, value in own.values.items():
-        is_known = key in _FOLLOWED_KEYS or key.startswith(_HARMLESS_KEYS)
-        if not is_known and value != defaults.get(key, 0):
-            raise NotImplementedError(
-                f"bitlean does not follow its {prefix}{key}={value!r:.60}: run it with llama.cpp"
-            )
-
-
-def _rope(own: Config) -> dict[str, Any]:
-    base = own.number("rope.freq_base", own.get("rope.global.freq_base", 1e4))  # that is Ollama's
-    own.require("rope.scaling.type", "linear", "none", "yarn")
-    kind = own.get("rope.scaling.type", "linear")
-    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear"))
-    if not factor or kind == "none":
-        return {"rope_type": "default", "rope_theta": base}
-    rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
-    if kind == "yarn":
-        length = own.get("rope.scaling.original_context_length", own.get("context_length"))
-        rope["original_max_position_embeddings"] = length
-        rope |= {name: own.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
-    return rope
-
-
-def _gemma3(own: Config, rope: dict[str, Any], head_size: int) -> dict[str, Any]:
-    layers, pattern = own.size("block_count", 0), own.get("attention.sliding_window_pattern", 6)
-    window = own.get("attention.sliding_window", 0)
-    if not isinstance(pattern, list):  # then it is the period of the layers without a window
-        pattern = [not pattern or (index + 1) % pattern > 0 for index in range(min(layers, 2**10))]
-    base = own.number("rope.freq_base_swa", own.get("rope.local.freq_base", 1e4))
-    # llama.cpp knows the 27B model by its layers.
-    scalar = own.size("embedding_length", 0) // own.size("attention.head_count", 0)
-    scalar = scalar if layers == 62 else head_size
-    own.require("attention.scale", 0, *_near(own.get("attention.scale"), scalar**-0.5))
+def _biases(header: Header) -> Values:
     return {
-        "rope_parameters": {
-            "full_attention": rope,
-            "sliding_attention": {"rope_type": "default", "rope_theta": base},
-        },
-        "sliding_window": window or own.get("context_length"),
-        "layer_types": [
-            "sliding_attention" if slides and window else "full_attention" for slides in pattern
-        ],
-        "query_pre_attn_scalar": scalar,
+        "attention_bias": "blk.0.attn_q.bias" in header.names,
+        "mlp_bias": "blk.0.ffn_up.bias" in header.names,
     }
 
 
-def _divisors(rope: dict[str, Any], size: int) -> Array:
-    plain, scaled = (
-        np.array(read_rope(Config({"rope_parameters": given}), size, 1e4).frequencies)
-        for given in ({"rope_theta": rope["rope_theta"]}, rope)
-    )
-    return np.asarray(plain / scaled, np.float32)
+def _experts(header: Header, count_key: str) -> Values:
+    return {
+        count_key: header.needed("expert_count"),
+        "num_experts_per_tok": header.needed("expert_used_count"),
+    }
 
 
-def _llama3_scaling(rope: dict[str, Any], size: int, divisors: Array) -> dict[str, Any]:
-    """A file has only its results. Every Llama 3 has these settings, with some factor."""
+def _qwen(header: Header, values: Values) -> Values:
+    return {}
+
+
+def _llama(header: Header, values: Values) -> Values:
+    """Of Llama 3's way to scale RoPE, a file has only the results. All have these settings."""
+    if (divisors := header.ropes.pop(ROPE_DIVISORS, None)) is None:
+        return _biases(header)
+    rope, size = values["rope_parameters"], header.key_length
     found = rope | {"rope_type": "llama3", "factor": round(float(divisors.max()), 3)}
     found |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     found["original_max_position_embeddings"] = 8192
     fits = rope["rope_type"] == "default" and divisors.shape == (size // 2,)
-    if not (fits and np.allclose(_divisors(found, size), divisors, 1e-3)):
+    if not (fits and np.allclose(divisors_of(found, size), divisors, 1e-3)):
         raise NotImplementedError(
             "of all ways to scale each RoPE frequency, only Llama 3's is read"
         )
-    return found
+    return _biases(header) | {"rope_parameters": found}
 
 
-def keys_of(values: dict[str, Any], spec: ModelSpec) -> tuple[dict[str, Any], Array | None]:
-    """The counterpart of `config_of`, with any divisors of RoPE."""
-    architecture = next(a for a, (kind, _) in _FAMILIES.items() if kind == values["model_type"])
-    block, config, is_gemma = spec.blocks[0], Config(values), architecture == "gemma3"
-    rope = rope_settings(config, *((1e6, "full_attention") if is_gemma else (1e4,)))
-    sizes = spec.positions, spec.hidden, len(spec.blocks), block.inner, block.heads, spec.epsilon
-    own: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
-    own |= {"attention.head_count_kv": block.kv_heads, "rope.freq_base": rope.number("rope_theta")}
-    if block.head_size * block.heads != spec.hidden:
-        own |= dict.fromkeys(("attention.key_length", "attention.value_length"), block.head_size)
-    if (scaling := rope.get("rope_type")) in ("linear", "yarn"):
-        own |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}
-    if scaling == "yarn":
-        own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    if is_gemma:
-        local = rope_settings(config, 1e4, "sliding_attention", "rope_local_base_freq", False)
-        own["rope.freq_base_swa"] = local.number("rope_theta")
-        own["attention.sliding_window"] = config.get("sliding_window", 4096)
-    keys = {"general.architecture": architecture}
-    keys |= {f"{architecture}.{key}": value for key, value in own.items()}
-    divisors = _divisors(rope.values, block.head_size) if scaling == "llama3" else None
-    if divisors is not None and architecture != "llama":
-        raise NotImplementedError(f"GGUF has no place for llama3 scaling in {architecture}")
-    names = [piece.name for piece in pieces_of(spec, architecture)]
-    _check_is_same(spec, spec_of(config_of(keys, names, spec.vocabulary, divisors)))
-    return keys, divisors
+def _local_rope(header: Header) -> Values:
+    base = header.number("rope.freq_base_swa", header.get("rope.local.freq_base", 1e4))
+    return {"rope_type": "default", "rope_theta": base}
 
 
-def _check_is_same(spec: ModelSpec, stored: ModelSpec) -> None:
-    """Whatever the keys cannot say would make another model of it, in silence."""
-    agreements = [("biases", spec.biased == stored.biased)]
-    for ours, theirs in zip(spec.blocks, stored.blocks, strict=True):
-        assert ours.rope and theirs.rope
-        our_rope, their_rope = ([*rope.frequencies, rope.gain] for rope in (ours.rope, theirs.rope))
-        agreements += [
-            ("RoPE scaling", np.allclose(our_rope, their_rope, 1e-3, 0)),
-            ("sliding windows", ours.window == theirs.window),
-            ("activation", ours.activation == theirs.activation),
-            ("scale of attention", math.isclose(ours.score_divisor, theirs.score_divisor)),
-        ]
-    if lost := next((name for name, agrees in agreements if not agrees), None):
-        raise NotImplementedError(f"GGUF cannot describe this model's {lost}: keep its folder")
+def _gemma3(header: Header, values: Values) -> Values:
+    # llama.cpp knows the 27B model by its layers.
+    is_largest = header.block_count == 62
+    scalar = (
+        values["hidden_size"] // values["num_attention_heads"] if is_largest else header.key_length
+    )
+    header.require_scale(scalar**-0.5)
+    ropes = {"full_attention": values["rope_parameters"], "sliding_attention": _local_rope(header)}
+    return {
+        "rope_parameters": ropes,
+        "sliding_window": header.get("attention.sliding_window") or header.get("context_length"),
+        "layer_types": header.sliding_blocks(6),
+        "query_pre_attn_scalar": scalar,
+    }
+
+
+def _gemma4(header: Header, values: Values) -> Values:
+    header.require_scale(1)
+    kinds, divisors = header.sliding_blocks(6), header.ropes.pop(ROPE_DIVISORS)
+    share = float(np.mean(divisors == 1))
+    rope = values["rope_parameters"] | {"rope_type": "proportional", "partial_rotary_factor": share}
+    if not np.array_equal(divisors_of(rope, header.key_length), divisors):
+        raise NotImplementedError("its rope_freqs do more than turn frequencies off")
+    heads, inner = (
+        dict(zip(kinds, _kv_heads(header), strict=True)),
+        header.by_block("feed_forward_length"),
+    )
+    found = {
+        "rope_parameters": {"full_attention": rope, "sliding_attention": _local_rope(header)},
+        "layer_types": kinds,
+        "sliding_window": header.needed("attention.sliding_window"),
+        "head_dim": header.needed("attention.key_length_swa"),
+        "global_head_dim": header.key_length,
+        "num_key_value_heads": heads["sliding_attention"],
+        "num_global_key_value_heads": heads["full_attention"],
+        "attention_k_eq_v": f"blk.{kinds.index('full_attention')}.attn_v.weight"
+        not in header.names,
+        "num_kv_shared_layers": header.get("attention.shared_kv_layers", 0),
+        "use_double_wide_mlp": inner[-1] > inner[0],
+        "hidden_size_per_layer_input": header.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": values["vocab_size"],
+        "final_logit_softcapping": header.get("final_logit_softcapping") or None,
+        "moe_intermediate_size": header.get("expert_feed_forward_length"),
+        "num_experts": header.get("expert_count"),
+        "top_k_experts": header.get("expert_used_count"),
+    }
+    return found | {"enable_moe_block": "blk.0.ffn_gate_inp.weight" in header.names}
+
+
+def _granite(header: Header, values: Values) -> Values:
+    header.pass_over("ssm.")  # which Granite 4 has even without Mamba
+    header.require("rope.scaling.finetuned", True)  # here that stands for having RoPE
+    found = {
+        "attention_multiplier": header.get("attention.scale") or header.key_length**-0.5,
+        "embedding_multiplier": header.get("embedding_scale") or 1.0,
+        "residual_multiplier": header.get("residual_scale") or 1.0,
+        "logits_scaling": header.get("logit_scale") or 1.0,
+    }
+    shared = header.get("expert_shared_feed_forward_length")
+    if header.architecture_name == "granite":
+        return found | _biases(header)
+    found |= _experts(header, "num_local_experts")
+    if not shared:
+        return found
+    return found | {
+        "model_type": "granitemoehybrid",
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "shared_intermediate_size": shared,
+        "layer_types": ["attention"] * header.block_count,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 1,  # so that transformers finds the unused sizes in order
+    }
+
+
+def _smollm3(header: Header, values: Values) -> Values:
+    usual = [(index + 1) % 4 > 0 for index in range(header.block_count)]
+    return {"no_rope_layers": [*map(int, header.get("attention.rope_pattern", usual))]}
+
+
+def _mistral3(header: Header, values: Values) -> Values:
+    length = header.get("rope.scaling.original_context_length", header.get("context_length"))
+    rope = values["rope_parameters"] | {"original_max_position_embeddings": length}
+    rope["llama_4_scaling_beta"] = header.get("attention.temperature_scale", 0.0)
+    if multiplier := header.get("rope.scaling.yarn_log_multiplier"):
+        rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+    return {"rope_parameters": rope}
+
+
+def _turned_share(header: Header) -> Values:
+    turned = header.size("rope.dimension_count", header.key_length)
+    return {"partial_rotary_factor": turned / header.key_length}
+
+
+def _phi3(header: Header, values: Values) -> Values:
+    rope = values["rope_parameters"] | _turned_share(header)
+    if LONG_ROPE["long_factor"] in header.ropes:
+        rope |= {key: header.ropes.pop(name).tolist() for key, name in LONG_ROPE.items()}
+        rope |= {
+            "rope_type": "longrope",
+            "attention_factor": header.get("rope.scaling.attn_factor", 1.0),
+        }
+    length = header.get("rope.scaling.original_context_length", header.get("context_length"))
+    return {
+        "rope_parameters": rope,
+        "original_max_position_embeddings": length,
+        "sliding_window": header.get("attention.sliding_window") or None,
+    }
+
+
+def _lfm2(header: Header, values: Values) -> Values:
+    header.require("attention.sliding_window", 0)
+    return {
+        "norm_eps": values["rms_norm_eps"],
+        "layer_types": ["full_attention" if heads else "conv" for heads in _kv_heads(header)],
+        "conv_L_cache": header.needed("shortconv.l_cache"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _lfm2_moe(header: Header, values: Values) -> Values:
+    header.require("expert_gating_func", SIGMOID_GATING)
+    return (
+        _lfm2(header, values)
+        | _experts(header, "num_experts")
+        | {
+            "moe_intermediate_size": header.needed("expert_feed_forward_length"),
+            "num_dense_layers": header.get("leading_dense_block_count", 0),
+        }
+    )
+
+
+def _qwen3_moe(header: Header, values: Values) -> Values:
+    inner = header.needed("expert_feed_forward_length")
+    return _experts(header, "num_experts") | {
+        "moe_intermediate_size": inner,
+        "norm_topk_prob": True,
+    }
+
+
+def _qwen35(header: Header, values: Values) -> Values:
+    header.pass_over("rope.dimension_sections")  # whose axes are all the same for text
+    period = header.size("full_attention_interval", 4)
+    usual = [(index + 1) % period > 0 for index in range(header.block_count)]
+    recurs = header.by_block("attention.recurrent_layers", usual)
+    return {ours: header.needed(key) for key, ours in DELTA_NET.items()} | {
+        "linear_value_head_dim": header.size("ssm.inner_size", 0)
+        // header.size("ssm.time_step_rank", 0),
+        "layer_types": ["linear_attention" if own else "full_attention" for own in recurs],
+        "rope_parameters": values["rope_parameters"] | _turned_share(header),
+    }
+
+
+def _qwen35_moe(header: Header, values: Values) -> Values:
+    return (
+        _qwen35(header, values)
+        | _experts(header, "num_experts")
+        | {
+            "moe_intermediate_size": header.needed("expert_feed_forward_length"),
+            "shared_expert_intermediate_size": header.needed("expert_shared_feed_forward_length"),
+        }
+    )
+
+
+def _gpt_oss(header: Header, values: Values) -> Values:
+    rope = values["rope_parameters"]
+    return _experts(header, "num_local_experts") | {
+        "intermediate_size": header.needed("expert_feed_forward_length"),
+        "sliding_window": header.needed("attention.sliding_window"),
+        "layer_types": header.sliding_blocks(2),
+        # Older files have no key for it.
+        "rope_parameters": {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope,
+    }
+
+
+# Each one's type in transformers, the start of its class's name, and its own settings.
+_ARCHITECTURES: dict[str, tuple[str, str, Callable[[Header, Values], Values]]] = {
+    "llama": ("llama", "Llama", _llama),
+    "qwen2": ("qwen2", "Qwen2", _qwen),
+    "qwen3": ("qwen3", "Qwen3", _qwen),
+    "qwen3moe": ("qwen3_moe", "Qwen3Moe", _qwen3_moe),
+    "qwen35": ("qwen3_5_text", "Qwen3_5", _qwen35),
+    "qwen35moe": ("qwen3_5_moe_text", "Qwen3_5Moe", _qwen35_moe),
+    "gemma3": ("gemma3_text", "Gemma3", _gemma3),
+    "gemma4": ("gemma4_text", "Gemma4", _gemma4),
+    "granite": ("granite", "Granite", _granite),
+    "granitemoe": ("granitemoe", "GraniteMoe", _granite),
+    "smollm3": ("smollm3", "SmolLM3", _smollm3),
+    "mistral3": ("ministral3", "Ministral3", _mistral3),
+    "phi3": ("phi3", "Phi3", _phi3),
+    "lfm2": ("lfm2", "Lfm2", _lfm2),
+    "lfm2moe": ("lfm2_moe", "Lfm2Moe", _lfm2_moe),
+    "gpt-oss": ("gpt_oss", "GptOss", _gpt_oss),
+}
+_WRITTEN_AS = {
+    "mistral": "llama",
+    "granitemoehybrid": "granitemoe",
+    "gemma4_unified_text": "gemma4",
+}
+
+
+def architecture_of(model_type: str, has_experts: bool) -> str:
+    """What a file of that type of model says."""
+    name = ({family: name for name, (family, *_) in _ARCHITECTURES.items()} | _WRITTEN_AS)[
+        model_type
+    ]
+    return "granite" if name == "granitemoe" and not has_experts else name

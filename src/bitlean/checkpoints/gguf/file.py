@@ -6,16 +6,19 @@ The gguf package's reader trusts sizes, and takes 10 s and a gigabyte for a voca
 import ctypes
 import math
 import struct
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bitlean.checkpoints.gguf.blocks import TYPES, BlockType, from_blocks
-from bitlean.errors import CheckpointError, blaming
+from bitlean.checkpoints.rounding import quantized
+from bitlean.errors import CheckpointError, UserError, blaming
 from bitlean.files.mapping import MappedFile
-from bitlean.formats.floats import Array, dtype_named
-from bitlean.formats.quantized import Weight
+from bitlean.formats.floats import Array, dtype_named, is_finite
+from bitlean.formats.layouts import STRIP, tiles_of
+from bitlean.formats.quantized import Quantized, Weight
 from bitlean.native.library import select_kernels
 
 # Far above any real model's.
@@ -23,9 +26,6 @@ _MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS = 2**12, 2**14, 2**22
 # The types of values, by their numbers: each number's as a format of `struct`.
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-# For messages: the other types of tensors, by their numbers.
-_UNREAD_TYPES = {9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS"}
-_UNREAD_TYPES |= {18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S", 29: "IQ1_M", 39: "MXFP4"}
 _PAST_THE_END = "its header runs past its end"
 
 
@@ -134,27 +134,59 @@ class GgufFile:
     def _checked_type(self, name: str, number: int, shape: tuple[int, ...]) -> BlockType:
         if number not in TYPES:
             raise CheckpointError(
-                f"{self.path} has {name} in the type {_UNREAD_TYPES.get(number, number)}, and "
-                f"bitlean reads {', '.join(t.name for t in TYPES.values())}: fetch another file, "
-                "such as a Q4_K_M"
+                f"{self.path} has {name} in the type {number}, and bitlean reads "
+                f"{', '.join(t.name for t in TYPES.values())}: fetch another file, such as a Q4_K_M"
             )
         found = TYPES[number]
-        dimensions = (2,) if found.read else (1, 2)
+        dimensions = (2, 3) if found.weights > 1 else (1, 2, 3)
         if len(shape) not in dimensions or not all(shape) or shape[-1] % found.weights:
             raise CheckpointError(
-                f"{self.path} has {name} as {shape} in {found.name}, which no dense language "
-                "model has: fetch another file"
+                f"{self.path} has {name} as {shape} in {found.name}, which no language model "
+                "has: fetch another file"
             )
         return found
 
-    def tensor(self, name: str, rows: Array | None = None) -> Weight:
-        """With its rows in this order, if one is given."""
-        type, shape, offset, size = self.stored[name]
-        data = self.mapped.view(offset, size).reshape(shape[0], -1)
-        data = data if rows is None else data[rows]
-        if not type.read:
-            return np.asarray(data.view(dtype_named(type.kind))).reshape(shape)
+    def data(self, name: str) -> Array:
+        """The bytes of each row, or of each number of a vector."""
+        _, shape, offset, size = self.stored[name]
+        return self.mapped.view(offset, size).reshape(*(shape[:-1] or shape), -1)
+
+    def tensor(self, name: str) -> Weight:
+        """A vector or a matrix."""
+        type, shape, *_ = self.stored[name]
         with blaming(self.path, name):
-            matrix = from_blocks(type, data)
-            matrix.check()
-        return matrix
+            weight = weight_of(type, self.data(name))
+        return weight if isinstance(weight, Quantized) else weight.reshape(shape)
+
+
+def weight_of(type: BlockType, rows: Array) -> Weight:
+    """From the bytes of each row. A type without a kernel is rounded to one that has one."""
+    if type.is_foreign:
+        return _decoded(type, rows)
+    if not type.read:
+        return np.asarray(rows.view(dtype_named(type.kind)))
+    matrix = from_blocks(type, rows)
+    matrix.check()
+    return matrix
+
+
+def _decoded(type: BlockType, rows: Array) -> Quantized:
+    try:
+        import gguf
+    except ImportError:
+        raise UserError(
+            f"reading {type.name} needs the extra gguf: pip install 'bitlean[gguf]'"
+        ) from None
+    if type.name not in gguf.GGMLQuantizationType.__members__:
+        raise UserError(f"reading {type.name} needs a newer gguf: pip install --upgrade gguf")
+    pieces = []
+    for tile in tiles_of(len(rows), rows.shape[1], STRIP):
+        with np.errstate(all="ignore"):
+            floats = gguf.dequantize(
+                np.ascontiguousarray(rows[tile]), gguf.GGMLQuantizationType[type.name]
+            )
+        if not is_finite(floats):
+            raise ValueError("it is not all finite")
+        pieces.append(quantized(floats, type.kind))
+    parts = {name: np.concatenate([p.parts[name] for p in pieces]) for name in pieces[0].parts}
+    return Quantized(replace(pieces[0].layout, rows=len(rows)), parts)

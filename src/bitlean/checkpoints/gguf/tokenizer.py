@@ -17,12 +17,35 @@ NORMAL, UNKNOWN, CONTROL, USER, UNUSED, BYTE = range(1, 7)
 ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 # The ways to split words, by llama.cpp's names. The first two differ only in ignore_merges.
-RULES = ("llama-bpe", "smaug-bpe", "qwen2", "smollm", "gpt-2")
+RULES = ("llama-bpe", "smaug-bpe", "qwen2", "smollm", "gpt-2", "qwen35", "tekken", "gpt-4o")
+IGNORE_MERGES = ("llama-bpe", "tekken")  # a word that is a token stays whole
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_BEFORE_WORD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BY_CASE = f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+", f"{_BEFORE_WORD}{_UPPER}+{_LOWER}*"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+# The alternatives of each rule's pattern.
+_PATTERNS = {
+    **dict.fromkeys(("llama-bpe", "smaug-bpe"), (WORDS_PATTERN % "{1,3}",)),
+    "qwen2": (WORDS_PATTERN % "",),
+    "qwen35": (
+        _CONTRACTIONS,
+        _BEFORE_WORD + r"[\p{L}\p{M}]+",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+        _SPACES,
+    ),
+    "tekken": (*_BY_CASE, r"\p{N}", _SIGNS, _SPACES),
+    "gpt-4o": (*(f"{word}{_CONTRACTIONS}?" for word in _BY_CASE), r"\p{N}{1,3}", _SIGNS, _SPACES),
+}
 _SAME_RULES = {
     "llama3": "llama-bpe",
     "llama-v3": "llama-bpe",
     "deepseek-r1-qwen": "qwen2",
     "dbrx": "smaug-bpe",
+    "lfm2": "llama-bpe",
+    "refact": "smollm",
+    "starcoder": "smollm",
 }
 # llama.cpp stops at each of these, so files need not list them.
 _END_TEXTS = (
@@ -42,14 +65,16 @@ def splitter_for(rule: str) -> Any:
         return in_bytes
     if rule == "smollm":
         return splitters.Sequence([splitters.Digits(individual_digits=True), in_bytes])
-    words = Regex(WORDS_PATTERN % ("" if rule == "qwen2" else "{1,3}"))
+    words = Regex("|".join(_PATTERNS[rule]))
     return splitters.Sequence([splitters.Split(words, "isolated"), in_bytes])
 
 
 def tokenization_of(keys: dict[str, Any]) -> Tokenization:
     own = {key.removeprefix(PREFIX): value for key, value in keys.items() if key.startswith(PREFIX)}
-    if (model := keys[f"{PREFIX}model"]) not in ("gpt2", "llama"):
-        raise NotImplementedError(f"its tokenizer is of the kind {model!r}, not gpt2 or llama")
+    if (model := keys[f"{PREFIX}model"]) not in ("gpt2", "llama", "gemma4"):
+        raise NotImplementedError(
+            f"its tokenizer is of the kind {model!r}, not gpt2, llama or gemma4"
+        )
     differences = json.loads(keys.get(DIFFERENCES_KEY, '{"version": 1}'))
     check_version(differences["version"], DIFFERENCES_VERSION)
     tokens, kinds = _tokens(keys[f"{PREFIX}tokens"], own, differences)
@@ -61,7 +86,7 @@ def tokenization_of(keys: dict[str, Any]) -> Tokenization:
         raise ValueError(f"its tokenizer does not fit together: {error}") from None
     found: dict[str, Any] = {role: own.get(f"{name}_token_id") for role, name in ROLES.items()}
     special = {role: tokens[id] for role, id in found.items() if id in range(len(tokens))}
-    usual = model == "llama" or _rule(own) == "llama-bpe"
+    usual = model != "gpt2" or _rule(own) in IGNORE_MERGES
     adds_bos = bool(own.get("add_bos_token", usual))
     if "post_processor" not in differences:
         after = [special["eos_token"]] if own.get("add_eos_token") else []
@@ -71,6 +96,9 @@ def tokenization_of(keys: dict[str, Any]) -> Tokenization:
         *own.get("eos_token_ids", ()),
         *map(tokenizer.token_to_id, _END_TEXTS),
     ]  # the first is Ollama's
+    if None not in map(tokenizer.token_to_id, ("<|return|>", "<|call|>")):
+        # In gpt-oss's chats, that ends only one of a reply's messages.
+        ends = [id for id in ends if id != tokenizer.token_to_id("<|end|>")]
     end_ids: Any = tuple(id for id in dict.fromkeys(ends) if type(id) is int and id >= 0)
     template = keys.get("tokenizer.chat_template")
     return Tokenization(
@@ -116,7 +144,8 @@ def _tokenizer(
     if own["model"] == "gpt2":
         tokenizer = _byte_level(own, ids)
     else:
-        tokenizer = _sentencepiece(tokens, kinds, own, ids, bool(differences.get("follows_merges")))
+        has_merges = own["model"] == "gemma4" or bool(differences.get("follows_merges"))
+        tokenizer = _sentencepiece(tokens, kinds, own, ids, has_merges)
     for name, value in differences.get("model", {}).items():
         if name in ("unk_token", "fuse_unk", "ignore_merges"):
             setattr(tokenizer.model, name, value)
@@ -162,9 +191,9 @@ def _byte_level(own: dict[str, Any], ids: dict[str, int]) -> Any:
             f"its tokenizer splits words by the rule {rule!r}, and bitlean knows "
             f"{', '.join(RULES)}: load the model's transformers folder"
         )
-    tokenizer = _bpe(ids, _pairs(own["merges"]), ignore_merges=rule == "llama-bpe")
+    tokenizer = _bpe(ids, _pairs(own["merges"]), ignore_merges=rule in IGNORE_MERGES)
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter_for(rule), decoders.ByteLevel()
-    if rule == "qwen2":
+    if rule in ("qwen2", "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 

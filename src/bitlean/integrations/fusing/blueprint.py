@@ -19,7 +19,7 @@ _PLAIN_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 def _read_spec(body: Any) -> ModelSpec:
     values: dict[str, Any] = body.config.to_dict() | {"architectures": None, "auto_map": None}
     try:
-        if values.get("use_bidirectional_attention"):
+        if values.get("use_bidirectional_attention") is True:
             # Loading turns the window into a radius, and older transformers never turns it back.
             for layer in body.layers:
                 if bound := layer.self_attn.sliding_window:

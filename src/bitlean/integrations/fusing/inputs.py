@@ -12,7 +12,7 @@ from bitlean.models.spec import ModelSpec
 
 FOLLOWED = (
     *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids"),
-    *("use_cache", "return_dict", "cache_position"),
+    *("use_cache", "return_dict", "cache_position", "logits_to_keep"),
 )
 
 
@@ -62,7 +62,7 @@ def pack(spec: ModelSpec, given: dict[str, Any], has_cache: bool) -> Tokens:
         raise Obstacle("the batch has no token")
     is_first = is_token & (is_token.cumsum(1) == 1)
     has_gaps = (np.diff(is_token, prepend=False) & is_token & ~is_first).any()
-    if has_gaps and (spec.relative or any(block.window is not None for block in spec.blocks)):
+    if has_gaps and spec.depends_on_distance:
         raise Obstacle("attention_mask has padding between tokens")
 
     if positions is None:
@@ -78,8 +78,10 @@ def pack(spec: ModelSpec, given: dict[str, Any], has_cache: bool) -> Tokens:
         raise Obstacle("position_ids has not one position for each token")
     elif mask is None and (jumps := positions.diff() != 1).any():
         # Texts that share a row. With a cache, transformers reads them as one.
-        if not spec.blocks[0].is_causal:
+        if not spec.is_causal:
             raise Obstacle("position_ids jump, and attention is not causal")
+        if len(spec.attentions) < len(spec.blocks):
+            raise Obstacle("position_ids jump, which its recurrent layers do not see")
         if not has_cache:
             is_first[:, 1:] |= jumps.numpy()
     places = torch.from_numpy(np.flatnonzero(is_token))

@@ -68,7 +68,10 @@ class LanguageHeadForward(HeadForward):
         labels = targets.flatten()[is_learned]
         # A softmax's few large values would set the scale of a whole row.
         panels = Panels(None if is_sharded(model) else self._store, scales_rows=False)
-        loss = summed_loss(work, panels, rows, weight, labels)
+        if (divisor := getattr(model.config, "logits_scaling", 1)) != 1:
+            rows = rows / divisor
+        cap = getattr(model.config, "final_logit_softcapping", None)
+        loss = summed_loss(work, panels, rows, weight, labels, cap)
         output = CausalLMOutputWithPast(loss / given.get("num_items_in_batch", len(labels)))
         for name in body.keys() - {"last_hidden_state"}:
             output[name] = body[name]
@@ -85,6 +88,8 @@ class LanguageHeadForward(HeadForward):
             "return_dict", model.config.return_dict
         ):
             raise Obstacle("its logits are wanted, so the head is not fused")
+        if given.get("output_router_logits", getattr(model.config, "output_router_logits", False)):
+            raise Obstacle("its loss has a term for its routers, so the head is not fused")
         if self._earlier or model.loss_function is not ForCausalLMLoss:
             raise Obstacle("it has a loss of its own, so the head is not fused")
         try:

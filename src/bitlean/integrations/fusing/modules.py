@@ -86,8 +86,17 @@ def check_unchanged(module: nn.Module, is_called: bool = False) -> None:
 def check_parameter(
     module: nn.Module, name: str, shape: tuple[int, ...], may_be_sharded: bool
 ) -> None:
+    check_tensor(module, name, module._parameters.get(name), shape, may_be_sharded)
+
+
+def check_tensor(
+    module: nn.Module,
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    may_be_sharded: bool,
+) -> None:
     """Native code trusts what passes here."""
-    tensor = module._parameters.get(name)
     if tensor is None:
         raise Obstacle(f"a {type(module).__name__} has no plain {name}")
     kind: type = type(tensor)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlean.backends.choice import native_kernels
+from bitlean.backends.reference import sublayers
 from bitlean.fused.attention import Sequences
 from bitlean.fused.workspace import Buffers, Workspace
 from bitlean.integrations.fusing.blueprint import WatchedConfig, empty_twin
@@ -27,10 +28,11 @@ from bitlean.integrations.fusing.modules import (
     is_sharded,
 )
 from bitlean.integrations.fusing.patching import Forward, Obstacle, tell
+from bitlean.models.sublayers import Attention
 from bitlean.native.library import Kernels, select_kernels
 from bitlean.ops.linear import is_traced
 
-_OUTPUTS = ("output_attentions", "output_hidden_states")
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 # Of those that hosts pass on unnamed, the ones that change what a body does.
 _UNNAMED = (*_OUTPUTS, "is_causal", "cache", "past_key_values")
 _PADDING_IS_READ = (
@@ -118,11 +120,16 @@ class StackForward(Forward):
                 self._check_padding(given["attention_mask"])
             positions, ropes = self._ropes(tokens)
             hidden = embed(self.module, self._module("words"), self._buffers, tokens, given)
+            if (multiplier := getattr(self.module, "embedding_multiplier", 1)) != 1:
+                hidden = hidden * multiplier
+            inputs = self._layer_inputs(tokens, given, hidden)
         except Obstacle as obstacle:
             self.tell_once(obstacle)
         else:
             read = self._read_rows(tokens)
-            rows = self._through_blocks(work, layers, tokens, positions, ropes, hidden, read)
+            rows = self._through_blocks(
+                work, layers, tokens, positions, ropes, hidden, inputs, read
+            )
             if read is not None:
                 tokens = tokens._replace(places=tokens.places[read])
             return self._output(tokens, rows, given)
@@ -165,7 +172,7 @@ class StackForward(Forward):
 
     def _check_arguments(self, given: dict[str, Any]) -> None:
         body, config = self.module, self.module.config
-        may_cache = self.spec.blocks[0].is_causal and not body.training and config.use_cache
+        may_cache = self.spec.is_causal and not body.training and config.use_cache
         if self.spec.is_rms and given.get("use_cache", may_cache):
             raise Obstacle(
                 "a key-value cache is wanted, as in generate (use_cache=False does without)"
@@ -194,6 +201,10 @@ class StackForward(Forward):
             f.module for f in self._layers
         ]:
             raise Obstacle("its layers have changed: call fuse again")
+        if any(attention.source is not None for attention in self.spec.attentions):
+            checkpoint = getattr(called[0], "_gradient_checkpointing_func", None)
+            if getattr(checkpoint, "keywords", {}).get("use_reentrant"):
+                raise Obstacle("shared keys get no gradient in checkpoints with use_reentrant")
         return [
             (module, forward.parts()) for module, forward in zip(called, self._layers, strict=True)
         ]
@@ -201,19 +212,34 @@ class StackForward(Forward):
     def _ropes(self, tokens: Tokens) -> tuple[Tensor, list[Tensor | None]]:
         """Each token's row in the tables, and each block's table, from the host's own module."""
         positions, rows = tokens.positions.unique(return_inverse=True)
-        if not self.spec.blocks[0].rope:
+        mixers = (block.sublayers[0] for block in self.spec.blocks)
+        turned = [mixer.turned if isinstance(mixer, Attention) else 0 for mixer in mixers]
+        if not any(turned):
             return rows.int(), [None] * len(self._layers)
         check_unchanged(rotary := self.module.rotary_emb)
         kinds: list[tuple[str, ...]] = [()] * len(self._layers)
         if "layer_type" in inspect.signature(rotary.forward).parameters:
             kinds = [(kind,) for kind in self.module.config.layer_types]
-        tables, size = {}, self.spec.blocks[0].head_size
-        for kind in set(kinds):
+        tables = {}
+        for kind, size in {pair for pair in zip(kinds, turned, strict=True) if pair[1]}:
             cos, sin = rotary(positions.float(), positions[None], *kind)
-            if cos.requires_grad or cos.shape[-1] != size:
+            is_halved = self.module.config.model_type == "gpt_oss"  # others repeat each angle
+            if cos.requires_grad or cos.shape[-1] != (size // 2 if is_halved else size):
                 raise Obstacle("its rotary embeddings learn, or are not as wide as a head")
             tables[kind] = torch.cat([cos[0, :, : size // 2], sin[0, :, : size // 2]], 1).float()
-        return rows.int(), [tables[kind] for kind in kinds]
+        return rows.int(), [
+            tables[kind] if size else None for kind, size in zip(kinds, turned, strict=True)
+        ]
+
+    def _layer_inputs(self, tokens: Tokens, given: dict[str, Any], hidden: Tensor) -> Tensor | None:
+        """Gemma 4's, as [tokens, blocks, size], from the host's own modules."""
+        if not self.spec.layer_input_size:
+            return None
+        if "input_ids" not in given:
+            raise Obstacle("its layers' own inputs need input_ids")
+        words = self.module.get_per_layer_inputs(tokens.of(given["input_ids"]), hidden[None])
+        inputs: Tensor = self.module.project_per_layer_inputs(hidden[None], words)
+        return inputs[0]
 
     def _through_blocks(
         self,
@@ -223,17 +249,27 @@ class StackForward(Forward):
         positions: Tensor,
         ropes: list[Tensor | None],
         hidden: Tensor,
+        layer_inputs: Tensor | None,
         read: Tensor | None,
     ) -> Tensor:
         dtype = hidden.dtype
         distances, buckets = self._distances(int(np.diff(tokens.starts).max()))
         more = [] if distances is None else [distances]
-        for (module, parts), forward, rope in zip(layers, self._layers, ropes, strict=True):
+        shared: dict[int, tuple[Tensor, Tensor]] = {}
+        for index, ((module, parts), forward) in enumerate(zip(layers, self._layers, strict=True)):
+            block, rope = self.spec.blocks[index], ropes[index]
             # A rank is not to hold a whole copy of what it shards.
             may_keep = not (is_sharded(forward.module) or is_sharded(self.module))
             call = Call(work, Sequences(tokens.starts, positions, rope, buckets), parts, may_keep)
             if forward is self._layers[-1]:
                 call.read = read
+            if not block.is_plain:
+                angles = {} if rope is None else {block.attention.rope: rope[positions]}
+                call.tokens = sublayers.Tokens(
+                    tokens.starts, tokens.positions, angles, None, shared
+                )
+            if layer_inputs is not None:
+                more = [layer_inputs[:, index]]
             hidden = module(hidden, *more, bitlean_call=call)
         return hidden.to(dtype)
 
@@ -252,6 +288,7 @@ class StackForward(Forward):
         output: Any
         if self.spec.is_rms:
             output = modeling_outputs.BaseModelOutputWithPast(last_hidden_state=states)
+            output.router_logits = output.shared_kv_states = None  # which some heads pass on
         elif hasattr(body, "pooler"):
             pooled = body.pooler and body.pooler(states)
             output = modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions(states, pooled)

@@ -9,14 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitlean.checkpoints.adapter import with_adapter
+from bitlean.checkpoints.opening import open_decoder
 from bitlean.data.corpus import Document, document_key, read_documents, sample_of, split_documents
 from bitlean.data.dataset import Dataset
 from bitlean.errors import UserError
+from bitlean.files.new_folder import ADAPTER_FOLDER
 from bitlean.integrations.fusing.stack import stepping_aside
 from bitlean.training import processes
 from bitlean.training.batches import IGNORED, Tokens, as_tokens, padded
 from bitlean.training.chat_template import ChatTemplate
 from bitlean.training.defaults import Pace
+from bitlean.training.merged_folder import save_merged
 from bitlean.training.metrics import Results
 from bitlean.training.options import Options
 from bitlean.training.predictors import Host, Stored
@@ -52,6 +56,9 @@ class CausalLM(Task):
             ends.append(template.stop_token)
         _stop_at(self.model.generation_config, ends)
         self._end_ids = self.model.generation_config.eos_token_id
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        self._saved_settings = {key: getattr(self.model.config, key, None) for key in keys}
+        self._saved_settings["architectures"] = [type(self.model).__name__]
 
     def prepare(self, items: list[Document]) -> None:
         self.rows = _encode(self.tokenizer, self._template, items, self._limit, "training")
@@ -95,6 +102,14 @@ class CausalLM(Task):
         inputs = padded(rows, self.tokenizer.pad_token_id, self.options.device)
         loss: Tensor = self.model(**inputs, use_cache=False).loss
         return loss
+
+    def save_merged(self, folder: Path, dtype: torch.dtype) -> None:
+        """Where the engine knows the family, the whole model is never in memory."""
+        try:
+            source = with_adapter(open_decoder(self.options.model), folder / ADAPTER_FOLDER)
+        except NotImplementedError:
+            return super().save_merged(folder, dtype)
+        save_merged(source, folder, dtype, self._saved_settings)
 
     def predictor_of(self, model: Any) -> Any:
         self.tokenizer.model_max_length = self._limit  # the saved one keeps its own

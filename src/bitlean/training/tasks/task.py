@@ -16,8 +16,10 @@ from bitlean.engine import weight_cache
 from bitlean.errors import UserError, require_hf_extra
 from bitlean.files.atomic import writing
 from bitlean.lora import merge
+from bitlean.nn.experts import FrozenExperts
 from bitlean.training.batches import Batches, Tokens, generator_for, of_like_length
 from bitlean.training.defaults import Pace
+from bitlean.training.from_source import quantized_already
 from bitlean.training.metrics import Results
 from bitlean.training.new_head import drop_pooling
 from bitlean.training.options import Options
@@ -28,12 +30,13 @@ from bitlean.training.pretrained import (
     is_quantized,
     load_pretrained,
     narrowed,
-    quantized_already,
     quiet_libraries,
 )
 from bitlean.training.progress import log
 
 __all__ = ["Results", "Task"]
+
+_MOST_IN_FLOAT = 2**30  # weights
 
 
 class Task(nn.Module):
@@ -105,6 +108,11 @@ class Task(nn.Module):
         self.model, self.tokenizer = self.pretrained.model, self.pretrained.tokenizer
         if not options.lora and is_quantized(self.model):
             raise quantized_already(options.model)
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        has_frozen = any(isinstance(module, FrozenExperts) for module in self.model.modules())
+        # Whoever trains a large model quantized has no room to measure it in float32.
+        is_large = is_quantized(self.model) and (weights > _MOST_IN_FLOAT or has_frozen)
+        self.scores_adapter = bool(options.adapter_only or is_large)
         if added := self.pretrained.added_rows:
             log.warning(
                 f"The tokenizer has {added:,} more tokens than the embedding table, which grows "
@@ -228,7 +236,7 @@ class Task(nn.Module):
         return Host(model, self.tokenizer, self.options.device)
 
     def saved_predictor(self, folder: Path) -> Any:
-        if self.options.adapter_only:
+        if self.scores_adapter:
             return self.predictor_of(self._adapted(folder, self.options.quant))
         return self.encoder_of(folder) or self.saved_host(folder)
 
@@ -248,6 +256,6 @@ class Task(nn.Module):
 
     def untrained_predictor(self) -> Any:
         """The model before training, if it could do the task."""
-        quant = self.options.quant if self.options.adapter_only else None
+        quant = self.options.quant if self.scores_adapter else None
         base = self.load(self.options.model, quant)
         return self.predictor_of(base.model) if base.has_trained_head else None
