@@ -40,7 +40,7 @@ demo: install
 	$(BIN)/bitlean finetune sentence-transformers/all-MiniLM-L6-v2 examples/tickets_train.csv \
 		--eval examples/tickets_eval.csv -o demo-model --overwrite
 	$(BIN)/bitlean predict demo-model examples/tickets_new.txt --format csv
-	$(BIN)/bitlean convert HuggingFaceTB/SmolLM2-135M-Instruct -o demo-chat.gguf --quant iq4_nl --overwrite
+	$(BIN)/bitlean convert HuggingFaceTB/SmolLM2-135M-Instruct -o demo-chat.gguf --quant iq4_nl --distill-steps 0 --overwrite
 	$(BIN)/bitlean chat demo-chat.gguf --prompt "Name three rivers." --max-new-tokens 60
 	$(BIN)/python examples/serve_and_ask.py demo-model sentence-transformers/all-MiniLM-L6-v2 demo-chat.gguf
 

@@ -31,6 +31,11 @@ SUITES = (
     "startup",
     "decoder_speed",
     "decoder_accuracy",
+    "family_speed",
+    "family_agreement",
+    "family_accuracy",
+    "family_calibration",
+    "family_training",
     "encoder_speed",
     "encoder_families",
     "encoder_accuracy",
@@ -51,7 +56,11 @@ NEED_DATA = (
     "encoder",
     "server",
     "decoder_accuracy",
+    "family_a",
+    "family_calibration",
+    "family_training",
 )
+NEED_LLAMA_CPP = ("decoder", "startup", "family_speed", "family_agreement", "family_calibration")
 
 
 def parse_arguments():
@@ -62,6 +71,9 @@ def parse_arguments():
         "--data", type=Path, help="a folder with the data sets of docs/benchmarks.md"
     )
     parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
+    parser.add_argument("--llama-cpp-source", type=Path, help="the folder of its converter")
+    help = "of the newer families' models, those whose names start so"
+    parser.add_argument("--only", nargs="+", metavar="MODEL", help=help)
     parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
     parser.add_argument("--write", action="store_true", help="put the results into the docs")
     arguments = parser.parse_args()
@@ -96,8 +108,11 @@ def main():
         if suite.startswith(NEED_DATA) and not arguments.data:
             print(f"\n{suite} needs --data.", flush=True)
             continue
-        if suite.startswith(("decoder", "startup")) and not arguments.llama_cpp:
+        if suite.startswith(NEED_LLAMA_CPP) and not arguments.llama_cpp:
             print(f"\n{suite} needs --llama-cpp.", flush=True)
+            continue
+        if suite == "family_agreement" and not arguments.llama_cpp_source:
+            print(f"\n{suite} needs --llama-cpp-source.", flush=True)
             continue
         # Peers change thread counts and leave threads behind, so each suite starts afresh.
         process = multiprocessing.get_context("fork").Process(

@@ -1,6 +1,7 @@
 """GGUF files of SmolLM2-135M-Instruct, ours and llama.cpp's, by their divergence from F16."""
 
 import re
+import time
 
 import torch
 
@@ -11,40 +12,72 @@ from bitlean.decoder import Decoder
 CHUNKS, IMPORTANCE_CHUNKS = 16, 48  # of 512 tokens
 
 
-def run(report, arguments):
-    test, valid = (arguments.data / f"wikitext2_{name}.txt" for name in ("test", "valid"))
-    folder, threads = llama_cpp.small(), ["-t", torch.get_num_threads()]
-    whole = exported(folder, "SmolLM2-135M-f16", "f16")
+class Judge:
+    """llama.cpp's own files of a model, and its measure of any file's divergence."""
 
-    def made(name, program, flags):
-        if not (path := FILES / name).exists():
-            call(arguments, program, *flags(path))
+    def __init__(self, arguments, folder, name):
+        self._arguments, self._name = arguments, name
+        self.test, self.valid = (arguments.data / f"wikitext2_{n}.txt" for n in ("test", "valid"))
+        self._whole, self._threads = exported(folder, f"{name}-f16", "f16"), torch.get_num_threads()
+
+    def _made(self, name, program, flags):
+        if not (path := FILES / f"{self._name}-{name}").exists():
+            call(self._arguments, program, *flags(path))
         return path
 
-    def theirs(kind, *flags):
-        name = f"theirs-{kind}{'-importance' if flags else ''}.gguf"
-        return made(name, "quantize", lambda path: [*flags, whole, path, kind])
+    def _reading(self, text, chunks):
+        return ["-m", self._whole, "-t", self._threads, "--chunks", chunks, "-f", text]
 
-    reading = ["-m", whole, *threads, "--chunks"]
-    base = made(
-        "base.kld",
-        "perplexity",
-        lambda p: [*reading, CHUNKS, "-f", test, "--kl-divergence-base", p],
-    )
-    matrix = made(
-        "importance.gguf", "imatrix", lambda p: [*reading, IMPORTANCE_CHUNKS, "-f", valid, "-o", p]
-    )
+    def theirs(self, kind, with_importance=False):
+        flags, name = [], f"theirs-{kind}"
+        if with_importance:
+            reading, name = self._reading(self.valid, IMPORTANCE_CHUNKS), f"{name}-importance"
+            flags = [
+                "--imatrix",
+                self._made("imatrix.gguf", "imatrix", lambda p: [*reading, "-o", p]),
+            ]
+        return self._made(
+            f"{name}.gguf", "quantize", lambda path: [*flags, self._whole, path, kind]
+        )
+
+    def rows(self, files):
+        reading = self._reading(self.test, CHUNKS)
+        base = self._made("base.kld", "perplexity", lambda p: [*reading, "--kl-divergence-base", p])
+        for name, file in files.items():
+            flags = [
+                "-m",
+                file,
+                "-t",
+                self._threads,
+                "--kl-divergence-base",
+                base,
+                "--kl-divergence",
+            ]
+            printed = call(self._arguments, "perplexity", *flags)
+            mean, error = map(float, re.search(r"Mean +KLD: +(\S+) ± +(\S+)", printed).groups())
+            yield [name, f"{file.stat().st_size:,}", f"{mean:.4f} ± {error:.4f}"]
+
+
+def run(report, arguments):
+    judge = Judge(arguments, folder := llama_cpp.small(), "SmolLM2-135M")
+    theirs, test, valid = judge.theirs, judge.test, judge.valid
+    (FILES / "own-text.gguf").unlink(missing_ok=True)
+    started, own = time.perf_counter(), exported(folder, "own-text", "iq4_nl", "--overwrite")
+    minutes = (time.perf_counter() - started) / 60
     files = {
         "llama.cpp, IQ4_NL": theirs("IQ4_NL"),
         "llama.cpp, IQ4_NL, importance from the validation text": theirs(
-            "IQ4_NL", "--imatrix", matrix
+            "IQ4_NL", with_importance=True
         ),
         "bitlean, iq4_nl, --no-calibration": exported(
             folder, "SmolLM2-135M-iq4_nl", "iq4_nl", "--no-calibration"
         ),
-        "bitlean, iq4_nl": exported(folder, "own-text", "iq4_nl"),
-        "bitlean, iq4_nl, on the validation text": exported(
-            folder, "validation", "iq4_nl", "--calibration", valid
+        "bitlean, iq4_nl, --distill-steps 0": exported(
+            folder, "gptq", "iq4_nl", "--distill-steps", 0
+        ),
+        f"bitlean, iq4_nl, in {minutes:.1f} minutes": own,
+        "bitlean, iq4_nl, --distill-steps 0, on the validation text": exported(
+            folder, "validation", "iq4_nl", "--calibration", valid, "--distill-steps", 0
         ),
         "llama.cpp, Q4_0": theirs("Q4_0"),
         "bitlean, q4_0, --no-calibration": exported(
@@ -53,14 +86,7 @@ def run(report, arguments):
         "llama.cpp, Q8_0": theirs("Q8_0"),
         "bitlean, q8_0": exported(folder, "SmolLM2-135M-q8_0", "q8_0"),
     }
-    rows = []
-    for name, file in files.items():
-        flags = ["-m", file, *threads, "--kl-divergence-base", base, "--kl-divergence"]
-        found = re.search(r"Mean +KLD: +(\S+) ± +(\S+)", call(arguments, "perplexity", *flags))
-        rows.append(
-            [name, f"{file.stat().st_size:,}", f"{float(found[1]):.4f} ± {float(found[2]):.4f}"]
-        )
-    report.table("GGUF files", ["", "Bytes", "KL from F16"], rows)
+    report.table("GGUF files", ["", "Bytes", "KL from F16"], judge.rows(files))
 
     rows = []
     for name, source, quant in (

@@ -19,7 +19,8 @@ from bitlean.decoder import Decoder
 def read(key): return int(open("/proc/self/status").read().split(key)[1].split()[0]) * 1024
 before, decoder = read("VmRSS:"), Decoder.from_pretrained(sys.argv[1])
 decoder.generate(list(range(5, 485)), max_new_tokens=32, min_new_tokens=32)
-cache = 8 * decoder.generator.model.memories.layout.pools[0].page_bytes
+layout = decoder.generator.model.memories.layout
+cache = layout.state_bytes + 8 * sum(pool.page_bytes for pool in layout.pools)
 print(read("VmRSS:") - before, read("VmHWM:") - before, cache)
 """
 
@@ -30,8 +31,7 @@ def timed(decoder, prompts, new):
     return time.perf_counter() - started
 
 
-def compare(arguments, folder, files, scheme, new):
-    decoder = Decoder.from_pretrained(folder, scheme)
+def compare(arguments, decoder, files, scheme, new, with_eight=True):
     timed(decoder, [5] * PROMPT, 2)
     for work, prompt, count in (("generating", 0, new), ("a prompt of 512", PROMPT, 0)):
         times = {(kind, flash): {} for kind in PEERS[scheme] for flash in (0, 1)}
@@ -42,7 +42,7 @@ def compare(arguments, folder, files, scheme, new):
                     arguments, files[kind], flash, prompt, count
                 )
             ours[turn] = timed(decoder, list(range(5, 5 + (prompt or 1))), count or 1)
-            if count:
+            if count and with_eight:
                 eight[turn] = timed(decoder, [[5 + i] for i in range(8)], count) / 8
             # A setting that is far behind does not run again.
             least = min(own[0] for own in times.values())
@@ -58,11 +58,18 @@ def compare(arguments, folder, files, scheme, new):
             yield [*row, "", ""]
             continue
         share = decoder.generator.model.step_bytes * rates["bitlean"] / memory_speed()
-        yield [
-            *row,
-            f"{share:.0%}",
-            f"{rates['eight']:.1f} ({speedup(both, 'bitlean', 'eight'):.2f}x)",
-        ]
+        together = (
+            f"{rates['eight']:.1f} ({speedup(both, 'bitlean', 'eight'):.2f}x)" if eight else ""
+        )
+        yield [*row, f"{share:.0%}", together]
+
+
+def memory(file):
+    """The file, the cache, and what is resident after 512 tokens and at the peak."""
+    printed = subprocess.check_output([sys.executable, "-c", MEMORY, file])
+    size, (held, peak, cache) = file.stat().st_size, map(int, printed.split())
+    beside = (f"{n / 1e6:,.0f} MB ({n / (size + cache) - 1:+.0%})" for n in (held, peak))
+    return [f"{size / 1e6:,.0f} MB", f"{cache / 1e6:.0f} MB", *beside]
 
 
 def run(report, arguments):
@@ -73,7 +80,9 @@ def run(report, arguments):
             kind: llama_cpp.exported(folder, f"{name}-{kind}", kind, "--no-calibration")
             for kind in ("q4_0", "iq4_nl", "q8_0")
         }
-        rows = [row for scheme in PEERS for row in compare(arguments, folder, files, scheme, new)]
+        rows = []
+        for scheme in PEERS:
+            rows += compare(arguments, Decoder.from_pretrained(folder, scheme), files, scheme, new)
         cells = report.table(f"Decoder, {name}", header, rows)
     for work in ("generating", "a prompt of 512"):
         own = cells[f"int4, {work}"]
@@ -81,10 +90,5 @@ def run(report, arguments):
         job = f"1.1B weights in 4 bits, {work}"
         report.headline(job, f"{own['bitlean']} tokens/s", f"llama.cpp, {peer}", speed)
 
-    rows = []
-    for kind in ("iq4_nl", "q8_0"):
-        printed = subprocess.check_output([sys.executable, "-c", MEMORY, files[kind]])
-        size, (held, peak, cache) = files[kind].stat().st_size, map(int, printed.split())
-        beside = (f"{n / 1e6:,.0f} MB ({n / (size + cache) - 1:+.0%})" for n in (held, peak))
-        rows.append([kind.upper(), f"{size / 1e6:,.0f} MB", f"{cache / 1e6:.0f} MB", *beside])
+    rows = [[kind.upper(), *memory(files[kind])] for kind in ("iq4_nl", "q8_0")]
     report.table("Decoder's memory", ["", "File", "Cache", "Resident", "At its peak"], rows)

@@ -93,6 +93,8 @@ def test_each_type_keeps_its_values_and_multiplies(kind):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 @pytest.mark.parametrize("pair", [(0, 0), (255, 255), (0, 255)])
 def test_the_greatest_sums_do_not_overflow(kind, pair):
+    if kind == "MXFP4":  # whose greatest value has the code 7
+        pair = [byte or 0x77 for byte in pair]
     matrix = matrix_of(kind, random_blocks(kind, 16, 256))
     matrix.parts["codes"].view(-1, 2)[:] = torch.tensor(pair)
     input = torch.tensor([1.0, 1.0 if pair[0] == pair[1] else -1.0]).repeat(5, 128)
@@ -287,7 +289,7 @@ def patched(data, after, skip, layout, value):
         (lambda data: patched(data, b"ggml.tokens", 8, "<Q", 2**40), "strings, over the limit"),
         (lambda data: patched(data, b"ggml.tokens", 16, "<Q", 2**63), "past its end"),
         (lambda data: patched(data, b"token_embd.weight", 12, "<Q", 2**62), "ends at"),
-        (lambda data: patched(data, b"token_embd.weight", 20, "<I", 10), "type Q2_K"),
+        (lambda data: patched(data, b"token_embd.weight", 20, "<I", 10), "in Q2_K, which no"),
         (lambda data: patched(data, b"token_embd.weight", 20, "<I", 999), "type 999"),
         (lambda data: patched(data, b"token_embd.weight", 24, "<Q", 64), "overlaps"),
         (lambda data: patched(data, b"token_embd.weight", 24, "<Q", 2**64 - 32), "ends at"),
@@ -295,7 +297,7 @@ def patched(data, after, skip, layout, value):
         (lambda data: patched(data, b"block_count", 4, "<I", 3), "lacks 'blk.2"),
         (lambda data: patched(data, b"block_count", 4, "<I", 1), "no use for its blk.1"),
         (lambda data: data.replace(b"llama", b"mamba"), "architecture 'mamba'"),
-        (lambda data: data.replace(b"smollm", b"tekken"), "rule 'tekken'"),
+        (lambda data: data.replace(b"smollm", b"falcon"), "rule 'falcon'"),
         (lambda data: data[:-34] + b"\xff" * 34, "not all finite"),
     ],
 )

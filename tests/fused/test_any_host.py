@@ -295,8 +295,10 @@ def changed(model, changes, fuses_at):
 
 @pytest.mark.parametrize("case", range(CASES))
 def test_the_loss_and_the_gradients_are_the_hosts(case, monkeypatch):
-    draw, passes, forward = random.Random(case), [], block._Pass.forward
-    monkeypatch.setattr(block._Pass, "forward", lambda *args: passes.append(1) or forward(*args))
+    draw, passes, forward = random.Random(case), [], block.BlockPass.forward
+    monkeypatch.setattr(
+        block.BlockPass, "forward", lambda *args: passes.append(1) or forward(*args)
+    )
     model, head = some_host(draw)
     inputs, mask, is_usual = some_inputs(draw, model, head)
     kinds = draw.choices(2 * FOLLOWED + OTHERS, k=draw.choice([0, 1, 1, 2, 3]))

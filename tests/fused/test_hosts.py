@@ -38,8 +38,10 @@ STEPS = QUIET | {
 
 @pytest.fixture
 def backward_passes(monkeypatch):
-    calls, backward = [], block._Pass.backward
-    monkeypatch.setattr(block._Pass, "backward", lambda *args: calls.append(1) or backward(*args))
+    calls, backward = [], block.BlockPass.backward
+    monkeypatch.setattr(
+        block.BlockPass, "backward", lambda *args: calls.append(1) or backward(*args)
+    )
     return calls
 
 
@@ -202,9 +204,9 @@ def test_gradient_release():
 @pytest.mark.parametrize("is_watched", [False, True])
 def test_the_last_block_works_out_only_the_tokens_that_are_read(is_watched, monkeypatch):
     model = bitlean.fuse(random_model("roberta", "ForSequenceClassification"), "fp32")
-    rows, forward = [], block._Pass.forward
+    rows, forward = [], block.BlockPass.forward
     monkeypatch.setattr(
-        block._Pass, "forward", lambda *given: rows.append(len(out := forward(*given))) or out
+        block.BlockPass, "forward", lambda *given: rows.append(len(out := forward(*given))) or out
     )
     if is_watched:  # it gets all tokens' states
         model.classifier.register_forward_pre_hook(lambda *_: None)

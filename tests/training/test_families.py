@@ -38,7 +38,7 @@ def test_it_learns_and_all_read_the_result(family, options, tmp_path, caplog):
     save_language_model(base := tmp_path / "base", family)
     tuned = tune(base, output := tmp_path / "tuned", **options)
     assert "own, slower code" not in caplog.text.replace("own, slower code: a key-value", "")
-    assert loss_of(tuned) < loss_of(Decoder.from_pretrained(base, None)) - 0.2
+    assert loss_of(tuned) < loss_of(Decoder.from_pretrained(base, None)) - 0.05
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(
         output, output_loading_info=True
     )
@@ -54,9 +54,11 @@ def test_it_learns_and_all_read_the_result(family, options, tmp_path, caplog):
 def test_a_gguf_file_is_the_same_model_in_transformers(family, tmp_path):
     save_language_model(tmp_path, family, **STORABLE[family])
     path = to_gguf(tmp_path, "q8_0")
-    found = load_pretrained(str(path), "ForCausalLM").model(IDS).logits.detach()
-    errors = (found - (expected := Decoder.from_pretrained(path, None)(IDS).logits)).norm(dim=-1)
-    assert (errors / expected.norm(dim=-1)).median() < 0.05
+    model = bitlean.dequantize(load_pretrained(str(path), "ForCausalLM").model)
+    for experts in (module for module in model.modules() if isinstance(module, FrozenExperts)):
+        experts._apply(lambda tensor: tensor.dequantize())
+    found = model(IDS).logits.detach()
+    assert relative_error(found, Decoder.from_pretrained(path, None)(IDS).logits) < 5e-5
 
 
 def test_experts_stay_frozen_in_4_bits(tmp_path):

@@ -14,7 +14,8 @@ from bitlean.files.hub import ADAPTER_FILES, SIDE_FILES, WEIGHT_FILES, model_fol
 from bitlean.files.new_folder import check_replaceable, new_model_folder
 from bitlean.formats.schemes import SCHEMES
 
-_CALIBRATION = ("calibration", "no_calibration")
+_CALIBRATION = ("calibration", "no_calibration", "distill_steps")
+_MOST_STEPS = 10_000
 _GGUF_TYPES = {"iq4_nl": "int4", "q4_0": "q4_0", "q8_0": "q8_0", "f16": "float16"}
 # What each layout takes.
 _OPTIONS = {
@@ -56,6 +57,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="to fit 4 bits to (a fine-tune's data, or own text)",
     )
     fit("--no-calibration", action="store_true", help="round each weight alone, which is quicker")
+    help = "that train the scales of 4 bits after calibrating; 0 is quicker (16 for a small model)"
+    add("--distill-steps", metavar="N", type=int, help=help)
     add("--skip", metavar="NAME", action="append", help="a module to leave in float; repeatable")
     add("--embeddings", action="store_true", help="quantize embedding tables too")
     add("--heads", action="store_true", help="quantize output heads too")
@@ -82,8 +85,13 @@ def _run(arguments: Namespace) -> None:
         raise UserError(f"--layout {arguments.layout} is written on the CPU: leave out --device")
     if Path(arguments.model).expanduser().resolve() == arguments.output.resolve():
         raise UserError("converting in place would lose the original: give -o another name")
-    if arguments.calibration and arguments.quant not in ("int4", "iq4_nl", "q4_0"):
+    steps = arguments.distill_steps
+    if (arguments.calibration or steps) and arguments.quant not in ("int4", "iq4_nl", "q4_0"):
         raise UserError("only int4, iq4_nl and q4_0 are calibrated: give --quant one of them")
+    if steps and arguments.no_calibration:
+        raise UserError("distilling is a part of calibrating: leave out --no-calibration")
+    if not 0 <= (steps or 0) <= _MOST_STEPS:
+        raise UserError(f"--distill-steps must be from 0 to {_MOST_STEPS:,}, not {steps}")
     if arguments.layout == "gguf":
         with refusing():
             return _write_gguf(arguments)
@@ -121,8 +129,13 @@ def _write_gguf(arguments: Namespace) -> None:
     source, scheme = open_decoder(arguments.model), _GGUF_TYPES[kind]
     if source.is_quantized and scheme != "float16":
         note(f"{arguments.model} is quantized already. What is not {kind} is rounded again.")
-    wants_fit = arguments.calibration or not (source.is_quantized or arguments.no_calibration)
-    fit = fitter(source, scheme, arguments) if wants_fit and scheme in ("int4", "q4_0") else dict
+    is_asked = arguments.calibration or arguments.distill_steps
+    fits = scheme in ("int4", "q4_0") and not arguments.no_calibration
+    fit = (
+        fitter(source, scheme, arguments)
+        if fits and (is_asked or not source.is_quantized)
+        else dict
+    )
     with noting("convert"):
         export(source, output, scheme, fit)
     print(f"{output}: {kind}, {readable_bytes(output.stat().st_size)}")

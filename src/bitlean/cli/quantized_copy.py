@@ -15,7 +15,7 @@ from bitlean.checkpoints.rounding import quantized
 from bitlean.checkpoints.source import Source
 from bitlean.checkpoints.tensors import weight_files
 from bitlean.cli.calibrating import fitter
-from bitlean.cli.messages import note, refusing
+from bitlean.cli.messages import note, noting, refusing
 from bitlean.convert.sites import sites_of
 from bitlean.data.messages import listed
 from bitlean.engine.floats import floats_of
@@ -41,7 +41,7 @@ def write_quantized_copy(source: Path, arguments: Namespace) -> str:
     """Return what was made, in words."""
     weight_files(source)  # refuses pickles
     with new_model_folder(arguments.output) as folder:
-        with refusing():
+        with refusing(), noting("convert"):
             matrices = _calibrated(source, arguments)
         model = _load_quantized(source, arguments)
         for site in sites_of(model):
@@ -68,8 +68,8 @@ def _calibrated(folder: Path, arguments: Namespace) -> dict[str, Matrix]:
     if not (is_plain and is_language_model(config) and (folder / "tokenizer.json").is_file()):
         families = ", ".join(LANGUAGE_FAMILIES)
         limit = f"only float language models of {families} are calibrated, without --skip"
-        if arguments.calibration:
-            raise UserError(f"{limit}: leave out --calibration")
+        if arguments.calibration or arguments.distill_steps:
+            raise UserError(f"{limit}: leave out --calibration and --distill-steps")
         if not arguments.no_calibration:
             note(f"Each weight is rounded alone: {limit}.")
         return {}

@@ -35,7 +35,7 @@ class Gemms:
         return self._panels.transposed(self._work, self._weights)
 
     def forward(self, input: Tensor, bias: Tensor | None, output: Tensor) -> None:
-        if self._work.is_int8:
+        if self._work.is_int8 and not self._work.is_faithful:
             linear = abi.Linear(self._plain.weight, address(bias))
             self._work.run(
                 "packed_gemm", jobs.Gemm(linear, rows_of(input), False, output.data_ptr())

@@ -78,10 +78,17 @@ class Buffers(threading.local):
 
 
 class Workspace:
-    """What one call of a fused model computes with."""
+    """What one call of a fused model computes with.
 
-    def __init__(self, kernels: Kernels, buffers: Buffers, is_int8: bool) -> None:
-        self.kernels, self.buffers, self.is_int8 = kernels, buffers, is_int8
+    With `is_faithful`, the forward pass multiplies by quantized weights as they are stored, where
+    int8 would round them a second time.
+    """
+
+    def __init__(
+        self, kernels: Kernels, buffers: Buffers, is_int8: bool, is_faithful: bool = False
+    ) -> None:
+        self.kernels, self.buffers = kernels, buffers
+        self.is_int8, self.is_faithful = is_int8, is_faithful
         self._runtime = training_runtime(kernels)
 
     def run(self, kernel: str, job: ctypes.Structure) -> None:

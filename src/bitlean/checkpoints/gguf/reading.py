@@ -59,7 +59,11 @@ def read_gguf(path: Path) -> Source:
         table = "token_embd.weight"
         words = holders[table].stored[table].shape[0] if table in holders else 1
         spec = spec_of(config := config_of(Header(keys, holders, ropes), words))
-        tensors = _tensors(holders, spec, keys["general.architecture"])
+        architecture = keys["general.architecture"]
+        drafting = range(len(spec.blocks), keys[f"{architecture}.block_count"])
+        starts = tuple(f"blk.{index}." for index in drafting)
+        needed = {name: file for name, file in holders.items() if not name.startswith(starts)}
+        tensors = _tensors(needed, spec, architecture)
     types = {stored.type for file in files for stored in file.stored.values()}
     if rounded := sorted(f"{type.name} as {type.kind}" for type in types if type.is_foreign):
         log.warning(
@@ -186,13 +190,10 @@ def _tensors(holders: dict[str, GgufFile], spec: ModelSpec, architecture: str) -
 
 
 def _is_spare(name: str, spec: ModelSpec) -> bool:
-    """It belongs to a block that drafts tokens, or makes keys for a block that reads another's."""
-    if not (match := re.match(r"blk\.(\d+)\.(\w+)", name)):
-        return False
-    if int(match[1]) >= len(spec.blocks):
-        return True
-    shares = getattr(spec.blocks[int(match[1])].sublayers[0], "source", None) is not None
-    return shares and match[2] in ("attn_k", "attn_v", "attn_k_norm")
+    """It would make keys or values for a block that reads another's."""
+    mixers = enumerate(block.sublayers[0] for block in spec.blocks)
+    sharing = (index for index, mixer in mixers if getattr(mixer, "source", None) is not None)
+    return any(name.startswith((f"blk.{i}.attn_k", f"blk.{i}.attn_v")) for i in sharing)
 
 
 def _read(spec: ModelSpec, group: list[_Found], shape: tuple[int, ...]) -> Weight:
