@@ -1,5 +1,6 @@
 """Each family at a toy size, through both converters and both engines, beside transformers."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -20,6 +21,9 @@ CONTEXT = 256  # past the toys' windows, and LongRoPE's limit
 # In one process, since its imports take longer than a toy does.
 CONVERT = """
 import runpy, sys, traceback
+from transformers.models.auto import tokenization_auto
+# Else a family's own rule for words replaces that of the toy's tokenizer.
+tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS.clear()
 script, *folders = sys.argv[1:]
 for folder in folders:
     sys.argv = [script, folder, "--outtype", "f32", "--outfile", folder + "/theirs.gguf"]
@@ -32,7 +36,7 @@ for folder in folders:
 
 
 def saved(folder, family):
-    """Its converter takes only tokenizers that it knows, and for Gemma only SentencePiece's kind."""
+    """Its converter takes only tokenizers that it knows, and for Gemma only one kind."""
     if family.startswith("gemma"):
         sizes = {"vocab_size_per_layer_input": (size := sentencepiece().get_vocab_size())}
         save_language_model(folder, family, sentencepiece, **STORABLE[family])
@@ -42,6 +46,14 @@ def saved(folder, family):
         sizes, size = {}, len(tokenizer)
     model = random_model(family, "ForCausalLM", **STORABLE[family] | sizes, vocab_size=size)
     model.save_pretrained(folder)
+    assert main(["convert", str(folder), "-o", str(folder / "ours.gguf"), "--quant", "f16"]) == 0
+    # It knows these two only by the words of their published configs.
+    config = (path := folder / "config.json").read_text()
+    if family.startswith("granitemoehybrid"):
+        config = config.replace('"full_attention"', '"attention"')
+    path.write_text(
+        config.replace("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
+    )
     return model.requires_grad_(False)
 
 
@@ -61,6 +73,17 @@ def by_llama_cpp(arguments, file, text):
     rows = np.fromfile(kept, np.uint16, offset=20 + 4 * CONTEXT).reshape(CONTEXT // 2 - 1, -1)
     scales, least = rows[:, :4].copy().view(np.float32).T[:, :, None]
     return torch.tensor([ids]), torch.from_numpy(rows[:, 4 : 4 + words] * scales + least)
+
+
+def as_llama_cpp_runs(model):
+    """It always rounds the ends of YaRN's ramp, which gpt-oss does not, in any file."""
+    if model.config.model_type != "gpt_oss":
+        return model
+    config = copy.deepcopy(model.config)
+    config.rope_parameters["truncate"] = True
+    rounded = type(model)(config).eval().requires_grad_(False)
+    rounded.load_state_dict(model.state_dict())
+    return rounded
 
 
 def distance(found, model, ids):
@@ -90,21 +113,9 @@ def run(report, arguments):
         text.write_text((arguments.data / "wikitext2_test.txt").read_text("utf-8")[:6000], "utf-8")
         rows = []
         for family, folder in folders.items():
-            assert (
-                main(
-                    [
-                        "convert",
-                        str(folder),
-                        "-o",
-                        str(ours := folder / "ours.gguf"),
-                        "--quant",
-                        "f16",
-                    ]
-                )
-                == 0
-            )
-            ids, found = by_llama_cpp(arguments, ours, text)
-            rows.append([family, distance(found, models[family], ids), "not converted"])
+            ids, found = by_llama_cpp(arguments, folder / "ours.gguf", text)
+            error = distance(found, as_llama_cpp_runs(models[family]), ids)
+            rows.append([family, error, "not converted"])
             if (theirs := folder / "theirs.gguf").exists():
                 found = Decoder.from_pretrained(theirs, None)(ids).logits[0, CONTEXT // 2 : -1]
                 rows[-1][2] = distance(found, models[family], ids)

@@ -153,6 +153,17 @@ def test_the_frozen_sample_of_int4(tmp_path, matrix_kernels):
     assert_same(layer.weight.dequantize(), expected.weight)
 
 
+def test_the_frozen_sample_of_ggufs_types(tmp_path):
+    shutil.copy(Path(__file__).with_name("gguf_types_v1.safetensors"), tmp_path / FILE)
+    schemes = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
+    schemes += ["int4", "iq4_xs", "mxfp4"]
+    model = nn.ModuleDict({scheme: nn.Linear(256, 2, bias=False) for scheme in schemes})
+    model["expected"] = nn.Embedding(2 * len(schemes), 256)  # by the package gguf
+    *layers, expected = bitlean.load(model, tmp_path).values()
+    assert [layer.weight.scheme for layer in layers] == schemes
+    assert_same(torch.cat([layer.weight.dequantize() for layer in layers]), expected.weight)
+
+
 THEIRS = {
     "int8": lambda *sizes: bitsandbytes.nn.Linear8bitLt(*sizes, has_fp16_weights=False),
     "nf4": lambda *sizes: bitsandbytes.nn.Linear4bit(*sizes, True, None, False, "nf4"),

@@ -116,6 +116,16 @@ def test_tensors_that_a_converter_has_joined(tmp_path):
     assert_same(logits(rewritten(path, tmp_path / "joined.gguf", join)), logits(path))
 
 
+def test_a_vector_may_be_a_matrix_of_one_row(tmp_path):
+    save_language_model(tmp_path, family := "qwen3_5_moe_text", **STORABLE[family])
+    path, name = to_gguf(tmp_path), "blk.0.ffn_gate_inp_shexp.weight"
+
+    def as_row(tensors):
+        tensors[name] = tensors[name][0][None], tensors[name][1]
+
+    assert_same(logits(rewritten(path, tmp_path / "row.gguf", as_row)), logits(path))
+
+
 def random_blocks(kind, rows):
     """Of 256 columns, with modest scales."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]

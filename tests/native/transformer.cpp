@@ -108,9 +108,11 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
   BitleanSublayer sublayers[4] = {};
   for (int i = 0; i < 4; ++i) {
     BitleanSublayer& sublayer = sublayers[i];
-    const int64_t other =
-        i % 2 ? BITLEAN_EXPERTS : one_of({BITLEAN_CONVOLUTION, BITLEAN_DELTA_NET});
-    sublayer.kind = has_cache && i >= 2 ? other : i % 2 ? BITLEAN_MLP : BITLEAN_ATTENTION;
+    sublayer.kind = i % 2 ? BITLEAN_MLP : BITLEAN_ATTENTION;
+    if (has_cache && i >= 2) {
+      sublayer.kind = BITLEAN_EXPERTS;
+      if (i % 2 == 0) sublayer.kind = one_of({BITLEAN_CONVOLUTION, BITLEAN_DELTA_NET});
+    }
     if (i % 2) {
       feed_forward(sublayer);
     } else {

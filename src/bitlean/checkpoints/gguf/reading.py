@@ -160,7 +160,9 @@ def _find(holders: dict[str, GgufFile], piece: Piece) -> _Found:
                 slice(inner) if "gate" in short else slice(inner, None),
                 (count, 2 * inner, columns),
             )
-    if (stored := holders[name].stored[name].shape) != shape:
+    # To llama.cpp a vector and a matrix of one row are the same, and its converter writes both.
+    allowed = (shape, (1, *shape)) if len(shape) == 1 else (shape,)
+    if (stored := holders[name].stored[name].shape) not in allowed:
         raise ValueError(f"{name} is {stored}, where its keys call for {shape}")
     return _Found(piece, holders[name], name, rows)
 
