@@ -9,7 +9,7 @@ from benchmarks.serving import MINILM
 from bitlean.cli.main import main
 from bitlean.server.models import ServedEncoder
 
-RUNS = with_onnxruntime(MINILM, None)
+RUNS, WIDTH = with_onnxruntime(MINILM, None), 384
 
 
 def runner(model, *_):
@@ -17,7 +17,7 @@ def runner(model, *_):
 
     def embed(sequences):
         batches = list(padded_batches([sequence.ids for sequence in sequences], budget))
-        vectors = np.empty((len(sequences), model.encoder.config.hidden_size), np.float32)
+        vectors = np.empty((len(sequences), WIDTH), np.float32)
         for (numbers, _, mask), states in zip(
             batches, RUNS[way]([b[1:] for b in batches]), strict=True
         ):

@@ -179,7 +179,10 @@ def _write_entry(file: BinaryIO, key: str, pack: Pack, room: int) -> None:
         if file.tell() + len(data) + 16 > room:
             raise OSError("the cache has no room for these weights")
         checksum.update(data)
-        file.write(data)
+        # The system keeps a huge page of a file in one piece only if it is written at once.
+        rest = memoryview(data)
+        while rest:
+            rest = rest[file.write(rest[: _HUGE_PAGE - file.tell() % _HUGE_PAGE]) :]
 
     for name, (layout, shape, arrays, pieces) in pack():
         parts = {}
