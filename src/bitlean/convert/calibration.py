@@ -29,7 +29,7 @@ from bitlean.fused.linear import Gemms
 from bitlean.fused.panels import Panels
 from bitlean.fused.workspace import Buffers, Workspace
 from bitlean.models.layout import entries_of, modules_of
-from bitlean.models.sublayers import DeltaNet, Experts, Sublayer
+from bitlean.models.sublayers import DeltaNet, Experts, Mlp, Sublayer
 from bitlean.native.library import kernels_in_use
 from bitlean.numerics.grouped_weights import GroupedFormat
 
@@ -52,6 +52,11 @@ def calibrated(
         engine = _Calibrating(source, scheme, bar.update)
         engine.run(Batch(words, positions, np.zeros_like(words), np.cumsum([0, *lengths])))
     return engine.results
+
+
+def _empty(rows: int, columns: int) -> Tensor:
+    """NumPy asks for huge pages. In torch's small ones, first touching a gigabyte takes long."""
+    return torch.from_numpy(np.empty((rows, columns), np.float32))
 
 
 class _Products:
@@ -113,7 +118,7 @@ class _Calibrating(ReferenceEngine):
         if (entry := self._entries[f"{name}.weight"]).module.role == "exact":
             return super()._linear(name, rows)
         weight, rows = to_tensor(floats_of(self._source, entry)).float(), rows.contiguous()
-        output = rows.new_empty(len(rows), len(weight))
+        output = _empty(len(rows), len(weight))
         half = len(rows) // 2
         chunks = [slice(i, min(i + _ROWS_AT_ONCE, half)) for i in range(0, half, _ROWS_AT_ONCE)]
         (exact, inputs), (wanted, made) = rows.chunk(2), output.chunk(2)
@@ -154,6 +159,13 @@ class _Calibrating(ReferenceEngine):
 
 class _CalibratingBlock(EngineBlock):
     _engine: _Calibrating
+
+    def activate(self, mlp: Mlp, wide: Tensor) -> Tensor:
+        """Some rows at a time, so that its steps stay in the processor's cache."""
+        inner = _empty(len(wide), mlp.inner)
+        for some, result in zip(wide.split(_ROWS_AT_ONCE), inner.split(_ROWS_AT_ONCE), strict=True):
+            result.copy_(super().activate(mlp, some))
+        return inner
 
     def last_linear(self, sublayer: Sublayer, inner: Tensor, residual: Tensor) -> Tensor:
         # After a norm of the sublayer's output, that cannot make up for the residual's error.

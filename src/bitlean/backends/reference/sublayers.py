@@ -109,8 +109,11 @@ class Sublayers:
             assert self.tokens.layer_inputs is not None
             return ACTIVATIONS[sublayer.activation](wide) * self.tokens.layer_inputs
         assert isinstance(sublayer, Mlp)
-        activated = ACTIVATIONS[sublayer.activation](wide[:, : sublayer.inner])
-        return activated * wide[:, sublayer.inner :] if sublayer.is_gated else activated
+        return self.activate(sublayer, wide)
+
+    def activate(self, mlp: Mlp, wide: Tensor) -> Tensor:
+        activated = ACTIVATIONS[mlp.activation](wide[:, : mlp.inner])
+        return activated * wide[:, mlp.inner :] if mlp.is_gated else activated
 
     def _attention(self, attention: Attention, wide: Tensor) -> Tensor:
         size, tokens = attention.head_size, self.tokens
