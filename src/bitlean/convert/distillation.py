@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlean.backends.arrays import to_matrix, to_tensor
+from bitlean.backends.arrays import to_tensor
 from bitlean.checkpoints.decoding import as_array
 from bitlean.checkpoints.rounding import quantized
 from bitlean.checkpoints.source import Source
@@ -29,7 +29,7 @@ from bitlean.fused.panels import Panels
 from bitlean.fused.workspace import Buffers, Workspace
 from bitlean.models.layout import block_modules, entries_of
 from bitlean.native.library import Kernels
-from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
+from bitlean.nn.quantized_weight import QuantizedWeight, frozen_weight
 
 Tokens = list[list[int]]
 Matrices = dict[str, list[Quantized]]  # each linear weight of the blocks, in its pieces
@@ -40,11 +40,6 @@ _USUAL_DIVERGENCE = 0.1
 _BETAS = 0.9, 0.95
 _LOGITS_AT_ONCE = 2**22
 _NEAR_FLOAT = "q8_0"
-
-
-def _as_weight(matrix: Quantized) -> QuantizedWeight:
-    error = unknown_error(torch.device("cpu"))
-    return QuantizedWeight(to_matrix(matrix), torch.float32, False, error)
 
 
 class _Scales:
@@ -85,15 +80,15 @@ class Distiller:
             for entry in entries
             if len(entry.shape) == 1
         }
-        self._student = {name: list(map(_as_weight, own)) for name, own in matrices.items()}
+        self._student = {name: list(map(frozen_weight, own)) for name, own in matrices.items()}
         self._teacher = {
-            entry.name: [_as_weight(quantized(floats_of(source, entry), _NEAR_FLOAT))]
+            entry.name: [frozen_weight(quantized(floats_of(source, entry), _NEAR_FLOAT))]
             for entry in entries
             if entry.name in matrices
         }
-        self._words = self._head = _as_weight(quantized(floats_of(source, words), _NEAR_FLOAT))
+        self._words = self._head = frozen_weight(quantized(floats_of(source, words), _NEAR_FLOAT))
         if source.pieces(head):
-            self._head = _as_weight(quantized(floats_of(source, head), _NEAR_FLOAT))
+            self._head = frozen_weight(quantized(floats_of(source, head), _NEAR_FLOAT))
 
     def apply(self, share: float = 1) -> None:
         """Give the matrices that share of what has been learned."""

@@ -12,7 +12,9 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
+from bitlean.backends.arrays import to_matrix
 from bitlean.backends.matrix import Matrix
+from bitlean.formats.quantized import Quantized
 from bitlean.numerics.schemes import from_text, to_text
 from bitlean.numerics.weight_format import WeightFormat
 from bitlean.ops.linear import is_finite, quantize
@@ -220,3 +222,9 @@ def sampled_error(matrix: Matrix, floats: Tensor) -> Tensor:
     exact = floats[rows].float()
     error = (matrix.format.decode(matrix.parts, rows) - exact).norm() / exact.norm()
     return cast(Tensor, error).nan_to_num(0.0).view(1)
+
+
+def frozen_weight(matrix: Quantized) -> QuantizedWeight:
+    """One of the engine's matrices as a float32 weight on the CPU, over the same memory."""
+    error = unknown_error(torch.device("cpu"))
+    return QuantizedWeight(to_matrix(matrix), torch.float32, False, error)

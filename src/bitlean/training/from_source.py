@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlean.backends.arrays import to_matrix, to_tensor
+from bitlean.backends.arrays import to_tensor
 from bitlean.checkpoints.decoding import as_array
 from bitlean.checkpoints.opening import open_decoder
 from bitlean.checkpoints.source import Source
@@ -24,7 +24,7 @@ from bitlean.models.layout import block_modules, entries_of, modules_of
 from bitlean.models.sublayers import Experts
 from bitlean.native.allocator import release_freed_memory
 from bitlean.nn.experts import FrozenExperts
-from bitlean.nn.quantized_weight import QuantizedWeight, unknown_error
+from bitlean.nn.quantized_weight import QuantizedWeight, frozen_weight
 from bitlean.text.template import rendered
 from bitlean.text.tokenization import Tokenization
 
@@ -69,9 +69,7 @@ def _floats(tensor: LazyTensor) -> Tensor:
 
 def _linear_weight(site: Site, tensor: LazyTensor, quant: str | None) -> Tensor:
     if tensor.is_quantized and isinstance(matrix := tensor.read(), Quantized):
-        return QuantizedWeight(
-            to_matrix(matrix), torch.float32, False, unknown_error(torch.device("cpu"))
-        )
+        return frozen_weight(matrix)
     return quantize_weight(site, _floats(tensor), quant) if quant else _floats(tensor)
 
 
