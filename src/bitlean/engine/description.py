@@ -78,6 +78,15 @@ def describe_attention(attention: Attention, rope: int, *terms: ctypes.Structure
     return abi.Attention(*sizes, *reach, rope, attention.score_divisor, *terms, unturned)
 
 
+def describe_convolution(
+    sublayer: ShortConvolution | DeltaNet, taps: int | None, bias: int | None
+) -> abi.Convolution:
+    """`taps` and `bias` are addresses."""
+    is_gated = isinstance(sublayer, ShortConvolution)
+    activation = ACTIVATIONS.index("identity" if is_gated else "silu")
+    return abi.Convolution(sublayer.channels, sublayer.taps, is_gated, activation, taps, bias)
+
+
 def describe_rule(net: DeltaNet) -> abi.DeltaRule:
     return abi.DeltaRule(net.key_heads, net.value_heads, net.key_size, net.value_size)
 
@@ -165,7 +174,9 @@ class Description:
         if isinstance(sublayer, Attention):
             described.attention = self._attention(prefix, sublayer, self._relatives[index])
         if isinstance(sublayer, ShortConvolution | DeltaNet):
-            described.convolution = self._convolution(prefix, sublayer)
+            taps = self._kept(self.floats[f"{prefix}taps.weight"][:, 0].T)
+            bias = self._address(f"{prefix}taps.bias")
+            described.convolution = describe_convolution(sublayer, taps, bias)
         if isinstance(sublayer, DeltaNet):
             described.delta_net = abi.DeltaNet(
                 describe_rule(sublayer),
@@ -190,15 +201,6 @@ class Description:
             *(attention.growth or ()),
         )
         return described
-
-    def _convolution(self, prefix: str, sublayer: ShortConvolution | DeltaNet) -> abi.Convolution:
-        is_gated = isinstance(sublayer, ShortConvolution)
-        return abi.Convolution(
-            *(sublayer.channels, sublayer.taps, is_gated),
-            ACTIVATIONS.index("identity" if is_gated else "silu"),
-            self._kept(self.floats[f"{prefix}taps.weight"][:, 0].T),
-            self._address(f"{prefix}taps.bias"),
-        )
 
     def _experts(self, prefix: str, experts: Experts) -> abi.Experts:
         gain = self.floats.get(f"{prefix}router_gain.weight")

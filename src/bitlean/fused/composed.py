@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bitlean.backends.reference.attention import attend
 from bitlean.backends.reference.sublayers import Sublayers, Tokens
 from bitlean.fused import recurrent
 from bitlean.fused.block import BlockPlan, run_block
 from bitlean.fused.function import run_pass
 from bitlean.fused.linear import LinearPass
-from bitlean.models.sublayers import Attention, DeltaNet, Experts, ShortConvolution, Sublayer
+from bitlean.models.sublayers import DeltaNet, Experts, ShortConvolution, Sublayer
 
 
 class ComposedBlock(Sublayers):
@@ -67,20 +66,13 @@ class ComposedBlock(Sublayers):
         make = partial(LinearPass, self._plan.work, self._plan.linears[name])
         return run_pass(make, rows.contiguous(), self._tensors_of(name))
 
-    def _dropout(self, place: str) -> float:
+    def dropout(self, place: str) -> float:
         return (
             float(self._plan.dropouts[place].probability) if place in self._plan.dropouts else 0.0
         )
 
     def dropped(self, place: str, rows: Tensor) -> Tensor:
-        return functional.dropout(rows, self._dropout(place))
-
-    def attend(self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        parts = zip(
-            *(part.split(self.tokens.lengths) for part in (queries, keys, values)), strict=True
-        )
-        sinks, dropout = self.floats("sinks"), self._dropout("scores")
-        return torch.cat([attend(attention, q, k, v, None, sinks, dropout) for q, k, v in parts])
+        return functional.dropout(rows, self.dropout(place))
 
     def convolve(self, sublayer: ShortConvolution | DeltaNet, wide: Tensor) -> Tensor:
         taps, bias = self._tensors["taps.gain"], self.floats("taps", "bias")

@@ -8,11 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bitlean.engine.description import describe_rule
-from bitlean.engine.interface import ACTIVATIONS
+from bitlean.engine.description import describe_convolution, describe_rule
 from bitlean.fused.workspace import Workspace, address
 from bitlean.models.sublayers import DeltaNet, ShortConvolution
-from bitlean.native import abi
 from bitlean.native import training_abi as jobs
 
 Starts = NDArray[np.int64]
@@ -44,10 +42,7 @@ def delta_rule(
 def _convolution_job(
     ctx: Any, rows: Tensor, taps: Tensor, bias: Tensor | None, *results: Tensor
 ) -> jobs.ConvolutionPass:
-    is_gated = isinstance(ctx.sublayer, ShortConvolution)
-    activation = ACTIVATIONS.index("identity" if is_gated else "silu")
-    sizes = ctx.sublayer.channels, ctx.sublayer.taps
-    described = abi.Convolution(*sizes, is_gated, activation, address(taps), address(bias))
+    described = describe_convolution(ctx.sublayer, address(taps), address(bias))
     sequences = ctx.starts.ctypes.data, len(ctx.starts) - 1
     return jobs.ConvolutionPass(described, *sequences, *map(address, (rows, *results)))
 

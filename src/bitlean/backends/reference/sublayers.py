@@ -86,6 +86,9 @@ class Sublayers:
     def last_linear(self, sublayer: Sublayer, inner: Tensor, residual: Tensor) -> Tensor:
         return self.linear(sublayer.last, inner)
 
+    def dropout(self, place: str) -> float:
+        return 0.0
+
     def dropped(self, place: str, rows: Tensor) -> Tensor:
         return rows
 
@@ -152,9 +155,12 @@ class Sublayers:
     def attend(self, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """From [tokens, heads, head_size] to [tokens, width]."""
         parts = (part.split(self.tokens.lengths) for part in (queries, keys, values))
-        sinks = self.floats("sinks")
+        sinks, dropout = self.floats("sinks"), self.dropout("scores")
         return torch.cat(
-            [attend(attention, q, k, v, sinks=sinks) for q, k, v in zip(*parts, strict=True)]
+            [
+                attend(attention, q, k, v, None, sinks, dropout)
+                for q, k, v in zip(*parts, strict=True)
+            ]
         )
 
     def states(self, *shape: int, after: int = 0) -> list[Tensor]:
