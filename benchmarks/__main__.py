@@ -36,6 +36,8 @@ SUITES = (
     "family_accuracy",
     "family_calibration",
     "family_training",
+    "programs",
+    "clients",
     "encoder_speed",
     "encoder_families",
     "encoder_accuracy",

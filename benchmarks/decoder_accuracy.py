@@ -9,14 +9,14 @@ from benchmarks import llama_cpp
 from benchmarks.llama_cpp import FILES, call, exported
 from bitlean.decoder import Decoder
 
-CHUNKS, IMPORTANCE_CHUNKS = 16, 48  # of 512 tokens
-
 
 class Judge:
     """llama.cpp's own files of a model, and its measure of any file's divergence."""
 
-    def __init__(self, arguments, folder, name):
+    def __init__(self, arguments, folder, name, windows=16, importance_windows=48):
+        """A window has 512 tokens."""
         self._arguments, self._name = arguments, name
+        self._windows, self._importance_windows = windows, importance_windows
         self.test, self.valid = (arguments.data / f"wikitext2_{n}.txt" for n in ("test", "valid"))
         self._whole, self._threads = exported(folder, f"{name}-f16", "f16"), torch.get_num_threads()
 
@@ -31,7 +31,10 @@ class Judge:
     def theirs(self, kind, with_importance=False):
         flags, name = [], f"theirs-{kind}"
         if with_importance:
-            reading, name = self._reading(self.valid, IMPORTANCE_CHUNKS), f"{name}-importance"
+            reading, name = (
+                self._reading(self.valid, self._importance_windows),
+                f"{name}-importance",
+            )
             flags = [
                 "--imatrix",
                 self._made("imatrix.gguf", "imatrix", lambda p: [*reading, "-o", p]),
@@ -41,7 +44,7 @@ class Judge:
         )
 
     def rows(self, files):
-        reading = self._reading(self.test, CHUNKS)
+        reading = self._reading(self.test, self._windows)
         base = self._made("base.kld", "perplexity", lambda p: [*reading, "--kl-divergence-base", p])
         for name, file in files.items():
             flags = [

@@ -10,7 +10,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file.
-enum { BITLEAN_ABI_VERSION = 12 };
+enum { BITLEAN_ABI_VERSION = 13 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -140,6 +140,21 @@ struct BitleanRows {
 struct BitleanLinear {
   BitleanWeight weight;
   const float* bias;  // optional
+  int64_t slot;       // its place in each adapter of a batch, or 0 if it has none
+};
+
+enum { BITLEAN_MAX_PARTS = 3, BITLEAN_MAX_RANK = 512 };
+
+// LoRA: some of a layer's outputs gain input * down * up. Rows of both are padded with zeros to a
+// multiple of 32.
+struct BitleanLowRank {
+  int64_t rank, first_output, outputs;
+  const float *down, *up;  // [input][rank] and [rank][output]
+};
+
+// What an adapter has for one layer: its parts, as far as they have a rank.
+struct BitleanAdapted {
+  BitleanLowRank parts[BITLEAN_MAX_PARTS];
 };
 
 // There is none without a gain. The bias is optional.
@@ -313,8 +328,11 @@ struct BitleanBatch {
   int64_t unpooled;  // the tokens at the start of each sequence that pooling leaves out
   float* output;
   const BitleanCache* cache;  // optional
-  // Optional, with a row per token or with one pooling of BITLEAN_LAST: the output is its logits.
+  // Optional, in place of poolings: the output is its logits for some last tokens of each sequence.
   const BitleanWeight* head;
+  const int64_t* logit_starts;  // with a head: the first row of each sequence there, and the end
+  // Optional: each token's adapter, which is an array by slot, or null.
+  const BitleanAdapted* const* adapters;
 };
 
 // What follows serves training. Activations are float32 rows that follow each other.

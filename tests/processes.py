@@ -43,8 +43,8 @@ def run_ranks(count, *command):
 
 
 @contextmanager
-def serving(*arguments, **options):
-    command = [sys.executable, "-m", "bitlean", "serve", *arguments, "--port", "0"]
+def serving(*arguments, module="bitlean", **options):
+    command = [sys.executable, "-m", module, "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             said = ""

@@ -61,6 +61,8 @@ class Gemm {
            a.groups.is_nonlinear == b.groups.is_nonlinear && can_scale_rows(a) == can_scale_rows(b);
   }
 
+  bool activates_coarsely() const { return scales_rows_ || (!has_groups_ && packed_.has_codes()); }
+
   // `weight` takes the same input as the constructor's.
   bool run(int64_t rows, const BitleanWeight& weight, const Epilogue& epilogue) const {
     if (has_groups_) return grouped_gemm(*runtime_, group_codes_, rows, weight, epilogue);

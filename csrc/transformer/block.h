@@ -23,16 +23,16 @@ void keep_wanted(const Sequences& sequences, Wanted wanted, const Item* rows, in
 
 class Block {
  public:
-  // For up to `capacity` rows, in sequences of up to `longest`. The cache is optional.
+  // For up to `capacity` rows, in sequences of up to `longest`.
   Block(const BitleanRuntime& runtime, const BitleanModel& model, const BitleanBlock& block,
-        int64_t capacity, int64_t longest, const BitleanCache* cache, Arena& arena)
+        int64_t capacity, int64_t longest, const BitleanBatch& batch, Arena& arena)
       : runtime_(runtime),
         model_(model),
         block_(block),
         mixer_(*block.sublayers),
         capacity_(capacity),
         longest_(longest),
-        cache_(cache),
+        batch_(batch),
         // Ranks must agree on the chunks, whatever their threads.
         is_apart_(!model.sum_over_ranks &&
                   (runtime.threads == 1 || capacity >= 4 * runtime.threads * kUsualRows)),
@@ -42,10 +42,10 @@ class Block {
     mixed_ = arena.take<float>(capacity * mixed_width(mixer_) + kLanes);
     context_ = arena.take<float>(capacity * mixer_.last.weight.columns);
     Arena of_stages, of_mixing;
-    RowStages(of_chunk_, model, block, chunk_rows_, cache, of_stages);
+    RowStages(of_chunk_, model, block, chunk_rows_, batch, of_stages);
     if (mixer_.kind != BITLEAN_ATTENTION) {
       Recurrence(runtime, mixer_, 0, capacity, of_mixing);
-    } else if (cache) {
+    } else if (batch.cache) {
       CachedAttention(runtime, mixer_.attention, of_mixing);
     } else {
       BatchAttention(runtime, mixer_.attention, longest, of_mixing);
@@ -89,7 +89,7 @@ class Block {
       keep_wanted(sequences, wanted, context_, mixer_.last.weight.columns, context_);
       return ok;
     }
-    if (cache_) {
+    if (batch_.cache) {
       return CachedAttention(runtime_, mixer_.attention, arena)
           .run(sequences, cache, positions, wanted, mixed_, context_);
     }
@@ -108,7 +108,7 @@ class Block {
     auto take = [&](int64_t index, int64_t worker) {
       if (__atomic_load_n(&status_, __ATOMIC_RELAXED)) return;
       Arena arena(room_ + worker * stage_bytes_);
-      RowStages stages(of_chunk_, model_, block_, chunk_rows_, cache_, arena);
+      RowStages stages(of_chunk_, model_, block_, chunk_rows_, batch_, arena);
       if (const int32_t failure = body(stages, index * size, least(size, rows - index * size))) {
         __atomic_store_n(&status_, failure, __ATOMIC_RELAXED);
       }
@@ -121,7 +121,7 @@ class Block {
   const BitleanBlock& block_;
   const BitleanSublayer& mixer_;
   const int64_t capacity_, longest_;
-  const BitleanCache* const cache_;
+  const BitleanBatch& batch_;
   const bool is_apart_;
   const BitleanRuntime of_chunk_;
   const int64_t chunk_rows_;

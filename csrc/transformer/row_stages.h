@@ -2,6 +2,7 @@
 // after that. backends/reference/sublayers.py is the specification.
 #pragma once
 
+#include "transformer/adapted.h"
 #include "transformer/experts.h"
 #include "transformer/recurrence.h"
 
@@ -32,10 +33,12 @@ struct Tokens {
   const float* const* ropes;
   const float* layer_inputs;  // this block's, if the model has any
   int64_t layer_input_stride;
+  const BitleanAdapted* const* adapters;  // if the batch has any
 
   Tokens from(int64_t row) const {
     return {positions + row, rope_rows + row, ropes,
-            layer_inputs ? layer_inputs + row * layer_input_stride : nullptr, layer_input_stride};
+            layer_inputs ? layer_inputs + row * layer_input_stride : nullptr, layer_input_stride,
+            adapters ? adapters + row : nullptr};
   }
 };
 
@@ -43,15 +46,15 @@ struct Tokens {
 class RowStages {
  public:
   RowStages(const BitleanRuntime& runtime, const BitleanModel& model, const BitleanBlock& block,
-            int64_t capacity, bool may_use_gemv, Arena& arena)
+            int64_t capacity, const BitleanBatch& batch, Arena& arena)
       : runtime_(runtime),
         model_(model),
         block_(block),
         normalizer_{bool(model.is_rms), float(model.epsilon)},
         capacity_(capacity),
         width_(model.hidden),
-        may_use_gemv_(may_use_gemv) {
-    int64_t bytes = 0, inner = 0;
+        may_use_gemv_(batch.cache) {
+    int64_t bytes = 0, inner = 0, widest = 0;
     bool any_has_branch = false;
     for (int64_t i = 0; i < block.count; ++i) {
       const BitleanSublayer& sublayer = block.sublayers[i];
@@ -65,9 +68,11 @@ class RowStages {
     }
     for_each_linear(block, [&](const BitleanLinear& linear) {
       Arena counter;
-      Gemm(runtime, linear.weight, capacity, BITLEAN_FLOAT32, may_use_gemv, counter);
+      Gemm(runtime, linear.weight, capacity, BITLEAN_FLOAT32, may_use_gemv_, counter);
       bytes = greatest(bytes, counter.bytes_needed());
+      widest = greatest(widest, linear.weight.rows);
     });
+    if (batch.adapters) layers_ = {runtime, normalizer_, capacity, width_, widest, arena};
     normalized_ = arena.take<float>(runtime.threads * kTileRows * width_);
     branch_ = arena.take<float>(any_has_branch ? capacity * width_ : 0);
     inner_ = arena.take<float>(capacity * inner);
@@ -76,7 +81,7 @@ class RowStages {
 
   // Both return a BitleanStatus.
   int32_t before_mixing(float* hidden, int64_t rows, const Tokens& tokens, float* mixed) {
-    rows_ = rows;
+    rows_ = rows, adapters_ = tokens.adapters;
     const BitleanSublayer& mixer = *block_.sublayers;
     const BitleanAttention& spec = mixer.attention;
     const int64_t width = mixed_width(mixer);
@@ -96,7 +101,7 @@ class RowStages {
   }
 
   int32_t after_mixing(float* context, int64_t rows, const Tokens& tokens, float* hidden) {
-    rows_ = rows;
+    rows_ = rows, adapters_ = tokens.adapters;
     add_last(*block_.sublayers, context, hidden);
     for (int64_t i = 1; i < block_.count; ++i) {
       const BitleanSublayer& sublayer = block_.sublayers[i];
@@ -138,6 +143,12 @@ class RowStages {
     return gemm;
   }
 
+  // `gemm` was made of this input and norm.
+  void multiply(const Gemm& gemm, const BitleanLinear& linear, float* input,
+                const BitleanNorm& norm, const Epilogue& epilogue) {
+    require(layers_.run(gemm, linear, {input, rows_, norm, adapters_}, epilogue));
+  }
+
   // The outputs of these layers, side by side.
   template <int kCount>
   void project(const BitleanLinear (&linears)[kCount], const BitleanNorm& norm, float* hidden,
@@ -146,9 +157,9 @@ class RowStages {
     for (int i = 0; i < kCount && linears[i].weight.rows; output += linears[i++].weight.rows) {
       if (i && !Gemm::take_the_same_input(linears[i].weight, linears[i - 1].weight))
         gemm = gemm_of(linears[i], hidden, norm);
-      require(gemm.run(
-          rows_, linears[i].weight,
-          {BITLEAN_FLOAT32, linears[i].bias, output, BITLEAN_IDENTITY, Combine::kReplace, stride}));
+      multiply(
+          gemm, linears[i], hidden, norm,
+          {BITLEAN_FLOAT32, linears[i].bias, output, BITLEAN_IDENTITY, Combine::kReplace, stride});
     }
   }
 
@@ -156,13 +167,13 @@ class RowStages {
   void activate_inner(const BitleanSublayer& sublayer, float* hidden) {
     const BitleanLinear &activated = sublayer.first[0], &up = sublayer.first[1];
     Gemm gemm = gemm_of(activated, hidden, sublayer.norms.input);
-    require(gemm.run(rows_, activated.weight,
-                     {BITLEAN_FLOAT32, activated.bias, inner_, sublayer.activation}));
+    multiply(gemm, activated, hidden, sublayer.norms.input,
+             {BITLEAN_FLOAT32, activated.bias, inner_, sublayer.activation});
     if (!up.weight.rows) return;
     if (!Gemm::take_the_same_input(activated.weight, up.weight))
       gemm = gemm_of(up, hidden, sublayer.norms.input);
-    require(gemm.run(rows_, up.weight,
-                     {BITLEAN_FLOAT32, up.bias, inner_, BITLEAN_IDENTITY, Combine::kMultiply}));
+    multiply(gemm, up, hidden, sublayer.norms.input,
+             {BITLEAN_FLOAT32, up.bias, inner_, BITLEAN_IDENTITY, Combine::kMultiply});
   }
 
   void multiply_inner(const Tokens& tokens) {
@@ -177,7 +188,7 @@ class RowStages {
     const BitleanExperts& spec = sublayer.experts;
     if (const BitleanLinear& down = sublayer.last; down.weight.rows) {
       activate_inner(sublayer, hidden);
-      require(gemm_of(down, inner_).run(rows_, down.weight, {BITLEAN_FLOAT32, down.bias, branch_}));
+      multiply(gemm_of(down, inner_), down, inner_, {}, {BITLEAN_FLOAT32, down.bias, branch_});
     }
     project(spec.routers, spec.router_input.gain ? spec.router_input : sublayer.norms.input, hidden,
             inner_, Experts::logit_width(spec));
@@ -192,10 +203,9 @@ class RowStages {
     const BitleanLinear& linear = sublayer.last;
     const bool is_first = model_.rank == 0, is_direct = !has_branch(sublayer);
     float* output = is_direct ? hidden : branch_;
-    require(gemm_of(linear, input)
-                .run(rows_, linear.weight,
-                     {BITLEAN_FLOAT32, is_first ? linear.bias : nullptr, output, BITLEAN_IDENTITY,
-                      is_first && is_direct ? Combine::kAdd : Combine::kReplace}));
+    multiply(gemm_of(linear, input), linear, input, {},
+             {BITLEAN_FLOAT32, is_first ? linear.bias : nullptr, output, BITLEAN_IDENTITY,
+              is_first && is_direct ? Combine::kAdd : Combine::kReplace});
     if (model_.sum_over_ranks && !status_ && model_.sum_over_ranks(output, rows_ * width_))
       status_ = BITLEAN_SUM_FAILED;
     if (!is_direct || sublayer.norms.sum.gain) add_branch(sublayer, hidden);
@@ -223,7 +233,9 @@ class RowStages {
   const bool may_use_gemv_;
   float *normalized_, *branch_, *inner_;
   char* room_;  // of one GEMM at a time, or of the experts
+  AdaptedLayers layers_;
   int64_t rows_ = 0;
+  const BitleanAdapted* const* adapters_ = nullptr;  // of those rows
   int32_t status_ = BITLEAN_OK;
 };
 

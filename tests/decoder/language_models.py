@@ -3,7 +3,6 @@
 import json
 
 import gguf
-import numpy as np
 import transformers
 from tokenizers import (
     Tokenizer,
@@ -15,6 +14,7 @@ from tokenizers import (
     trainers,
 )
 
+from bitlean.chat.parser import Parts, TextParser
 from bitlean.cli.main import main
 from tests.families import LONG_ROPE, random_model
 
@@ -107,20 +107,11 @@ def divergence(logits, expected):
 
 def scripted(decoder, ids):
     """The decoder, with a model that writes these tokens in each reply, and then its end token."""
-    model = decoder.generator.model
 
-    def step(chunks):
-        (chunk,) = chunks
-        if len(chunk.ids) > 1 or not chunk.memory.length:
-            script[:] = [*ids, decoder.generator.end_ids[0]]
-        logits = np.zeros((1, model.spec.vocabulary), np.float32)
-        logits[0, script.pop(0)] = 1
-        chunk.memory.length += len(chunk.ids)
-        return logits
+    def prefer(logits, written, prompt):
+        logits[[*ids, decoder.generator.end_ids[0]][len(written) - prompt]] += 1000
 
-    script, model.step = [], step
-    model.memories.recall = lambda ids: (model.memories.new(), set())
-    model.memories.remember = lambda ids, memory: None
+    decoder.generator.settings.biases[:] = [prefer]
     return decoder
 
 
@@ -149,3 +140,11 @@ def to_gguf(folder, quant="f16"):
         == 0
     )
     return folder / "m.gguf"
+
+
+def streamed(tokenization, ids):
+    parser, parts = TextParser(tokenization, (), ()), Parts()
+    for id in ids:
+        parser.add(id, parts)
+    parser.finish(parts)
+    return parts.text

@@ -118,7 +118,7 @@ def test_quantized_kernels_follow_the_reference(scheme, saved):
 def test_bits_ignore_steps_and_threads(saved):
     model = Decoder.from_pretrained(saved[0], "int4").generator.model
     with use_threads(1):
-        whole = model.step([Chunk(IDS[:150], model.memories.new())], of_all=True)
+        whole = model.step([Chunk(IDS[:150], model.memories.new(), 150)])
     memory = model.memories.new()
     for end in (40, 41, 42, 150):
         with use_threads(3):

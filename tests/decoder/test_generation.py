@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import bitlean
+from bitlean.chat.parser import Parts, TextParser
 from bitlean.cli.main import main
 from bitlean.decoder import Decoder
+from bitlean.decoder.processors import of_sampling
 from bitlean.decoder.sampling import Sampler, Sampling
 from bitlean.decoder.scheduler import Scheduler
-from bitlean.text.stream import TextStream
 from bitlean.text.tokenization import Tokenization
 from tests.decoder.language_models import TEXT, byte_level, save_language_model, sentencepiece
 from tests.families import DECODERS, save_family
@@ -105,7 +106,7 @@ def test_bits_ignore_steps_neighbours_and_threads(scheme, name, saved):
         model = Decoder.from_pretrained(saved[0], scheme).generator.model
         new, memory = model.memories.new, model.memories.new()
         with use_threads(1):
-            whole = model.step([Chunk(ids, new())], of_all=True)
+            whole = model.step([Chunk(ids, new(), len(ids))])
         for first, end in ((0, 63), (63, 64), (64, 65), (65, 149), (149, 150)):
             with use_threads(3):
                 logits = model.step(
@@ -168,10 +169,12 @@ def test_a_stream_splits_no_character_and_holds_back_a_stop(backend):
     tokenizer = backend()
     before, ids = (tokenizer.encode(text).ids for text in ("the", "the " + TEXT + "the ∑ end"))
     for stop, expected in ((), " " + TEXT + "the ∑ end"), (("the x", "🙂 the"), " " + TEXT[:-2]):
-        stream, pieces = TextStream(Tokenization(tokenizer, {}, (), None), before, stop), []
+        parser, parts = TextParser(Tokenization(tokenizer, {}, (), None), before, stop), Parts()
         for id in ids[len(before) :]:
-            pieces += [] if stream.has_stopped else [stream.add(id)]
-        assert "".join(pieces) + stream.finish() == expected
+            if not parser.stop_text:
+                parser.add(id, parts)
+        parser.finish(parts)
+        assert parts.text == expected
 
 
 def test_it_ends_at_an_end_token_and_at_the_context(decoder):
@@ -193,13 +196,20 @@ def test_it_ends_at_an_end_token_and_at_the_context(decoder):
         ({"temperature": 1, "top_p": 0.8}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"temperature": 1, "top_p": 0.75, "top_k": 3}, [0, 4 / 7, 0, 3 / 7]),
         ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 0.5, "min_p": 0.6}, [0, 1, 0, 0]),
         ({"presence_penalty": 0.1}, [0, 1, 0, 0]),
         ({"frequency_penalty": 1}, [0.25] * 4),
     ],
 )
 def test_sampling(options, expected):
-    sampler, logits = Sampler(Sampling(1, seed=0, **options), []), np.log([0.1, 0.4, 0.2, 0.3])
-    counts = Counter(sampler.choose(logits.astype(np.float32)) for _ in range(3000))
+    sampler, ids = Sampler(sampling := Sampling(1, seed=0, **options)), []
+    for _ in range(3000):
+        logits = np.log([0.1, 0.4, 0.2, 0.3], dtype=np.float32)
+        for process in of_sampling(sampling, []):
+            process(logits, ids, 0)
+        ids.append(sampler.choose(logits))
+    counts = Counter(ids)
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert all(expected[token] for token in counts)
 

@@ -14,7 +14,6 @@ from bitlean.cli.main import main
 from bitlean.decoder import Decoder, model_settings
 from bitlean.text.classes import WORDS_PATTERN
 from bitlean.text.escaping import Escaping
-from bitlean.text.stream import TextStream
 from bitlean.text.tokenization import Tokenization
 from tests.decoder.language_models import (
     TEMPLATE,
@@ -23,6 +22,7 @@ from tests.decoder.language_models import (
     save_language_model,
     scripted,
     sentencepiece,
+    streamed,
     to_gguf,
 )
 from tests.encoder.text_models import edit_json
@@ -72,8 +72,7 @@ def test_a_reply_is_a_text_of_its_own_and_a_continuation_is_not(tmp_path):
 
 @given(st.lists(st.sampled_from([*range(5, 300, 7), 200, 174, 200, 174]), max_size=12))
 def test_no_run_of_bytes_breaks_a_stream(ids):
-    stream = TextStream(SENTENCEPIECE, (), ())
-    text = "".join(map(stream.add, ids)) + stream.finish()
+    text = streamed(SENTENCEPIECE, ids)
     if "\ufffd" not in (whole := SENTENCEPIECE.tokenizer.decode(ids)):
         assert text == whole
 
@@ -247,6 +246,7 @@ def test_each_key_of_transformers_has_been_looked_at():
     known = {
         *model_settings.FOLLOWED,
         *model_settings.REFUSED,
+        "repetition_penalty",
         *of_the_caller,
         *only_beside_a_refused_one,
     }

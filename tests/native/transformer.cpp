@@ -21,6 +21,7 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
   auto vector = [&](int64_t count) { return vectors.emplace_back(normal(count, 0.5f)).data(); };
   auto sometimes = [&](int64_t count) { return generator() % 2 ? vector(count) : nullptr; };
   auto norm = [&](int64_t width) { return BitleanNorm{vector(width), sometimes(width)}; };
+  std::vector<BitleanAdapted> adapter(1);
   auto linear = [&](int64_t rows, int64_t columns) {
     Weight& weight = weights.emplace_back(kind, rows, columns, kind == BITLEAN_INT8);
     if (kind == BITLEAN_INT8) {
@@ -28,7 +29,10 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
                       BITLEAN_FLOAT32);
       weight.pack(runtime);
     }
-    return BitleanLinear{weight.view, sometimes(rows)};
+    const int64_t rank = one_of({0, 3, 33}), first = generator() % rows, slot = adapter.size();
+    adapter.push_back({{{rank, first, rows - first, vector(columns * 64),
+                         vector(rank * ((rows - first + 31) / 32 * 32))}}});
+    return BitleanLinear{weight.view, sometimes(rows), slot};
   };
   auto table = [&](int64_t rows) {
     return BitleanRows{vector(rows * hidden), BITLEAN_FLOAT32, rows};
@@ -159,11 +163,18 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
       pages.push_back(rooms.emplace_back(kv_heads * BITLEAN_PAGE_TOKENS * token).data());
     states.push_back(rooms.emplace_back(4 * kStateFloats).data());
   }
-  if (has_cache) poolings.assign(generator() % 2, BITLEAN_LAST);
+  if (has_cache) poolings.clear();
+  int64_t logit_starts[5] = {};
+  for (int64_t i = 0, most = one_of({1, 3}); i < 4; ++i) {
+    const int64_t count = std::min<int64_t>(generator() % (most + 1), starts[i + 1] - starts[i]);
+    logit_starts[i + 1] = logit_starts[i] + count;
+  }
   const BitleanCachePlace places[2] = {};
   const BitleanCache cache{pages.data(), first_pages.data(), 1, states.data(), places, is_rounded};
   const BitleanWeight head = linear(hidden, hidden).weight;
   Floats output(hidden * (poolings.empty() ? starts.back() : 4 * poolings.size()));
+  std::vector<const BitleanAdapted*> adapters(starts.back(), adapter.data());
+  std::fill(adapters.begin() + starts[1], adapters.begin() + starts[2], nullptr);
   const BitleanBatch batch{numbers.data(),
                            positions.data(),
                            numbers.data(),
@@ -176,7 +187,9 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
                            0,
                            output.data(),
                            has_cache ? &cache : nullptr,
-                           has_cache ? &head : nullptr};
+                           has_cache ? &head : nullptr,
+                           logit_starts,
+                           has_cache && generator() % 2 ? adapters.data() : nullptr};
   int64_t bytes = 0;
   bitlean_forward(&runtime, &model, &batch, nullptr, &bytes);
   Bytes workspace(bytes);

@@ -333,15 +333,15 @@ def test_truncation_tokens_and_info(server, local):
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "one text or a pair"),
         ("/v2/rerank", {"query": "a", "documents": [{"title": "b"}]}, 422, "detail"),
         ("/v1/completions", {"prompt": [5] * 4000}, 400, "context_length_exceeded"),
-        ("/v1/completions", {"prompt": "a", "logprobs": 0}, 422, "logprobs"),
+        ("/v1/completions", {"prompt": "a", "logprobs": 21}, 422, "logprobs"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"999": 1}}, 422, "999"),
         ("/v1/completions", {"prompt": ["a", "b"], "n": 99}, 422, "limit of 128"),
         ("/v1/chat/completions", {"messages": ASKED, "tools": [{}]}, 422, "tools"),
         (
             "/v1/chat/completions",
-            {"messages": ASKED, "response_format": {"type": "json_object"}},
+            {"messages": ASKED, "response_format": {"type": "regex"}},
             422,
-            "response_format.type",
+            "response_format",
         ),
         ("/v1/nothing", {}, 404, "openapi.json"),
         ("/health", {}, 405, "openapi.json"),
@@ -362,6 +362,8 @@ def test_no_request_of_the_document_is_a_500(server):
         schemathesis.openapi.from_dict(server.get("/openapi.json").json(), config=config),
         set(),
     )
+    short = {"ions": {"max_tokens": 3}, "nses": {"max_output_tokens": 3}}
+    short["chat"] = {"options": {"num_predict": 3}}
     for path in (
         "/embed",
         "/",
@@ -372,13 +374,16 @@ def test_no_request_of_the_document_is_a_500(server):
         "/v1/embeddings",
         "/v1/completions",
         "/v1/chat/completions",
+        "/v1/messages/count_tokens",
+        "/v1/responses",
+        "/api/chat",
     ):
 
         @settings(max_examples=20, suppress_health_check=list(HealthCheck))
         @given(case=schema[path]["POST"].as_strategy())
         def check(case):
             if isinstance(case.body, dict):  # or nearly all would be a 404, or take long
-                case.body |= {"model": None} | ({"max_tokens": 3} if "compl" in case.path else {})
+                case.body |= {"model": None} | short.get(case.path[-4:], {})
             reply = case.call(server.url)
             statuses.add(reply.status_code)
             assert reply.status_code < 500

@@ -20,9 +20,8 @@ from bitlean.convert import gguf_tokenizer
 from bitlean.text import loading
 from bitlean.text.classes import WORDS_PATTERN
 from bitlean.text.prompts import Prompts
-from bitlean.text.stream import TextStream
 from bitlean.text.tokenization import read_tokenization
-from tests.decoder.language_models import TEXT, byte_level, sentencepiece
+from tests.decoder.language_models import TEXT, byte_level, sentencepiece, streamed
 from tests.encoder.text_models import tokenizer_of
 
 TOKENS = ["<|user|>", "</s>", "<｜tool▁calls▁begin｜>", "[X Y]", "film", "Ab", "\n\n", "<s>", "  "]
@@ -168,11 +167,6 @@ def has_twins(tokenizer):
     added = tokenizer.get_added_tokens_decoder().values()
     texts = [normalize(token.content) for token in added if token.normalized]
     return len(set(texts)) < len(texts)
-
-
-def streamed(tokenization, ids):
-    stream = TextStream(tokenization, (), ())
-    return "".join(map(stream.add, ids)) + stream.finish()
 
 
 @pytest.mark.filterwarnings("error:.*needs transformers")

@@ -1,11 +1,12 @@
-"""A LoRA adapter of PEFT, merged into each weight as that is read."""
+"""A LoRA adapter of PEFT: merged into each weight as that is read, or kept beside it."""
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from bitlean.checkpoints.tensors import LazyTensor, Tensors, read_safetensors
 from bitlean.errors import CheckpointError, naming
 from bitlean.files.json_files import read_json
 from bitlean.files.mapping import Identity
-from bitlean.formats.floats import Floats
+from bitlean.formats.floats import Floats, is_finite
 from bitlean.models.layout import entries_of
 from bitlean.models.spec import Vocabulary
+from bitlean.native.abi import MAX_RANK
 
 CONFIG_FILE, _WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _MERGE_FIRST = "merge it with PEFT and bitlean.lora.merge, and save the model"
@@ -37,8 +39,18 @@ KNOWN_SETTINGS = {
 _PLAIN_STARTS = (None, True, False, "gaussian", "orthogonal", "eva")
 
 
-def with_adapter(base: Source, folder: Path) -> Source:
-    identity = Identity.of(folder / CONFIG_FILE)
+class LowRank(NamedTuple):
+    """The outputs of a module from `first_row` on gain input @ down.T @ up.T."""
+
+    first_row: int
+    down: Floats
+    up: Floats  # with the scale
+
+
+Adapter = dict[str, list[LowRank]]  # by the names of models/layout.py
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], Tensors]:
     settings = read_json(folder / CONFIG_FILE)
     _check_is_plain(settings, folder)
     if not (path := folder / _WEIGHTS_FILE).is_file():
@@ -49,6 +61,38 @@ def with_adapter(base: Source, folder: Path) -> Source:
         # With bias="all", PEFT saves a replaced module's bias under these names too.
         if not re.search(r"\.(modules_to_save|original_module)\.", key)
     }
+    return settings, own
+
+
+def unmerged(base: Source, folder: Path) -> Adapter:
+    """For an engine whose sequences each choose their own."""
+    (settings, own), adapter = _read(folder), Adapter()
+    with naming(folder / CONFIG_FILE):
+        for entry in entries_of(base.spec):
+            if entry.module.role not in ("linear", "exact") or entry.kind != "weight":
+                continue
+            for choice in keys_for(base.spec, entry):
+                first = 0
+                for keys, shape in zip(choice, entry.piece_shapes(len(choice)), strict=True):
+                    for *pair, scale in _factors(own, keys, shape, settings):
+                        down, up = map(_floats, pair)
+                        part = LowRank(first, down, up * np.float32(scale))
+                        adapter.setdefault(entry.module.name, []).append(part)
+                    first += shape[0]
+    parts = [part for some in adapter.values() for part in some]
+    if not all(is_finite(part.down) and is_finite(part.up) for part in parts):
+        raise CheckpointError(f"{folder} has NaN or infinity: train or fetch it again")
+    if own or any(len(part.down) > MAX_RANK for part in parts):
+        cause = f"it has {min(own)}" if own else f"its rank is over {MAX_RANK}"
+        raise NotImplementedError(
+            f"{folder} cannot run beside its base, since {cause}: load it as a model of its own"
+        )
+    return adapter
+
+
+def with_adapter(base: Source, folder: Path) -> Source:
+    identity = Identity.of(folder / CONFIG_FILE)
+    settings, own = _read(folder)
     files = [*base.files(), identity, *{tensor.file for tensor in own.values()}]
     with naming(folder / CONFIG_FILE):
         source = replace(base, tensors=dict(base.tensors), other_files=files)
@@ -107,18 +151,27 @@ def _adapt(tensors: Tensors, own: Tensors, keys: list[str], settings: dict[str, 
     for theirs in keys:
         if theirs in own:
             tensors[key] = own.pop(theirs)
+    if key in tensors:
+        for down, up, scale in _factors(own, keys, (weight := tensors[key]).shape, settings):
+            merge = partial(_merged, weight, down, up, scale)
+            tensors[key] = LazyTensor(merge, weight.shape, "float32", weight.file)
+
+
+def _factors(
+    own: Tensors, keys: list[str], shape: tuple[int, ...], settings: dict[str, Any]
+) -> Iterator[tuple[LazyTensor, LazyTensor, float]]:
+    """Take those of a weight out of `own`: down, up and their scale."""
     for module in (k.removesuffix(".weight") for k in keys if k.endswith(".weight")):
         factors = [f"{module}.lora_{name}.weight" for name in "AB"]
-        if key not in tensors or not all(name in own for name in factors):
+        if not all(name in own for name in factors):
             continue
-        weight, (down, up) = tensors[key], map(own.pop, factors)
+        down, up = map(own.pop, factors)
         rank = down.shape[0] if len(down.shape) == 2 else 0
-        if not rank or (up.shape, down.shape[1:]) != ((weight.shape[0], rank), weight.shape[1:]):
+        if not rank or (up.shape, down.shape[1:]) != ((shape[0], rank), shape[1:]):
             raise CheckpointError(
-                f"{up.file.path} does not fit the {key} of its base: check the base's name"
+                f"{up.file.path} does not fit {module} of its base: check the base's name"
             )
-        merge = partial(_merged, weight, down, up, _scale(module, rank, settings))
-        tensors[key] = LazyTensor(merge, weight.shape, "float32", weight.file)
+        yield down, up, _scale(module, rank, settings)
 
 
 def _scale(module: str, rank: int, settings: dict[str, Any]) -> float:
@@ -128,8 +181,11 @@ def _scale(module: str, rank: int, settings: dict[str, Any]) -> float:
     return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 
+def _floats(tensor: LazyTensor) -> Floats:
+    return as_array(tensor.read()).astype(np.float32)
+
+
 def _merged(weight: LazyTensor, down: LazyTensor, up: LazyTensor, scale: float) -> Floats:
-    first, second = (as_array(factor.read()).astype(np.float32) for factor in (up, down))
-    merged: Floats = (first * np.float32(scale)) @ second
+    merged: Floats = (_floats(up) * np.float32(scale)) @ _floats(down)
     merged += as_array(weight.read()).astype(np.float32, copy=False)
     return merged

@@ -120,6 +120,17 @@ def open_decoder(name: Name, hub: HubOptions | None = None) -> Source:
     return source
 
 
+def open_adapter(
+    name: Name, base: Source, hub: HubOptions | None = None
+) -> tuple[adapter.Adapter, Tokenization]:
+    """One that is to run beside its base. It may have a template and settings of its own."""
+    if not (folder := _adapter_in(model_folder(name, _FILES, hub))):
+        raise FileNotFoundError(
+            f"{name} has no {adapter.CONFIG_FILE}: give a folder of PEFT, or of finetune --lora"
+        )
+    return adapter.unmerged(base, folder), _tokenization_of_adapter(folder, base)
+
+
 def config_path(folder: Path) -> Path:
     is_written_by_us = any((folder / file).is_file() for file in (OWN_FILE, rank_file(0)))
     return (folder if is_written_by_us else transformer_folder(folder)) / "config.json"

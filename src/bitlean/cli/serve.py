@@ -64,6 +64,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--host", "--hostname", default="127.0.0.1", help="to listen on (127.0.0.1)"
     )
     add_engine_arguments(parser)
+    help = "a LoRA adapter of the language model, served under NAME; may be repeated"
+    parser.add_argument("--adapter", metavar="NAME=FOLDER", action="append", default=[], help=help)
 
     def add(name: str, metavar: str, help: str, default: Any = None, **options: Any) -> None:
         flag, default = f"--{name.replace('_', '-')}", os.environ.get(name.upper()) or default
@@ -72,6 +74,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("port", "N", "(8000; 0 takes a free one)", 8000, type=_number(0, 65535))
     add("api_key", "KEY", "that clients must send as a bearer token")
     add("cors_allow_origin", "ORIGINS", "whose pages may call it, with commas (none)", "")
+    add("cache_memory", "SIZE", "of all language models' caches, as in 2GiB (half of what is free)")
     add("model_id", "MODEL", "in place of MODEL")
     add("revision", "NAME", "of a model on the hub")
     add("served_model_name", "NAMES", "with commas, one for each model (MODEL, as given)")
@@ -167,7 +170,21 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _adapters(arguments: Namespace, sources: list[str], names: list[str]) -> dict[str, str]:
+    from bitlean.checkpoints.opening import generates
+
+    adapters: dict[str, str] = {}
+    for name, _, folder in (given.partition("=") for given in arguments.adapter):
+        if not (name and folder) or name in (*names, *adapters):
+            raise UserError("--adapter takes NAME=FOLDER, with a name that no other model has")
+        adapters[name] = folder
+    if adapters and sum(generates(source, arguments.revision) for source in sources) != 1:
+        raise UserError("--adapter needs exactly one language model among the models, as its base")
+    return adapters
+
+
 def _models(arguments: Namespace) -> list[Any]:
+    from bitlean.engine.budget import budget_of
     from bitlean.server.models import load
 
     if not (arguments.models or arguments.model_id):
@@ -179,13 +196,16 @@ def _models(arguments: Namespace) -> list[Any]:
     if arguments.dtype and arguments.quant not in (None, "none"):
         raise UserError("--dtype float32 is --quant none: leave out one of the two")
     arguments.quant, models = arguments.quant or arguments.dtype, []
+    adapters, budget = _adapters(arguments, sources, names), budget_of(arguments.cache_memory)
+    options = engine_options(arguments) | {"revision": arguments.revision}
     for source, name in zip(sources, names, strict=True):
-        models.append(
-            model := load(
-                source, name, arguments.revision, arguments.pooling, **engine_options(arguments)
-            )
-        )
-        note(f"{name}: {', '.join(model.tasks)} ({model.quant or 'float32'})")
+        for model in load(source, name, arguments.pooling, adapters, budget, **options):
+            models.append(model)
+            note(f"{model.name}: {', '.join(model.tasks)} ({model.quant or 'float32'})")
+    if any(model.tasks == ("generate",) for model in models):
+        note(f"The cache may take {budget.limit / 2**20:,.0f} MiB (--cache-memory).")
+    elif arguments.cache_memory:
+        raise UserError("--cache-memory is for language models: leave it out")
     embedders: list[Any] = [model for model in models if model.tasks[0].startswith("embed")]
     if not embedders and (arguments.default_prompt or arguments.default_prompt_name):
         raise UserError("a default prompt is for models that embed: leave it out")

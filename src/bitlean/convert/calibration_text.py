@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from bitlean.data.corpus import Document
-from bitlean.decoder.generation import Generator
+from bitlean.decoder.generator import Generator
 from bitlean.decoder.sampling import Sampling
 from bitlean.decoder.scheduler import Scheduler
 from bitlean.engine.language_model import LanguageModel
@@ -67,7 +67,7 @@ def own_writing(model: LanguageModel, tokenization: Tokenization, tokens: int) -
         is_chat = chat and len(chat) < length // 2 and seed % _CHAT_EVERY == 0
         prompt = [*(chat if chat and is_chat else text), int(random.integers(words))]
         size = length - len(prompt)
-        sampling = Sampling(size, temperature=1.0, seed=seed, reuse_prefix=False)
+        sampling = Sampling(size, temperature=1.0, seed=seed, reuse_prefix=False, speculate=False)
         scheduler.waiting.append(writer.start(prompt, sampling))
     sequences = list(scheduler.waiting)
     total = sum(one.sampling.max_new_tokens for one in sequences)

@@ -117,7 +117,7 @@ def _write(
     """`tensors` come one at a time, each of its piece's kind."""
     writer = gguf.GGUFWriter(path, keys["general.architecture"])
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
-    adders |= {str: writer.add_string, list: writer.add_array}
+    adders |= {str: writer.add_string, list: writer.add_array, np.int32: writer.add_int32}
     for key, value in keys.items():
         if key != "general.architecture":
             adders[type(value)](key, value)

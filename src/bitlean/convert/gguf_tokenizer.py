@@ -10,6 +10,8 @@ import re
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from bitlean.checkpoints.gguf.tokenizer import (
     BYTE,
     CONTROL,
@@ -20,6 +22,7 @@ from bitlean.checkpoints.gguf.tokenizer import (
     PREFIX,
     ROLES,
     RULES,
+    SAMPLING_KEYS,
     STAGES,
     UNKNOWN,
     UNUSED,
@@ -27,7 +30,7 @@ from bitlean.checkpoints.gguf.tokenizer import (
     splitter_for,
     tokenization_of,
 )
-from bitlean.decoder.model_settings import decisive_settings
+from bitlean.decoder.model_settings import decisive_settings, sampling_settings
 from bitlean.text.classes import SPACE
 from bitlean.text.template import rendered
 from bitlean.text.tokenization import Tokenization
@@ -70,6 +73,9 @@ def keys_of(tokenization: Tokenization, rows: int) -> Json:
     keys = {PREFIX + key: value for key, value in own.items() if value != []}
     if tokenization.template:
         keys["tokenizer.chat_template"] = tokenization.template
+    for name, value in sampling_settings(tokenization.generation).items():
+        # llama.cpp reads top_k only as a signed number.
+        keys[SAMPLING_KEYS[name]] = np.int32(value) if name == "top_k" else float(value)
     plain = tokenization_of(keys)
     if differences := _differences(tokenization, ours, plain, rows):
         keys[DIFFERENCES_KEY] = json.dumps({"version": DIFFERENCES_VERSION} | differences)

@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import suppress
 
+from bitlean.decoder.model_settings import sampling_settings
 from bitlean.errors import UserError
 from bitlean.text.template import rendered
 from bitlean.text.tokenization import Tokenization
@@ -32,6 +33,8 @@ def modelfile(file: str, tokenization: Tokenization) -> str:
         lines.append(f"# {message}")
     ends = map(tokenization.tokenizer.id_to_token, tokenization.end_ids)
     lines += [f'PARAMETER stop "{end}"' for end in ends if end and not re.search(r'["\s]', end)]
+    for name, value in sampling_settings(tokenization.generation).items():
+        lines.append(f"PARAMETER {name.replace('repetition', 'repeat')} {value}")
     return "\n".join(lines) + "\n"
 
 

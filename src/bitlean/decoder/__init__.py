@@ -1,4 +1,4 @@
-"""Generating text with Llama, Qwen and Gemma, from a folder, the hub or a GGUF file."""
+"""Generating with a language model, from a folder, the hub or a GGUF file."""
 
 from bitlean.decoder.decoder import Decoder
 

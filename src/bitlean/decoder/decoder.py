@@ -2,18 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from bitlean.checkpoints.opening import open_decoder
+from bitlean.chat.prompting import Chat
+from bitlean.checkpoints.opening import open_adapter, open_decoder
 from bitlean.checkpoints.rounding import table_scheme
 from bitlean.checkpoints.source import Source
-from bitlean.decoder.generation import Generation, Generator
-from bitlean.decoder.sampling import Sampling
+from bitlean.decoder.generation import Generation
+from bitlean.decoder.generator import Generator
+from bitlean.decoder.reply import Event, joined
+from bitlean.decoder.sampling import NEUTRAL, Sampling
 from bitlean.decoder.scheduler import Scheduler
+from bitlean.engine.budget import Budget, budget_of
+from bitlean.engine.cache import STEP_TOKENS, common_length
 from bitlean.engine.default_quant import DEFAULT_QUANT
 from bitlean.engine.language_model import Chunk, LanguageModel
 from bitlean.engine.weights import Plan
@@ -28,17 +34,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Prompt = str | Sequence[int]
-Chat = Sequence[Mapping[str, Any]]
-_TOKENS_AT_ONCE = 512
+Messages = Sequence[Mapping[str, Any]]
 _AS_STORED = "as stored"  # the `quant` of a GGUF file, which may have several types
 
 
 class Output(NamedTuple):
     logits: "Tensor"
-
-
-class _ChatIds(list[int]):
-    """A prompt whose reply is a text of its own, and not its continuation."""
 
 
 def plan_for(source: Source, scheme: str | None, keeps_stored: bool = False) -> Plan:
@@ -50,6 +51,7 @@ class Decoder:
     """A language model on the native kernels, on a CPU. Threads may share one."""
 
     generator: Generator
+    adapters: dict[str, Generator]
     quant: str | None
     max_length: int
 
@@ -63,6 +65,8 @@ class Decoder:
         quant: str | None = DEFAULT_QUANT,
         *,
         threads: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        cache_memory: int | str | Budget | None = None,
         revision: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         token: str | bool | None = None,
@@ -74,12 +78,15 @@ class Decoder:
             quant: a scheme, or None for float. Left out, it is int8, but a quantized model runs as
                 it is stored.
             threads: by default one for each CPU that the process may use.
+            adapters: LoRA adapters by their names. They run beside the model, and are not merged.
+            cache_memory: for what it keeps of sequences, such as "2GiB". By default all decoders
+                share half of the free memory.
             revision, cache_dir, token, local_files_only: for a hub name, as in transformers.
         """
         if quant is not None:
             check_scheme(quant)
-        threads = checked_threads(threads)
-        source = open_decoder(name, HubOptions(revision, cache_dir, token, local_files_only))
+        threads, budget = checked_threads(threads), budget_of(cache_memory)
+        source = open_decoder(name, hub := HubOptions(revision, cache_dir, token, local_files_only))
         stored = (source.config.get("quantization_config") or {}).get("scheme")
         keeps_stored = (
             source.is_quantized
@@ -90,10 +97,16 @@ class Decoder:
         if source.is_quantized and quant and not keeps_stored:
             message = f"{name} is quantized already, and {quant} rounds it again: leave out quant"
             warnings.warn(message, stacklevel=2)
-        tokenization = source.tokenization  # which fails sooner than the weights would
-        model = LanguageModel(source, plan_for(source, scheme, keeps_stored), threads)
+        # These fail sooner than the weights would.
+        tokenization, hub = source.tokenization, hub._replace(revision=None)
+        opened = {key: open_adapter(one, source, hub) for key, one in (adapters or {}).items()}
+        model = LanguageModel(source, plan_for(source, scheme, keeps_stored), threads, budget)
         decoder = cls.__new__(cls)
         decoder.generator = Generator(model, tokenization)
+        decoder.adapters = {
+            key: Generator(model, own, model.add_adapter(adapter))
+            for key, (adapter, own) in opened.items()
+        }
         decoder.quant, decoder.max_length = scheme, source.spec.max_length
         return decoder
 
@@ -101,72 +114,103 @@ class Decoder:
         self,
         prompt: Prompt | Sequence[Prompt],
         *,
-        max_new_tokens: int = 512,
-        min_new_tokens: int = 0,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        seed: int | None = None,
-        reuse_prefix: bool = True,
+        schema: Any = None,
+        adapter: str | None = None,
         stream: bool = False,
+        **options: Any,
     ) -> Any:
         """Return the text that follows a prompt, or a list for a list of prompts.
 
         Args:
             prompt: a text, or token ids.
-            min_new_tokens: no end token comes before so many.
-            temperature: 0 takes the likeliest token. That is the default, unless `top_p`, `top_k`
-                or `seed` is given: then it is 1.
-            stop: the reply ends before the first of these texts.
-            reuse_prefix: skip what the prompt has in common with a recent one, and remember it.
+            schema: a JSON Schema or a pydantic model, which the text then follows.
+            adapter: the name of one of `adapters`.
             stream: return an iterator of pieces of text.
+            options: `max_new_tokens`, `min_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`,
+                `repetition_penalty`, `stop`, `seed`, `reuse_prefix` and `speculate`.
         """
-        if temperature is None:
-            temperature = float(any(value is not None for value in (top_p, top_k, seed)))
-        stops: Any = (
-            tuple(stop) if isinstance(stop, list | tuple) else () if stop is None else (stop,)
-        )
-        top_p, top_k = 1.0 if top_p is None else top_p, top_k or 0
-        sampling = Sampling(
-            max_new_tokens, min_new_tokens, temperature, top_p, top_k, stops, seed, reuse_prefix
-        )
+        generator, sampling = self._generator(adapter), _sampling(**options)
         given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         are_many = isinstance(given, list | tuple) and not (
             given and isinstance(given[0], Integral)
         )
-        if stream and are_many:
-            raise UserError("only one prompt can stream: leave out stream, or give one")
-        scheduler = Scheduler(self.generator.model)
-        scheduler.waiting += [
-            self._start(one, sampling) for one in (given if are_many else [given])
-        ]
-        if stream:
-            return (text for _, text in scheduler.run() if text)
-        pieces: dict[Generation, list[str]] = {one: [] for one in scheduler.waiting}
-        for one, text in scheduler.run():
-            pieces[one].append(text)
-        replies = ["".join(texts) for texts in pieces.values()]
-        return replies if are_many else replies[0]
+        prompts = (generator.prompt(one, schema) for one in (given if are_many else [given]))
+        started = [generator.start(one, sampling) for one in prompts]
+        return _texts(self._replies(started, are_many, stream), are_many, stream)
 
-    def chat(
-        self,
-        messages: Chat | Sequence[Chat],
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Any:
-        """Return the assistant's reply, or a list for a list of chats.
+    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Any:
+        """Return the text of the assistant's answer, or a list for a list of chats.
 
         Args:
-            chat_template_kwargs: variables for the model's template, such as `enable_thinking`.
-            options: those of `generate`.
+            options: those of `generate`, and `chat_template_kwargs` and `reasoning_effort`.
         """
+        if others := options.keys() & {"tools", "tool_choice", "parallel_tool_calls", "logprobs"}:
+            raise TypeError(f"chat returns only text: for {min(others)}, call respond")
+        replies = self.respond(messages, **options)
+        return _texts(replies, isinstance(replies, list), options.get("stream", False))
+
+    def respond(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        schema: Any = None,
+        logprobs: bool | int | None = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        stream: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Return the assistant's Reply, or a list for a list of chats.
+
+        Args:
+            tools, tool_choice, parallel_tool_calls: as OpenAI takes them.
+            logprobs: True for each token's, or a number for so many of the likeliest too.
+            reasoning_effort: "none" turns reasoning off, and "low", "medium" or "high" on.
+            chat_template_kwargs: variables for the model's template.
+            stream: return an iterator of events, which have `reasoning`, `text` and `calls`.
+            schema, adapter, options: as in `generate`.
+        """
+        count = (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+        generator = self._generator(adapter)
+        sampling = replace(_sampling(**options), logprobs=count)
         given: Any = messages
         are_many = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
-        chats, variables = given if are_many else [given], chat_template_kwargs or {}
-        prompts = [_ChatIds(self.generator.prompts.of_chat(chat, variables)) for chat in chats]
-        return self.generate(prompts if are_many else prompts[0], **options)
+        asked = tools, tool_choice, parallel_tool_calls, schema, reasoning_effort
+        chats = (
+            Chat(one, *asked, chat_template_kwargs) for one in (given if are_many else [given])
+        )
+        started = [generator.start(generator.chats.prompt(chat), sampling) for chat in chats]
+        return self._replies(started, bool(are_many), stream)
+
+    def score(
+        self, prompt: Prompt, continuations: Sequence[Prompt], *, adapter: str | None = None
+    ) -> list[float]:
+        """Return the sum of each continuation's log-probabilities, if it follows the prompt.
+
+        Two texts are tokenized as one. A token that spans both counts with the continuation.
+        """
+        if not isinstance(continuations, list | tuple):
+            raise UserError("continuations must be a list of texts, or of lists of token ids")
+        generator, started = self._generator(adapter), []
+        ids = generator.prompt(prompt).ids
+        for one in continuations:
+            if not isinstance(one, str):
+                whole = ids + generator.checked(one, room=0)
+            elif isinstance(prompt, str):
+                whole = generator.prompt(prompt + one).ids
+            else:
+                whole = ids + generator.prompts.of_text(one, is_whole=False)
+            if not (first := common_length(np.array(ids), np.array(whole))):
+                raise UserError("no token of the prompt stands before the continuation: give more")
+            started.append(generator.start(whole, Sampling(0, logprobs=0, scored_from=first)))
+        return [
+            sum((entry.logprob for entry in joined(events).prompt_logprobs), 0.0)
+            for events in self._events(started).values()
+        ]
 
     def __call__(self, input_ids: Any, attention_mask: Any = None) -> Output:
         """As a transformers model does. Padding is left out, and its logits are zeros."""
@@ -183,11 +227,50 @@ class Decoder:
                 np.flatnonzero(kept),
             )
             memory = model.memories.new(len(tokens))
-            for first in range(0, len(tokens), _TOKENS_AT_ONCE):
-                some = slice(first, first + _TOKENS_AT_ONCE)
-                output[places[some]] = model.step([Chunk(tokens[some], memory)], of_all=True)
+            for first in range(0, len(tokens), STEP_TOKENS):
+                some = slice(first, first + STEP_TOKENS)
+                output[places[some]] = model.step([Chunk(tokens[some], memory, len(tokens[some]))])
         return Output(torch.as_tensor(logits))
 
-    def _start(self, prompt: Any, sampling: Sampling) -> Generation:
-        start = self.generator.start_reply if isinstance(prompt, _ChatIds) else self.generator.start
-        return start(prompt, sampling)
+    def _generator(self, adapter: str | None) -> Generator:
+        if adapter is not None and adapter not in self.adapters:
+            known = ", ".join(self.adapters) or "none, since from_pretrained was given none"
+            raise UserError(f"there is no adapter called {adapter!r}. There are: {known}")
+        return self.generator if adapter is None else self.adapters[adapter]
+
+    def _run(self, started: list[Generation]) -> Iterator[tuple[Generation, Event]]:
+        (scheduler := Scheduler(self.generator.model)).waiting += started
+        return scheduler.run()
+
+    def _events(self, started: list[Generation]) -> dict[Generation, list[Event]]:
+        events = {one: [Event()] for one in started}
+        for one, event in self._run(started):
+            events[one].append(event)
+        return events
+
+    def _replies(self, started: list[Generation], are_many: bool, stream: bool) -> Any:
+        if stream and are_many:
+            raise UserError("only one prompt can stream: leave out stream, or give one")
+        if stream:
+            return (event for _, event in self._run(started))
+        replies = [one.reply(events) for one, events in self._events(started).items()]
+        return replies if are_many else replies[0]
+
+
+def _texts(replies: Any, are_many: bool, stream: bool) -> Any:
+    if stream:
+        return (event.text for event in replies if event.text)
+    return [reply.text for reply in replies] if are_many else replies.text
+
+
+def _sampling(max_new_tokens: int = 512, stop: Any = None, **options: Any) -> Sampling:
+    if unknown := options.keys() - {
+        *NEUTRAL,
+        "min_new_tokens",
+        "seed",
+        "reuse_prefix",
+        "speculate",
+    }:
+        raise TypeError(f"there is no option called {min(unknown)}: see help(Decoder.generate)")
+    stops = tuple(stop) if isinstance(stop, list | tuple) else () if stop is None else (stop,)
+    return Sampling(max_new_tokens, stop=stops, **options)

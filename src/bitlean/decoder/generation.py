@@ -1,101 +1,151 @@
-"""One reply under way, and a model with all that it takes to start one."""
+"""One reply under way: from the logits of each step to its next tokens, and an event."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
-from bitlean.decoder.model_settings import ModelSettings, model_settings
+from bitlean.chat.parser import TextParser
+from bitlean.decoder.constraint import Constraint
+from bitlean.decoder.logprobs import Logprob, Logprobs
+from bitlean.decoder.processors import Processor
+from bitlean.decoder.reply import Event, Reply, Usage, joined
 from bitlean.decoder.sampling import Sampler, Sampling
-from bitlean.engine.cache_layout import Memory
+from bitlean.decoder.speculation import Lookup
+from bitlean.engine.cache_layout import PAGE_TOKENS, Memory
 from bitlean.engine.language_model import LanguageModel
-from bitlean.errors import UserError
 from bitlean.formats.floats import Floats
-from bitlean.text.prompts import Prompts
-from bitlean.text.stream import TextStream, completes_any
-from bitlean.text.tokenization import Tokenization
+from bitlean.text.stream import completes_any
 
 
-class Generator:
-    """What Decoder, the server and calibration share: it checks prompts, and starts replies."""
+class Rules(NamedTuple):
+    """How one reply's tokens are chosen and read."""
 
-    def __init__(self, model: LanguageModel, tokenization: Tokenization) -> None:
-        self.model, self.tokenization, self.context = model, tokenization, model.spec.max_length
-        self.prompts = Prompts(tokenization, self.context)
-        self.end_ids = [id for id in tokenization.end_ids if 0 <= id < model.spec.vocabulary]
-
-    @cached_property
-    def settings(self) -> ModelSettings:
-        """A setting that is refused concerns only replies, and not logits."""
-        return model_settings(
-            self.tokenization.generation, self.end_ids, self.model.spec.vocabulary
-        )
-
-    def start(self, prompt: Any, sampling: Sampling) -> "Generation":
-        """Continue a text, or token ids."""
-        ids = self.prompts.of_text(prompt) if isinstance(prompt, str) else prompt
-        return self._start(ids, sampling, is_chat=False)
-
-    def start_reply(self, chat_ids: list[int], sampling: Sampling) -> "Generation":
-        """Answer what `prompts.of_chat` has given. The reply is a text of its own."""
-        return self._start(chat_ids, sampling, is_chat=True)
-
-    def _start(self, prompt: Any, sampling: Sampling, is_chat: bool) -> "Generation":
-        if not (ids := self.checked(prompt, room=1)):
-            raise UserError("the prompt is empty: give at least one token")
-        self._check_known(sampling.logit_bias)
-        stream = TextStream(self.tokenization, () if is_chat else ids, sampling.stop, is_chat)
-        return Generation(self, ids, sampling, stream)
-
-    def checked(self, ids: Any, room: int) -> list[int]:
-        """The model must know them, and have `room` in its context after them."""
-        if not isinstance(ids, list | tuple):
-            raise TypeError(f"a prompt is a text or a list of token ids, not {type(ids).__name__}")
-        if len(ids) + room > self.context:
-            raise self.prompts.too_long(f"{len(ids):,} tokens")
-        self._check_known(ids)
-        return [*map(int, ids)]
-
-    def _check_known(self, ids: Sequence[Any] | Mapping[Any, Any]) -> None:
-        vocabulary = self.model.spec.vocabulary
-        for id in ids:
-            if not (isinstance(id, int | Integral) and 0 <= int(id) < vocabulary):
-                raise UserError(
-                    f"{id!r} is none of the model's token ids, 0 to {vocabulary - 1:,}: use its "
-                    "own tokenizer"
-                )
+    processors: list[Processor]
+    constraint: Constraint | None  # which is also the last of those
+    parser: TextParser
+    logprobs: Logprobs | None  # if they are asked for
+    end_ids: list[int]
+    stop_strings: tuple[str, ...]  # the model's own
+    tokenizer: Any
 
 
 class Generation:
     """`ids` are the prompt's and the reply's. The first `cached` of them are in `memory`."""
 
     def __init__(
-        self, generator: Generator, prompt: list[int], sampling: Sampling, stream: TextStream
+        self,
+        model: LanguageModel,
+        adapter: int,
+        prompt: list[int],
+        sampling: Sampling,
+        rules: Rules,
     ) -> None:
         self.ids, self.prompt_tokens, self.sampling = list(prompt), len(prompt), sampling
-        self.cached = 0
+        self.adapter, self.reused = adapter, 0
         self.memory: Memory | None = None  # while it runs
         self.stops = set[int]()  # the lengths at which that is to be remembered
-        self.finish_reason = None if sampling.max_new_tokens else "length"
-        self._limit = min(len(prompt) + sampling.max_new_tokens, generator.context)
-        self._settings, self._end_ids = generator.settings, generator.end_ids
-        self._tokenizer, self._stream = generator.tokenization.tokenizer, stream
-        self._sampler = Sampler(sampling, generator.end_ids)
+        self.lookup = Lookup() if sampling.speculate and model.is_batch_invariant else None
+        self.limit = min(len(prompt) + sampling.max_new_tokens, model.spec.max_length)
+        # The first token that is still to be scored. None comes before the very first.
+        self._unscored = (
+            len(prompt) if sampling.scored_from is None else max(sampling.scored_from, 1)
+        )
+        self.finish_reason = None if self._unscored < self.limit else "length"
+        self._can_hold, self._rules, self._sampler = (
+            model.memories.can_hold,
+            rules,
+            Sampler(sampling),
+        )
+        self._has_called, self._reasoned = False, 0
+
+    @property
+    def cached(self) -> int:
+        return self.memory.length if self.memory else 0
 
     @property
     def pending(self) -> int:
         """The tokens that the model has yet to read."""
         return len(self.ids) - self.cached
 
-    def advance(self, logits: Floats) -> str:
-        """Choose the next token, and return the text that it lets out."""
-        for process in self._settings.processors:
-            process(logits, self.ids, self.prompt_tokens)
-        self.ids.append(token := self._sampler.choose(logits))
-        text = "" if token in self._end_ids else self._stream.add(token)
-        has_stopped = token in self._end_ids or self._stream.has_stopped
-        if has_stopped or completes_any(self._tokenizer, self.ids, self._settings.stop_strings):
-            self.finish_reason = "stop"
-        elif len(self.ids) == self._limit:
+    @property
+    def is_scoring(self) -> bool:
+        return self._unscored < self.prompt_tokens
+
+    @property
+    def first_wanted(self) -> int:
+        """The first token whose logits it has a use for."""
+        return (self._unscored if self.is_scoring else len(self.ids)) - 1
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self.prompt_tokens, len(self.ids) - self.prompt_tokens, self.reused, self._reasoned
+        )
+
+    @property
+    def stop_text(self) -> str | None:
+        """The one that has ended it, if any."""
+        return self._rules.parser.stop_text
+
+    def reply(self, events: list[Event]) -> Reply:
+        whole = joined(events or [Event()])
+        ends = self._rules.end_ids
+        logprobs = (
+            [one for one in whole.logprobs if one.id not in ends] if self._rules.logprobs else None
+        )
+        assert self.finish_reason
+        return Reply(
+            whole.text, whole.reasoning, whole.calls, self.finish_reason, logprobs, self.usage
+        )
+
+    def advance(self, logits: Floats, guesses: list[int]) -> Event:
+        """Uses up `logits`: those from `first_wanted` on, of which the last follow the guesses."""
+        event, rows = Event(), iter(logits)
+        while self.is_scoring and (row := next(rows, None)) is not None:
+            event.prompt_logprobs += self._scored(self.ids[self._unscored], row)
+            self._unscored += 1
+        if not self.is_scoring and len(self.ids) == self.limit:
             self.finish_reason = "length"
-        return text + self._stream.finish() if self.finish_reason else text
+        known = len(self.ids)
+        for count, row in enumerate(rows):
+            # A row holds only if the guesses before it were right. Forced tokens need none.
+            if self.finish_reason or self.ids[known : known + count] != guesses[:count]:
+                break
+            if len(self.ids) == known + count:
+                self._choose(row, event)
+        event.finish_reason = self.finish_reason
+        return event
+
+    def _scored(self, token: int, logits: Floats) -> list[Logprob]:
+        logprobs = self._rules.logprobs
+        return [logprobs.of(token, logits, self.sampling.logprobs or 0)] if logprobs else []
+
+    def _choose(self, logits: Floats, event: Event) -> None:
+        rules = self._rules
+        raw = logits.copy() if rules.logprobs and rules.processors else logits
+        for process in rules.processors:
+            process(logits, self.ids, self.prompt_tokens)
+        self._append(token := self._sampler.choose(logits), event)
+        event.logprobs += self._scored(token, raw)
+        # A forced token has no logits of its own.
+        if rules.constraint and not (rules.logprobs or self.finish_reason):
+            for token in rules.constraint.forced():
+                self._append(token, event)
+                if self.finish_reason:
+                    break
+
+    def _append(self, token: int, event: Event) -> None:
+        rules, parser, constraint = self._rules, self._rules.parser, self._rules.constraint
+        self.ids.append(token)
+        if not (has_ended := token in rules.end_ids):
+            self._reasoned += parser.is_reasoning()
+            parser.add(token, event)
+            if constraint:
+                constraint.accept(token)
+                has_ended = constraint.is_complete
+            has_ended |= completes_any(rules.tokenizer, self.ids, rules.stop_strings)
+        self._has_called |= bool(event.calls)
+        length = len(self.ids)
+        is_full = length == self.limit or (length % PAGE_TOKENS == 1 and not self._can_hold(length))
+        if has_ended or is_full or parser.stop_text:
+            parser.finish(event)
+            reason = "tool_calls" if self._has_called else "stop"
+            self.finish_reason = reason if has_ended or parser.stop_text else "length"

@@ -1,22 +1,17 @@
 """What a model's generation_config.json asks of every reply, followed as transformers does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from bitlean.decoder.processors import BAN, Processor, ban_repeated_ngrams, ban_while, bias_ending
+from bitlean.decoder.sampling import NEUTRAL, Sampling
 from bitlean.errors import CheckpointError
-from bitlean.formats.floats import Floats
-
-# Changes the logits in place. It takes them, all ids so far, and how many of those are the prompt.
-Processor = Callable[[Floats, list[int], int], None]
 
 # Each has the value that does nothing.
 FOLLOWED: dict[str, Any] = {
     **dict.fromkeys(("stop_strings", "sequence_bias", "bad_words_ids"), None),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), None),
-    "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
     "min_new_tokens": 0,
@@ -35,7 +30,7 @@ REFUSED: dict[str, Any] = {
 
 
 def decisive_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that change even a greedy reply. The caller says how to sample, and how much."""
+    """Those that change even a greedy reply, and that no caller can set."""
     defaults = FOLLOWED | REFUSED
     return {
         key: value
@@ -44,9 +39,25 @@ def decisive_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def sampling_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that hold where a caller gives none."""
+    settings = {key: saved[key] for key in NEUTRAL if saved.get(key) is not None}
+    if (samples := saved.get("do_sample")) is not None:
+        settings["temperature"] = settings.get("temperature", 1.0) if samples else 0.0
+    if settings.get("top_k") == -1:  # vLLM's word for all
+        settings["top_k"] = 0
+    try:
+        Sampling(0, **settings)
+    except ValueError as error:
+        raise CheckpointError(f"in the model's own settings, {error}: mend that") from None
+    return settings
+
+
 class ModelSettings(NamedTuple):
-    processors: tuple[Processor, ...] = ()
-    stop_strings: tuple[str, ...] = ()  # a reply ends with the token that completes one
+    sampling: dict[str, Any]
+    biases: list[Processor]  # which come before a penalty for repetition
+    bans: list[Processor]
+    stop_strings: tuple[str, ...]  # a reply ends with the token that completes one
 
 
 def model_settings(saved: Mapping[str, Any], end_ids: list[int], vocabulary: int) -> ModelSettings:
@@ -62,18 +73,18 @@ def model_settings(saved: Mapping[str, Any], end_ids: list[int], vocabulary: int
             raise ValueError(f"{given!r:.60} are none of the model's token ids")
         return list(given)
 
-    processors: list[Processor] = []
-    for key, value in sorted(settings.items(), key=lambda item: item[0] != "sequence_bias"):
+    biases, bans = list[Processor](), list[Processor]()
+    for key, value in settings.items():
         try:
-            processors += _processors(key, value, end_ids, ids_of)
+            kept = biases if key == "sequence_bias" else bans
+            kept += _processors(key, value, end_ids, ids_of)
         except (ValueError, TypeError) as error:
             raise CheckpointError(
                 f"cannot use {key} of the model's generation_config.json: {error}. Mend it"
             ) from None
     stop = settings.get("stop_strings", ())
-    return ModelSettings(
-        tuple(processors), tuple(map(str, stop if isinstance(stop, list | tuple) else [stop]))
-    )
+    stops = tuple(map(str, stop if isinstance(stop, list | tuple) else [stop]))
+    return ModelSettings(sampling_settings(saved), biases, bans, stops)
 
 
 def _processors(
@@ -81,52 +92,20 @@ def _processors(
 ) -> list[Processor]:
     match key:
         case "sequence_bias":
-            return [partial(_bias_ending, ids_of(ids), float(bias)) for ids, bias in value]
+            return [partial(bias_ending, ids_of(ids), float(bias)) for ids, bias in value]
         case "bad_words_ids":
             words = [ids for ids in map(ids_of, value) if len(ids) > 1 or ids[0] not in end_ids]
-            return [partial(_bias_ending, ids, -np.inf) for ids in words]
-        case "repetition_penalty" if float(value) > 0:
-            return [partial(_penalize_repetition, float(value))]
+            return [partial(bias_ending, ids, BAN) for ids in words]
         case "no_repeat_ngram_size" if int(value) > 0:
-            return [partial(_ban_repeated_ngrams, int(value))]
+            return [partial(ban_repeated_ngrams, int(value))]
         case "suppress_tokens":
-            return [partial(_ban_while, ids_of(value), lambda total, new: True)]
+            return [partial(ban_while, ids_of(value), lambda total, new: True)]
         case "begin_suppress_tokens":
-            return [partial(_ban_while, ids_of(value), lambda total, new: new == 0)]
+            return [partial(ban_while, ids_of(value), lambda total, new: new == 0)]
         case "min_length" if int(value) > 0:
-            return [partial(_ban_while, end_ids, lambda total, new: total < int(value))]
+            return [partial(ban_while, end_ids, lambda total, new: total < int(value))]
         case "min_new_tokens" if int(value) > 0:
-            return [partial(_ban_while, end_ids, lambda total, new: new < int(value))]
+            return [partial(ban_while, end_ids, lambda total, new: new < int(value))]
         case "stop_strings":
             return []
     raise ValueError(f"{value!r} is not positive")
-
-
-def _bias_ending(word: list[int], bias: float, logits: Floats, ids: list[int], prompt: int) -> None:
-    """Bias the token that would complete the word."""
-    if len(word) == 1 or (len(word) <= len(ids) and ids[1 - len(word) :] == word[:-1]):
-        logits[word[-1]] += bias
-
-
-def _penalize_repetition(penalty: float, logits: Floats, ids: list[int], prompt: int) -> None:
-    seen = np.array(ids)
-    logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-
-
-def _ban_repeated_ngrams(size: int, logits: Floats, ids: list[int], prompt: int) -> None:
-    if len(ids) >= size:
-        ngrams = np.lib.stride_tricks.sliding_window_view(np.array(ids), size)
-        start_so = (ngrams[:, :-1] == ids[len(ids) - size + 1 :]).all(axis=1)
-        logits[ngrams[start_so, -1]] = -np.inf
-
-
-def _ban_while(
-    banned: Sequence[int],
-    holds: Callable[[int, int], bool],
-    logits: Floats,
-    ids: list[int],
-    prompt: int,
-) -> None:
-    """`holds` takes the numbers of all tokens and of the new ones."""
-    if holds(len(ids), len(ids) - prompt):
-        logits[list(banned)] = -np.inf

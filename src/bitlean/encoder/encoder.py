@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -240,9 +240,8 @@ class Encoder(SentenceMethods):
         )
         check_readable(items)
         cut = words.cut_for(self._metadata.config, reader.tokenizer.split_with_offsets)
-        found = words.tagged(
-            cut, items, lambda some: windowed.entities(self._model, reader, some, self.labels)
-        )
+        read = partial(windowed.for_entities, reader, cut, self.labels)
+        found = windowed.results(self._model, items, read)
         results = list(with_progress(found, len(items), self.progress))
         return results[0] if isinstance(texts, str) else results
 
@@ -267,7 +266,8 @@ class Encoder(SentenceMethods):
 
         reader = Reader(self._metadata.tokenizer, self.pipeline.max_length)
         pairs = list(zip(questions, contexts, strict=True))
-        found = windowed.answers(self._model, reader, pairs, max_answer_tokens)
+        read = partial(windowed.for_answers, reader, max_answer_tokens)
+        found = windowed.results(self._model, pairs, read)
         answers = list(with_progress(found, len(pairs), self.progress))
         reader.warn()
         return answers[0] if isinstance(question, str) and isinstance(context, str) else answers

@@ -183,8 +183,11 @@ def tagged(
         yield from tag(texts)
         return
     spaced = [cut.spaced(text) for text in texts]
-    for one, entities in zip(spaced, tag([one.text for one in spaced]), strict=True):
-        for entity in entities:
-            entity["start"], entity["end"] = one.raw_span(entity["start"], entity["end"])
-            entity["text"] = one.raw[entity["start"] : entity["end"]]
-        yield entities
+    yield from map(at_raw_offsets, spaced, tag([one.text for one in spaced]))
+
+
+def at_raw_offsets(spaced: Spaced, entities: list[Entity]) -> list[Entity]:
+    for entity in entities:
+        entity["start"], entity["end"] = spaced.raw_span(entity["start"], entity["end"])
+        entity["text"] = spaced.raw[entity["start"] : entity["end"]]
+    return entities

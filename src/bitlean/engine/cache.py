@@ -1,49 +1,102 @@
 """The memories of sequences: making room in them, and reusing those of recent prompts."""
 
+import itertools
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlean.engine.cache_layout import PAGE_TOKENS, CacheLayout, Memory, Pool
-from bitlean.formats.floats import aligned_zeros
+from bitlean.engine.budget import Budget
+from bitlean.engine.cache_layout import PAGE_TOKENS, CacheLayout, Memory, Page, Pool
 
-_MOST_PREFIXES, _MOST_BYTES = 16, 2**28
+STEP_TOKENS = 512  # the most that one sequence has in a step
+_MOST_PREFIXES = 32
 _KEYS_AT_ONCE = 2 * PAGE_TOKENS  # attention reads whole tiles of so many
 _SPARE_TOKENS = 128  # before a window, so that a sequence can go back that far
 # A chat's next prompt may differ from this one in so many last tokens, which open the reply.
 _TAIL_TOKENS = 16
 
+_clock = itertools.count(1)
+
 
 class _Prefix(NamedTuple):
     ids: NDArray[np.int32]
     memory: Memory  # which no step changes. Its full pages may be shared.
+    use: int  # by the clock
+
+
+class Recalled(NamedTuple):
+    """What the cache has of a prompt."""
+
+    memory: Memory | None  # which only `Memories.resume` may touch
+    stops: set[int]  # the lengths at which the prompt is worth remembering
+
+    @property
+    def length(self) -> int:
+        return self.memory.length if self.memory else 0
 
 
 class Memories:
-    """Makes a model's memories, and remembers those of the latest sequences."""
+    """Makes a model's memories, and remembers those of the latest sequences while there is room."""
 
-    def __init__(self, layout: CacheLayout, long_from: int | None) -> None:
+    def __init__(self, layout: CacheLayout, long_from: int | None, budget: Budget) -> None:
         """A sequence of more than `long_from` tokens shares nothing with shorter ones."""
-        self.layout, self._long_from = layout, long_from
-        self._prefixes: list[_Prefix] = []
+        self.layout, self._long_from, self.budget = layout, long_from, budget
+        self._prefixes: list[_Prefix] = []  # the latest first
         self._lock = threading.Lock()
+        budget.keepers.add(self)
 
     def is_long(self, tokens: int) -> bool:
         return self._long_from is not None and tokens > self._long_from
 
-    def new(self, tokens: int = 0) -> Memory:
+    def size(self, tokens: int, reused: int = 0) -> int:
+        """The bytes that a sequence needs to reach so many tokens, if it shares the first ones."""
+        pages = (_new_pages(pool, tokens, reused) * pool.page_bytes for pool in self.layout.pools)
+        return self.layout.state_bytes + sum(pages)
+
+    def can_hold(self, tokens: int) -> bool:
+        """Alone, beside the page and the state that it is copied from."""
+        return self.budget.holds(self.size(tokens) + self.size(1))
+
+    def new(self, tokens: int = 0, adapter: int = 0) -> Memory:
         """An empty one, for a prompt of so many tokens."""
-        pages: list[list[NDArray[np.uint8] | None]] = [[] for _ in self.layout.pools]
-        return Memory(pages, aligned_zeros(self.layout.state_bytes), is_long=self.is_long(tokens))
+        pages: list[list[Page | None]] = [[] for _ in self.layout.pools]
+        state = self.budget.take(self.layout.state_bytes)
+        return Memory(pages, state, 0, self.is_long(tokens), adapter)
+
+    def resume(self, recalled: Recalled, tokens: int, adapter: int) -> Memory:
+        """With all the pages that the rest of the prompt will take, so that no other gets them."""
+        memory, full = self.new(tokens, adapter), recalled.length // PAGE_TOKENS
+        for index, pool in enumerate(self.layout.pools):
+            count = _new_pages(pool, tokens, recalled.length)
+            memory.spare[index] = [self.budget.take(pool.page_bytes) for _ in range(count)]
+        if old := recalled.memory:
+            memory.state[:], memory.length = old.state, old.length
+            memory.pages = [pages[:full] for pages in old.pages]
+            self.extend(memory, 0)
+            # A full page never changes, so only the last is copied.
+            for ours, theirs in zip(memory.pages, old.pages, strict=True):
+                for page, last in zip(ours[full:], theirs[full:], strict=True):
+                    assert page is not None and last is not None
+                    page[:] = last
+        return memory
+
+    def lacking(self, memory: Memory, tokens: int) -> int:
+        """The bytes that `extend` would take."""
+        count, size = -(-(memory.length + tokens) // PAGE_TOKENS), 0
+        for index, (pool, pages) in enumerate(zip(self.layout.pools, memory.pages, strict=True)):
+            size += max(count - len(pages) - len(memory.spare.get(index, ())), 0) * pool.page_bytes
+        return size
 
     def extend(self, memory: Memory, tokens: int) -> None:
-        """Make room for so many more."""
-        for pool, pages in zip(self.layout.pools, memory.pages, strict=True):
+        """Give it pages for so many more."""
+        for index, (pool, pages) in enumerate(zip(self.layout.pools, memory.pages, strict=True)):
             while len(pages) * PAGE_TOKENS < memory.length + tokens:
-                pages.append(aligned_zeros(pool.page_bytes))
+                spare = memory.spare.get(index)
+                pages.append(spare.pop() if spare else self.budget.take(pool.page_bytes))
 
     def advance(self, memory: Memory, tokens: int) -> None:
         """After the model has read so many. Pages that have left a window are let go."""
@@ -52,43 +105,48 @@ class Memories:
             first = _first_page(pool, memory.length - _SPARE_TOKENS)
             pages[:first] = [None] * first
 
-    def recall(self, prompt: Sequence[int]) -> tuple[Memory, set[int]]:
-        """Return a memory with what can be reused of the prompt, short of its last token.
+    def copy_of_state(self, memory: Memory) -> Page | None:
+        """If there is room for one."""
+        if not self.budget.make_room(len(memory.state)):
+            return None
+        state = self.budget.take(len(memory.state))
+        state[:] = memory.state
+        return state
 
-        Also return the lengths at which it is worth remembering.
-        """
-        wanted, best, shared = np.array(prompt[:-1], np.int32), self.new(len(prompt)), 0
-        with self._lock:
-            prefixes = [p for p in self._prefixes if p.memory.is_long == best.is_long]
-        count = 0
-        for ids, memory in prefixes:
-            shared = max(shared, common := _common(wanted, ids))
-            if (usable := self._usable(memory, common)) > count:
-                best, count = memory, usable
+    def recall(self, prompt: Sequence[int], most: int, adapter: int = 0) -> Recalled:
+        """Find the longest start of the prompt that can be reused, of up to `most` tokens."""
+        wanted, kind = np.array(prompt[:most], np.int32), (self.is_long(len(prompt)), adapter)
+        best, count, shared = None, 0, 0
+        for ids, memory, _ in self._prefixes:
+            if (memory.is_long, memory.adapter) == kind:
+                shared = max(shared, common := common_length(wanted, ids))
+                if (usable := self._usable(memory, common)) > count:
+                    best, count = memory, usable
         # Neither a state nor a window goes back to where two prompts part, so this one stops there.
         tail = [len(prompt) - _TAIL_TOKENS] if self.layout.state_bytes else []
         stops = {stop for stop in (shared, *tail) if stop >= count + PAGE_TOKENS}
-        return (self._copy(best, count) if count else best), (
-            stops if tail else stops | {len(prompt)}
-        )
+        return Recalled(best and self._first(best, count), stops if tail else stops | {len(prompt)})
 
     def remember(self, ids: Sequence[int], memory: Memory) -> None:
-        """The latest stays whatever its size. The others have a budget for what they add to it."""
-        pages, state = list(map(list, memory.pages)), memory.state.copy()
-        new = _Prefix(np.array(ids, np.int32), Memory(pages, state, memory.length, memory.is_long))
+        if (state := self.copy_of_state(memory)) is None:
+            return
+        kept = replace(self._first(memory, len(ids)), state=state)
+        new = _Prefix(np.array(ids, np.int32), kept, next(_clock))
         with self._lock:
             others = [old for old in self._prefixes if not self._replaces(new, old)]
-            self._prefixes, held, total = [new], _arrays_of(new.memory), 0
-            for old in others[: _MOST_PREFIXES - 1]:
-                own = _arrays_of(old.memory)
-                added = sum(size for key, size in own.items() if key not in held)
-                if total + added <= _MOST_BYTES:
-                    self._prefixes.append(old)
-                    held, total = held | own, total + added
+            self._prefixes = [new, *others[: _MOST_PREFIXES - 1]]
+
+    def oldest_use(self) -> int | None:
+        return next((prefix.use for prefix in self._prefixes[-1:]), None)
+
+    def forget_oldest(self) -> None:
+        with self._lock:
+            self._prefixes = self._prefixes[:-1]
 
     def _replaces(self, new: _Prefix, old: _Prefix) -> bool:
-        usable = self._usable(new.memory, _common(new.ids, old.ids))
-        return new.memory.is_long == old.memory.is_long and usable == len(old.ids)
+        ours, theirs = new.memory, old.memory
+        is_alike = (ours.is_long, ours.adapter) == (theirs.is_long, theirs.adapter)
+        return is_alike and self._usable(ours, common_length(new.ids, old.ids)) == len(old.ids)
 
     def _usable(self, memory: Memory, common: int) -> int:
         """`common`, if the memory can go back to so many tokens, and else 0."""
@@ -99,16 +157,11 @@ class Memories:
                 return 0
         return common
 
-    def _copy(self, memory: Memory, count: int) -> Memory:
-        """Of its first tokens. A full page never changes, so only the last is copied."""
-        copy, full = self.new(), count // PAGE_TOKENS
-        copy.state[:], copy.length, copy.is_long = memory.state, count, memory.is_long
-        copy.pages = [pages[:full] for pages in memory.pages]
-        for ours, theirs in zip(copy.pages, memory.pages, strict=True):
-            if count % PAGE_TOKENS and (last := theirs[full]) is not None:
-                ours.append(page := aligned_zeros(len(last)))
-                page[:] = last
-        return copy
+    @staticmethod
+    def _first(memory: Memory, count: int) -> Memory:
+        """With the pages of so many tokens, which it shares."""
+        pages = [pages[: -(-count // PAGE_TOKENS)] for pages in memory.pages]
+        return replace(memory, pages=pages, length=count, spare={})
 
 
 def _first_page(pool: Pool, position: int) -> int:
@@ -118,13 +171,17 @@ def _first_page(pool: Pool, position: int) -> int:
     return max(position - pool.window, 0) // _KEYS_AT_ONCE * _KEYS_AT_ONCE // PAGE_TOKENS
 
 
-def _arrays_of(memory: Memory) -> dict[int, int]:
-    """The bytes of each, by its identity."""
-    arrays = [memory.state, *(page for pages in memory.pages for page in pages)]
-    return {id(array): array.nbytes for array in arrays if array is not None}
+def _new_pages(pool: Pool, tokens: int, reused: int) -> int:
+    """The most that a sequence has at once, of those that it does not share."""
+    count = -(-tokens // PAGE_TOKENS) - reused // PAGE_TOKENS
+    if pool.window is None:
+        return count
+    return min(
+        count, (pool.window + _SPARE_TOKENS + _KEYS_AT_ONCE + STEP_TOKENS) // PAGE_TOKENS + 2
+    )
 
 
-def _common(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     """The length of the start that both share."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())

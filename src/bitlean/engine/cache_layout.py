@@ -1,6 +1,6 @@
 """Where each block of a language model keeps what it has seen of a sequence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,8 @@ class Memory:
     state: Page
     length: int = 0
     is_long: bool = False  # for LongRoPE
+    adapter: int = 0  # its number in the engine, or 0 for none
+    spare: dict[int, list[Page]] = field(default_factory=dict)  # pages set aside, by their pool
 
 
 class Cache(NamedTuple):

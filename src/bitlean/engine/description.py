@@ -2,10 +2,10 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 
 import numpy as np
 
+from bitlean.checkpoints.adapter import Adapter
 from bitlean.engine.distances import distance_bias, distance_factors
 from bitlean.engine.interface import ACTIVATIONS, NamedWeights
 from bitlean.engine.packing import Packed, as_values, pack
@@ -69,6 +69,11 @@ def _narrowed_if_exact(floats: Array) -> Array:
     return halves if floats.itemsize > 2 and np.array_equal(halves, floats) else floats
 
 
+def _padded(floats: Array) -> Array:
+    """With zeros after each row, up to whole groups."""
+    return np.pad(floats, [(0, 0)] * (floats.ndim - 1) + [(0, -floats.shape[-1] % GROUP)])
+
+
 def describe_attention(attention: Attention, rope: int, *terms: ctypes.Structure) -> abi.Attention:
     """`terms` are the two norms and the relative terms."""
     before = _UNLIMITED if attention.window is None else attention.window
@@ -105,6 +110,7 @@ class Description:
         self.floats = {n: w.parts["values"] for n, w in weights.items() if "values" in w.parts}
         self._views = {n: w.views() for n, w in weights.items() if n not in self.floats}
         self._derived: list[Array] = []
+        self._slots: list[tuple[str, range]] = [("", range(0))]  # each one's module, and its rows
         self._relatives = self._distances()
         words = self._views.get("words.weight")
         self.head = self._views.get("vocabulary.weight", words)
@@ -132,11 +138,27 @@ class Description:
         """One for each piece that is multiplied alone."""
         keys = (f"{name}.weight{end}" for end in ("", ".1", ".2"))
         views = [view for key in keys for view in self._views.get(key, ())]
-        firsts = accumulate((view.rows for view in views), initial=0)
-        return [
-            abi.Linear(view, self._address(f"{name}.bias", first))
-            for view, first in zip(views, firsts, strict=False)
-        ]
+        linears, first = [], 0
+        for view in views:
+            slot = 0 if ".experts_" in name else len(self._slots)
+            linears.append(abi.Linear(view, self._address(f"{name}.bias", first), slot))
+            self._slots += [(name, range(first, first + view.rows))] if slot else []
+            first += view.rows
+        return linears
+
+    def adapter(self, adapter: Adapter) -> ctypes.Array[abi.Adapted]:
+        """By slot."""
+        described = (abi.Adapted * len(self._slots))()
+        for slot, (name, rows) in zip(described, self._slots, strict=True):
+            free = iter(slot.parts)
+            for first_row, down, up in adapter.get(name, ()):
+                first, end = max(first_row, rows.start), min(first_row + len(up), rows.stop)
+                if first < end:
+                    part, own = next(free), up[first - first_row : end - first_row]
+                    part.rank, part.first_output = len(down), first - rows.start
+                    part.outputs = len(own)
+                    part.down, part.up = (self._kept(_padded(f.T)) for f in (down, own))
+        return described
 
     def _layer_inputs(self) -> abi.LayerInputs:
         if not (size := self._spec.layer_input_size):
@@ -231,7 +253,7 @@ class Description:
         for index in range(count):
             factors = distance_factors(spec, self._read_floats, index)
             assert factors is not None
-            factors = np.pad(factors, [(0, 0)] * 3 + [(0, -spec.relative.rows % GROUP)])
+            factors = _padded(factors)
             queries, keys = map(self._kept, factors)
             relatives.append(
                 abi.Relative(

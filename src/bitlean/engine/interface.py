@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlean.checkpoints.adapter import Adapter
 from bitlean.engine.cache_layout import Cache, CacheLayout
 from bitlean.formats.floats import Array, Floats
 from bitlean.formats.quantized import Weight
@@ -55,8 +56,14 @@ class Engine(Protocol):
         Pooling leaves out the first `unpooled` tokens of each sequence, but never its last.
         """
 
-    def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
-        """Go on with causal sequences. Return each one's last logits, or those of all tokens."""
+    def logits(self, batch: Batch, cache: Cache, counts: list[int]) -> Floats:
+        """Go on with causal sequences. Return the logits of so many last tokens of each."""
+
+    def add_adapter(self, adapter: Adapter) -> int:
+        """Return the number, from 1 on, by which a memory asks for it."""
+
+    def is_batch_invariant(self) -> bool:
+        """Whether a token's logits have the same bits, whatever else is in its step."""
 
     def cache_layout(self, is_rounded: bool) -> CacheLayout:
         """Return that of the memories that it takes."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitlean.checkpoints.source import Source
+from bitlean.engine.budget import Budget, budget_of
 from bitlean.engine.cache import Memories
 from bitlean.engine.cache_layout import Cache, Memory
 from bitlean.engine.choice import load_engine
@@ -21,16 +22,25 @@ class Chunk(NamedTuple):
 
     ids: Sequence[int]
     memory: Memory  # of its sequence, which it continues
+    wanted: int = 1  # of its last tokens, so many give logits
 
 
 class LanguageModel:
     """Beside quantized weights, its cache is rounded too."""
 
-    def __init__(self, source: Source, plan: Plan, threads: int | None = None) -> None:
+    def __init__(
+        self, source: Source, plan: Plan, threads: int | None = None, budget: Budget | None = None
+    ) -> None:
         self._engine = load_engine(source, plan, Placement(threads=threads), Rank())
         self.spec, self._rounds_cache = source.spec, plan.table is not None
         layout = self._engine.cache_layout(self._rounds_cache)
-        self.memories = Memories(layout, Ropes(source.spec).limit or None)
+        self.memories = Memories(layout, Ropes(source.spec).limit or None, budget_of(budget))
+        self.family, self.size = (
+            str(source.config["model_type"]),
+            sum(self._engine.sizes().values()),
+        )
+        self.is_batch_invariant = self._engine.is_batch_invariant()
+        self.add_adapter = self._engine.add_adapter
 
     @property
     def step_bytes(self) -> int:
@@ -45,17 +55,18 @@ class LanguageModel:
                     sizes[name] = sizes[name] * experts.chosen // experts.count
         return sum(sizes.values())
 
-    def step(self, chunks: list[Chunk], of_all: bool = False) -> Floats:
-        """Return the logits after each chunk, or after each token."""
-        for ids, memory in chunks:
+    def step(self, chunks: list[Chunk]) -> Floats:
+        """Return the logits that the chunks want, one after another."""
+        for ids, memory, _ in chunks:
             self.memories.extend(memory, len(ids))
-        places = (range(memory.length, memory.length + len(ids)) for ids, memory in chunks)
+        places = (range(memory.length, memory.length + len(ids)) for ids, memory, _ in chunks)
         words = np.array([*chain(*(chunk.ids for chunk in chunks))], np.int32)
         starts = np.array([*accumulate((len(chunk.ids) for chunk in chunks), initial=0)], np.int64)
         batch = Batch(words, np.array([*chain(*places)], np.int32), np.zeros_like(words), starts)
         layout = self.memories.layout._replace(is_rounded=self._rounds_cache)
-        logits = self._engine.logits(batch, Cache(layout, [c.memory for c in chunks]), of_all)
-        for ids, memory in chunks:
+        cache = Cache(layout, [chunk.memory for chunk in chunks])
+        logits = self._engine.logits(batch, cache, [chunk.wanted for chunk in chunks])
+        for ids, memory, _ in chunks:
             self.memories.advance(memory, len(ids))
         if (divisor := self.spec.logit_divisor * (self.spec.logit_cap or 1)) != 1:
             logits /= divisor

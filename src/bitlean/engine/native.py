@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlean.checkpoints.adapter import Adapter
 from bitlean.engine.cache_layout import Cache, CacheLayout, cache_layout
 from bitlean.engine.description import Description
 from bitlean.engine.interface import ACTIVATIONS, POOLINGS, Batch, Rank, Ropes, Weights
 from bitlean.engine.packing import Packed, copied, pack
 from bitlean.formats.floats import Array, Floats
+from bitlean.formats.layouts import GROUP_TYPES
 from bitlean.formats.quantized import Quantized, Weight
 from bitlean.models.spec import ModelSpec
 from bitlean.native import abi
@@ -38,6 +40,7 @@ class NativeEngine:
         if rank.sum:
             self._model.rank, self._model.sum_over_ranks = rank.number, abi.SumOverRanks(self._sum)
         self._failure: BaseException | None = None
+        self._adapters: list[ctypes.Array[abi.Adapted]] = []
         # A call takes one and puts it back, so calls from several threads never share.
         self._workspaces: list[NDArray[np.uint8]] = []
 
@@ -61,7 +64,7 @@ class NativeEngine:
         shape = (count, len(poolings) * hidden) if poolings else (len(batch.words), hidden)
         return self._forward(batch, batch.positions, shape, poolings, unpooled)
 
-    def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
+    def logits(self, batch: Batch, cache: Cache, counts: list[int]) -> Floats:
         assert self._described.head
         lists = [pages for memory in cache.memories for pages in memory.pages]
         addresses = [0 if page is None else page.ctypes.data for pages in lists for page in pages]
@@ -73,10 +76,24 @@ class NativeEngine:
             *(states.ctypes.data, cache.layout.places.ctypes.data, cache.layout.is_rounded),
         )
         (head,) = self._described.head
-        shape = len(batch.words if of_all else cache.memories), head.rows
-        poolings, rope_rows = () if of_all else ("lasttoken",), self._ropes.rows_of(batch, cache)
-        pointers = map(ctypes.pointer, (described, head))
-        return self._forward(batch, rope_rows, shape, poolings, 0, *pointers)
+        starts, adapters = np.array([*accumulate(counts, initial=0)], np.int64), None
+        if any(numbers := [memory.adapter for memory in cache.memories]):
+            tables = np.array([0, *map(ctypes.addressof, self._adapters)], np.uint64)
+            adapters = tables[numbers].repeat(np.diff(batch.starts))
+        return self._forward(
+            *(batch, self._ropes.rows_of(batch, cache), (sum(counts), head.rows), (), 0),
+            *map(ctypes.pointer, (described, head)),
+            *(starts.ctypes.data, None if adapters is None else adapters.ctypes.data),
+        )
+
+    def add_adapter(self, adapter: Adapter) -> int:
+        self._adapters.append(self._described.adapter(adapter))
+        return len(self._adapters)
+
+    def is_batch_invariant(self) -> bool:
+        """Weights that are in neither panels nor groups take another route for few rows."""
+        layouts = (w.layout for w in self._weights.values() if w.layout and "panels" not in w.parts)
+        return all(layout.scheme in GROUP_TYPES for layout in layouts)
 
     def cache_layout(self, is_rounded: bool) -> CacheLayout:
         return cache_layout(self._spec, is_rounded)

@@ -6,7 +6,6 @@ An entry is the parts' bytes, a JSON index, the index's length, and a checksum o
 
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 import bitlean
+from bitlean.engine.budget import parsed_size
 from bitlean.engine.packing import Packed, copied
 from bitlean.errors import UserError
 from bitlean.files.mapping import Identity, MappedFile
@@ -32,17 +32,6 @@ Pack = Callable[[], Iterable[tuple[str, Packed]]]
 _LAYOUT_VERSION = 2
 _SUFFIX = ".bitlean-packed"
 _DEFAULT_LIMIT = "20GiB"
-_UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
 _SPARE_BYTES = 2**30  # of the disk, which the cache never takes
 _LINE, _HUGE_PAGE = 64, 2**21
 _TAIL = 8 + 16  # the index's length, and the checksum
@@ -88,11 +77,11 @@ def cache_folder() -> Path | None:
 
 def cache_limit() -> int:
     given = os.environ.get("BITLEAN_CACHE_SIZE") or _DEFAULT_LIMIT
-    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", given.lower())):
+    if (size := parsed_size(given)) is None:
         raise UserError(
             f"BITLEAN_CACHE_SIZE is {given!r}: set it to a size such as 8GiB, or unset it"
         )
-    return int(float(found[1]) * _UNITS[found[2]])
+    return size
 
 
 def cached(origin: Origin, pack: Pack) -> dict[str, Packed]:

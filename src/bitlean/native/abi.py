@@ -7,7 +7,7 @@ from typing import Any
 from bitlean.formats.floats import KERNEL_DTYPES
 from bitlean.formats.layouts import GROUP_TYPES, PARTS, GroupType
 
-VERSION = 12
+VERSION = 13
 DTYPES = {name: number for number, name in enumerate(KERNEL_DTYPES)}
 MAX_THREADS = 256
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)
@@ -64,7 +64,18 @@ class Rows(ctypes.Structure):
 
 
 class Linear(ctypes.Structure):
-    _fields_ = (("weight", Weight), ("bias", c_void_p))
+    _fields_ = (("weight", Weight), ("bias", c_void_p), ("slot", c_int64))
+
+
+MAX_PARTS, MAX_RANK = 3, 512
+
+
+class LowRank(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "rank first_output outputs"), *fields(c_void_p, "down up"))
+
+
+class Adapted(ctypes.Structure):
+    _fields_ = (("parts", LowRank * MAX_PARTS),)
 
 
 class Norm(ctypes.Structure):
@@ -186,6 +197,7 @@ class Batch(ctypes.Structure):
         ("output", c_void_p),
         ("cache", POINTER(Cache)),
         ("head", POINTER(Weight)),
+        *fields(c_void_p, "logit_starts adapters"),
     )
 
 

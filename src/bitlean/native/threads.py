@@ -39,18 +39,23 @@ def usable_cpus() -> int:
     return min(cpus or 1, cpu_quota())
 
 
-@cache
-def cpu_quota(root: Path = Path("/")) -> int:
-    """The least of the quotas of this process's control group and of those above it."""
-    groups = [Path()]  # in a container, the mount itself is the process's group
+def control_groups(controller: str, root: Path) -> set[Path]:
+    """This process's, and those above it."""
+    groups = {Path()}  # in a container, the mount itself is the process's group
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 own = Path(name.lstrip("/"))
-                groups += [own, *own.parents]
+                groups |= {own, *own.parents}
+    return groups
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int:
+    """The least of the quotas of its control groups."""
     mount, quotas = root / "sys/fs/cgroup", [MAX_THREADS]
-    for group in set(groups):
+    for group in control_groups("cpu", root):
         older = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in ([mount / group / "cpu.max"], older):
             with suppress(OSError, ValueError):  # no such file, or "max"

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import json
 import logging
 import time
 import traceback
@@ -19,37 +20,57 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bitlean.server import completions, openai, rerank, tei
+from bitlean.errors import UserError
+from bitlean.server import (
+    anthropic,
+    chat_completions,
+    completions,
+    ollama,
+    openai,
+    page,
+    rerank,
+    responses,
+    spans,
+    tei,
+)
 from bitlean.server.bodies import parsed
 from bitlean.server.call import Call, Route, Server
-from bitlean.server.errors import CONTEXT_EXCEEDED, Refusal, as_openai, as_tei
+from bitlean.server.dialects import OLLAMA, OPENAI, TEI, Refusal
 from bitlean.server.openapi import document
 from bitlean.server.origins import check_origin
 from bitlean.server.settings import BODIES_AT_ONCE, BODY_SECONDS
 
-ROUTES = [*openai.ROUTES, *completions.ROUTES, *rerank.ROUTES, *tei.ROUTES]
+_PROTOCOLS = openai, completions, chat_completions, responses, anthropic, ollama, rerank, tei, spans
+ROUTES = [route for module in (*_PROTOCOLS, page) for route in module.ROUTES]
 
 log = logging.getLogger("bitlean.server")
 
 
+def _dumped(content: Any) -> bytes:
+    try:
+        return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError:  # a call's arguments may have a number past 64 bits
+        return json.dumps(content).encode()
+
+
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    data = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(data, status, headers, "application/json")
+    return Response(_dumped(content), status, headers, "application/json")
 
 
-def _is_key(given: str, key: str) -> bool:
+def _has_key(headers: Headers, key: str) -> bool:
     """Digests, so that not even the key's length shows in the time."""
-    scheme, _, token = given.partition(" ")
-    digests = (
-        hashlib.sha256(data).digest() for data in (token.strip().encode("latin-1"), key.encode())
-    )
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    digests = (hashlib.sha256(one.strip().encode("latin-1")).digest() for one in given)
+    return any([hmac.compare_digest(one, hashlib.sha256(key.encode()).digest()) for one in digests])
 
 
 def _as_refusal(error: Exception) -> Refusal:
     """Any other error is logged, and becomes a 500."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, UserError):  # such as a grammar that has grown too complex
+        return Refusal(422, str(error))
     # Without its message, which may quote a user's text.
     log.error(f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}")
     return Refusal(500, f"the server failed with {type(error).__name__}: see its log")
@@ -74,19 +95,16 @@ class Endpoint:
             response = reply if isinstance(reply, Response) else _json(reply)
         except Exception as error:
             refusal = _as_refusal(error)
-            status = refusal.status
-            # OpenAI's clients know an overflow only as a 400, and TEI's as a 422.
-            if route.dialect is as_openai and refusal.code == CONTEXT_EXCEEDED:
-                status = 400
+            status = 400 if route.dialect.bad_request(refusal) else refusal.status
             server.metrics.failure.labels(status).inc()
             advice = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-            response = _json(route.dialect(refusal), status, advice.get(status))
+            response = _json(route.dialect.error(refusal), status, advice.get(status))
         await response(scope, receive, send)
 
     def _admit(self, headers: Headers) -> None:
         """Whoever has the key is no stranger, from whichever page."""
         settings = self._server.settings
-        if settings.api_key and _is_key(headers.get("authorization", ""), settings.api_key):
+        if settings.api_key and _has_key(headers, settings.api_key):
             return
         check_origin(headers, settings.cors_allow_origin)
         if settings.api_key and self._route.needs_key:
@@ -150,22 +168,25 @@ class Endpoint:
         call.data = b"".join(parts)
 
     async def _stream(self, events: AsyncGenerator[Any, None], send: Send) -> None:
-        """Send server-sent events. The status has gone by then, so an error is an event too."""
+        """The status has gone by the first event, so an error is an event too."""
+        dialect = self._route.dialect
 
-        async def write(data: bytes, has_more: bool = True) -> None:
-            body = b"data: %s\n\n" % data
-            await send({"type": "http.response.body", "body": body, "more_body": has_more})
+        async def write(event: dict[str, Any]) -> None:
+            fields = {b"type": event.get("type", "").encode(), b"data": _dumped(event)}
+            await send(
+                {"type": "http.response.body", "body": dialect.frame % fields, "more_body": True}
+            )
 
-        headers = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+        headers = {"content-type": dialect.stream_type, "cache-control": "no-cache"}
         headers["x-accel-buffering"] = "no"  # or nginx would hold the events back
         await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         try:
             async with aclosing(events):
                 async for event in events:
-                    await write(orjson.dumps(event))
+                    await write(event)
         except Exception as error:
-            await write(orjson.dumps(as_openai(_as_refusal(error))))
-        await write(b"[DONE]", has_more=False)
+            await write(dialect.error(_as_refusal(error)))
+        await send({"type": "http.response.body", "body": dialect.ending})
 
 
 def _costs(call: Call) -> dict[str, str]:
@@ -186,8 +207,8 @@ def application(server: Server) -> Starlette:
 
     async def no_route(request: Any, error: Any) -> Response:
         refusal = Refusal(error.status_code, f"{error.detail}: GET /openapi.json lists the routes")
-        dialect = as_openai if request.scope["path"].startswith("/v1/") else as_tei
-        return _json(dialect(refusal), error.status_code, error.headers)
+        dialect = {"v1": OPENAI, "api": OLLAMA}.get(request.scope["path"][1:].split("/")[0], TEI)
+        return _json(dialect.error(refusal), error.status_code, error.headers)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -198,7 +219,7 @@ def application(server: Server) -> Starlette:
 
     routes = [
         routing.Route(path, Endpoint(server, route), methods=[route.method])
-        for route in [*ROUTES, Route("GET", ("/openapi.json",), openapi, None, as_tei, False)]
+        for route in [*ROUTES, Route("GET", ("/openapi.json",), openapi, None, TEI, False)]
         for path in route.paths
     ]
     middleware = []

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from bitlean.server.errors import Refusal
+from bitlean.server.dialects import Refusal
 from bitlean.server.settings import MOST_NESTING
 
 Item = TypeVar("Item")
@@ -12,6 +12,8 @@ Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Inputs = str | Many[str] | Many[int] | Many[Many[int]]
 Count = Annotated[int, Field(ge=1, le=2**31)]
+Length = Annotated[int, Field(ge=0, le=2**31)]
+Json = dict[str, Any]
 
 
 class Strict(BaseModel):

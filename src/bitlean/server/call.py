@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from bitlean.encoder.texts import Reader, chunks
 from bitlean.server.bodies import Body
-from bitlean.server.errors import CONTEXT_EXCEEDED, Refusal
+from bitlean.server.dialects import CONTEXT_EXCEEDED, Dialect, Refusal
 from bitlean.server.metrics import Metrics
-from bitlean.server.models import Served, ServedEncoder, choose
+from bitlean.server.models import Run, Served, ServedEncoder, choose
 from bitlean.server.settings import Settings
 from bitlean.server.worker import QueuedInputs, Worker
 from bitlean.text.prompts import ContextError
@@ -38,7 +38,7 @@ class Route(NamedTuple):
     paths: tuple[str, ...]
     handler: Callable[["Call", Any], Awaitable[Any]]
     body: type[Body] | None
-    dialect: Callable[[Refusal], dict[str, Any]]
+    dialect: Dialect
     needs_key: bool = True
 
 
@@ -80,10 +80,9 @@ class Call:
             if (characters or self.size) <= _READ_AT_ONCE:
                 return work()
             return await asyncio.get_running_loop().run_in_executor(self.server.readers, work)
-        except ContextError as error:
-            raise Refusal(422, str(error), code=CONTEXT_EXCEEDED) from None
         except (ValueError, NotImplementedError) as error:
-            raise Refusal(422, str(error)) from None
+            code = CONTEXT_EXCEEDED if isinstance(error, ContextError) else None
+            raise Refusal(422, str(error), code=code) from None
         finally:
             spent = time.perf_counter() - started
             self.seconds["tokenization"] = self.seconds.get("tokenization", 0) + spent
@@ -120,9 +119,15 @@ class Call:
                 message = f"an input has over {reader.max_length:,} tokens: shorten it, or truncate"
                 raise Refusal(422, message, code=CONTEXT_EXCEEDED)
         self.has_cut |= reader.has_cut
+        return await self.queued((model, task, prompt, options), run, sequences)
+
+    async def queued(
+        self, key: tuple[Hashable, ...], run: Run, sequences: list[Sequence]
+    ) -> list[Any]:
+        """Return each sequence's result. Requests with the same key share batches."""
         queued = time.perf_counter()
         done = asyncio.get_running_loop().create_future()
-        inputs = QueuedInputs((model, task, prompt, options), run, sequences, done)
+        inputs = QueuedInputs(key, run, sequences, done)
         worker = self.server.worker
         is_quick = self.server.requests == 1 and worker.is_quick(inputs)
         if is_quick:

@@ -1,247 +1,201 @@
-"""OpenAI's routes that generate."""
+"""OpenAI's completions, and what its chats share with them."""
 
-import hashlib
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from bitlean.decoder.generation import Generation
+from bitlean.decoder.generator import Generator
+from bitlean.decoder.logprobs import Logprob
+from bitlean.decoder.reply import Event, joined
 from bitlean.decoder.sampling import Sampling
-from bitlean.server.bodies import Body, Count, Inputs, Many, Strict, as_list
+from bitlean.server.bodies import Body, Count, Inputs, Json, Length, Strict, as_list
 from bitlean.server.call import Call, Route
-from bitlean.server.errors import Refusal, as_openai
-from bitlean.server.models import ServedDecoder
-from bitlean.server.settings import MOST_CHOICES
+from bitlean.server.dialects import OPENAI
+from bitlean.server.generating import (
+    ANY_OBJECT,
+    Alternatives,
+    Drawing,
+    Penalty,
+    Replies,
+    Seed,
+    Stop,
+    Stops,
+    new_id,
+    started,
+)
 
-Json = dict[str, Any]
-Choice = Callable[[str, bool], Json]  # from a text, and whether that is a piece of a stream
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Length = Annotated[int, Field(ge=0, le=2**31)]
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 
 
 class StreamOptions(Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # padding, which no client reads
 
 
-class Generating(Body):
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    schema_: Json = Field(alias="schema")
+    strict: bool | None = None  # a schema is always enforced
+
+    def instructions(self) -> list[Json]:
+        return [{"role": "system", "content": self.description}] if self.description else []
+
+
+class PlainFormat(Strict):
+    type: Literal["text", "json_object"]
+
+    @property
+    def schema_(self) -> Json | None:
+        return ANY_OBJECT if self.type == "json_object" else None
+
+    def instructions(self) -> list[Json]:
+        return []
+
+
+class SchemaFormat(Strict):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+
+class Generating(Body, Drawing):
     """The fields that completions and chats share."""
 
     max_tokens: Length | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Length | None = None
     n: Count | None = None
-    stop: Stop | Annotated[Many[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Stops | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: Seed | None = None
+    response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
+        None
+    )
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     user: str | None = None  # who asks, which changes no reply
 
+    @property
+    def format(self) -> PlainFormat | NamedSchema:
+        given = self.response_format or PlainFormat(type="text")
+        return given.json_schema if isinstance(given, SchemaFormat) else given
+
+    def sampling(self, *limits: int | None, **others: Any) -> Sampling:
+        return super().sampling(
+            *limits,
+            stop=tuple([self.stop] if isinstance(self.stop, str) else self.stop or ()),
+            frequency_penalty=self.frequency_penalty or 0.0,
+            presence_penalty=self.presence_penalty or 0.0,
+            logit_bias={int(id): bias for id, bias in (self.logit_bias or {}).items()},
+            seed=self.seed,
+            **others,
+        )
+
 
 class CompletionRequest(Generating):
     prompt: Inputs
-    echo: Literal[False] | None = None
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
     best_of: Literal[1] | None = None
 
 
-class Part(Strict):
-    type: Literal["text"]
-    text: str
+def head_of(replies: Replies, prefix: str, kind: str) -> Json:
+    """The fields that a reply has, and each chunk of a stream."""
+    return {
+        "id": new_id(prefix),
+        "object": kind,
+        "created": int(time.time()),
+        "model": replies.name,
+    }
 
 
-class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Many[Part]
-    name: str | None = None
+def usage_of(replies: Replies) -> Json:
+    usage = replies.usage
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
 
-    def for_template(self) -> dict[str, str]:
-        """As transformers would hand it to a chat template."""
-        content = self.content
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+
+async def chunks_of(
+    replies: Replies, body: Generating, head: Json, choices: Callable[[int, Event], list[Json]]
+) -> AsyncGenerator[Json, None]:
+    """`choices` gives those of an event, each for a chunk of its own."""
+    has_usage = bool(body.stream_options and body.stream_options.include_usage)
+    shared = head | ({"usage": None} if has_usage else {})
+    async with aclosing(replies.events()) as events:
+        async for index, event in events:
+            for choice in choices(index, event):
+                yield shared | {"choices": [{"index": index, **choice}]}
+    if has_usage:
+        yield head | {"choices": [], "usage": usage_of(replies)}
+
+
+class _Choice:
+    """Describes one's events in their order."""
+
+    def __init__(
+        self, body: CompletionRequest, generator: Generator, prompt: Any, ids: list[int]
+    ) -> None:
+        self._has_logprobs, self._offset = body.logprobs is not None, 0
+        self._echo, self._first = "", list[Logprob]()
+        if body.echo:
+            tokenizer = generator.tokenization.tokenizer
+            self._echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            self._first = [Logprob(ids[0], generator.logprobs.bytes_of(ids[0]), 0.0)]
+
+    def of(self, event: Event) -> Json:
+        text, self._echo = self._echo + event.text, ""
+        logprobs = self._logprobs(event) if self._has_logprobs else None
+        return {"text": text, "logprobs": logprobs, "finish_reason": event.finish_reason}
+
+    def _logprobs(self, event: Event) -> Json:
+        """Nothing comes before a prompt's first token, so that has none."""
+        first, scored, self._first = self._first, event.prompt_logprobs + event.logprobs, []
+        offsets, blanks = [], [None] * len(first)
+        for one in first + scored:
+            offsets.append(self._offset)
+            self._offset += sum(
+                byte >> 6 != 2 for byte in one.bytes
+            )  # those that start a character
+        # Of two tokens with the same text, the likelier is shown.
+        tops = [
+            {o.token: o.logprob for o in sorted((one, *one.top), key=lambda o: o.logprob)}
+            for one in scored
+        ]
+        return {
+            "tokens": [one.token for one in first + scored],
+            "token_logprobs": [*blanks, *(one.logprob for one in scored)],
+            "top_logprobs": [*blanks, *(dict(reversed(top.items())) for top in tops)],
+            "text_offset": offsets,
         }
-        if self.name is not None:
-            message["name"] = self.name
-        return message
-
-
-class TextFormat(Strict):
-    type: Literal["text"]
-
-
-class TemplateOptions(Strict):
-    enable_thinking: bool | None = None
-
-
-class ChatRequest(Generating):
-    messages: Annotated[Many[Message], Field(min_length=1, max_length=2**14)]
-    max_completion_tokens: Length | None = None
-    chat_template_kwargs: TemplateOptions | None = None
-    logprobs: Literal[False] | None = None
-    response_format: TextFormat | None = None
-    tool_choice: Literal["none", "auto"] | None = None
-    parallel_tool_calls: bool | None = None  # without tools, these two say nothing
-    store: Literal[False] | None = None
-    metadata: dict[str, str] | None = None
-    modalities: Many[Literal["text"]] | None = None
-    service_tier: Literal["auto", "default"] | None = None
-    safety_identifier: str | None = None  # these two have taken the place of `user`
-    prompt_cache_key: str | None = None
 
 
 async def completions(call: Call, body: CompletionRequest) -> Any:
     """The `text` that follows each prompt, in `choices`; with `stream`, as server-sent events."""
-    model, prompts = call.model(body, "generate"), as_list(body.prompt)
+    prompts, count, schema = as_list(body.prompt), body.n or 1, body.format.schema_
     call.check_count(len(prompts))
-    limit = 16 if body.max_tokens is None else body.max_tokens
-    generations = await call.read(lambda: _started(call, model, body, prompts, limit))
-    head = _head(model, "cmpl", "text_completion")
-    return await _reply(call, model, body, generations, head, lambda text, _: {"text": text})
-
-
-async def chat(call: Call, body: ChatRequest) -> Any:
-    """The assistant's `message`, in `choices`; with `stream`, as server-sent events."""
-    model = call.model(body, "generate")
-    messages = [message.for_template() for message in body.messages]
-    variables = (body.chat_template_kwargs or TemplateOptions()).model_dump(
-        include={"enable_thinking"}, exclude_none=True
-    )
-    limits = body.max_completion_tokens, body.max_tokens, model.max_length
-    limit = next(limit for limit in limits if limit is not None)
-
-    def start() -> list[Generation]:
-        return _started(
-            call, model, body, [model.generator.prompts.of_chat(messages, variables)], limit
-        )
-
-    def choice(text: str, is_piece: bool) -> Json:
-        if is_piece:
-            return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    head = _head(model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    return await _reply(call, model, body, await call.read(start), head, choice)
-
-
-def _head(model: ServedDecoder, prefix: str, kind: str) -> Json:
-    """The fields that a reply has, and each chunk of a stream."""
-    id = f"{prefix}-{uuid.uuid4().hex}"
-    return {"id": id, "object": kind, "created": int(time.time()), "model": model.name}
-
-
-def _started(
-    call: Call, model: ServedDecoder, body: Generating, prompts: list[Any], limit: int
-) -> list[Generation]:
-    """The `n` generations of each prompt, checked and not yet queued."""
-    if (count := len(prompts) * (body.n or 1)) > MOST_CHOICES:
-        raise Refusal(422, f"{count:,} choices are over the limit of {MOST_CHOICES}: ask for fewer")
-    sampling = Sampling(
-        limit,
-        temperature=1.0 if body.temperature is None else body.temperature,
-        top_p=1.0 if body.top_p is None else body.top_p,
-        top_k=body.top_k or 0,
-        stop=tuple([body.stop] if isinstance(body.stop, str) else body.stop or ()),
-        frequency_penalty=body.frequency_penalty or 0.0,
-        presence_penalty=body.presence_penalty or 0.0,
-        logit_bias={int(id): bias for id, bias in (body.logit_bias or {}).items()},
-    )
-    generator, generations = model.generator, []
-    start = generator.start_reply if isinstance(body, ChatRequest) else generator.start
-    for prompt in prompts:
-        for index in range(body.n or 1):
-            seed = _seed_of_choice(body.seed, index)
-            generations.append(start(prompt, replace(sampling, seed=seed)))
-            prompt = generations[-1].ids
-        call.count_tokens(len(prompt))
-    return generations
-
-
-def _seed_of_choice(seed: int | None, index: int) -> int | None:
-    """The first draws as Decoder does. A sum would give the others the draws of the next seeds."""
-    if seed is None or index == 0:
-        return seed
-    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
-
-
-async def _pieces(
-    call: Call, model: ServedDecoder, generations: list[Generation]
-) -> AsyncGenerator[tuple[int, str, str | None], None]:
-    """Each is a choice's index, some of its text, and at last why it has ended."""
-    places = {one: index for index, one in enumerate(generations) if not one.finish_reason}
-    for index in sorted({*range(len(generations))} - {*places.values()}):
-        yield index, "", "length"
-    events = call.server.worker.generate(model, list(places))
-    try:
-        while places:
-            if isinstance(event := await events.get(), Exception):
-                raise event
-            one, text, reason = event
-            if text:
-                yield places[one], text, None
-            if reason:
-                yield places.pop(one), "", reason
-    finally:
-        call.server.worker.forget(generations)
-
-
-async def _reply(
-    call: Call,
-    model: ServedDecoder,
-    body: Generating,
-    generations: list[Generation],
-    head: Json,
-    choice: Choice,
-) -> Any:
-    """Run the generations, and return their whole reply or a stream of its chunks."""
-
-    def usage() -> Json:
-        new = sum(len(one.ids) - one.prompt_tokens for one in generations)
-        return {
-            "prompt_tokens": call.tokens,
-            "completion_tokens": new,
-            "total_tokens": call.tokens + new,
-        }
-
-    def entry(index: int, content: Json, reason: str | None) -> Json:
-        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
-
-    async def stream() -> AsyncGenerator[Json, None]:
-        has_usage = bool(body.stream_options and body.stream_options.include_usage)
-        shared = head | ({"usage": None} if has_usage else {})
-        if isinstance(body, ChatRequest):
-            opening = {"delta": {"role": "assistant", "content": ""}}
-            for index in range(len(generations)):
-                yield shared | {"choices": [entry(index, opening, None)]}
-        async with aclosing(_pieces(call, model, generations)) as pieces:
-            async for index, text, reason in pieces:
-                yield shared | {"choices": [entry(index, choice(text, True), reason)]}
-        if has_usage:
-            yield head | {"choices": [], "usage": usage()}
-
-    if body.stream:
-        return stream()
-    texts = [""] * len(generations)
-    async for index, text, _ in _pieces(call, model, generations):
-        texts[index] += text
+    scored_from = 0 if body.echo and body.logprobs is not None else None
+    sampling = body.sampling(body.max_tokens, 16, logprobs=body.logprobs, scored_from=scored_from)
+    readers = [partial(Generator.prompt, given=prompt, schema=schema) for prompt in prompts]
+    replies = await started(call, body, readers, sampling, count, has_grammar=schema is not None)
     choices = [
-        entry(i, choice(t, False), generations[i].finish_reason) for i, t in enumerate(texts)
+        _Choice(body, replies.generator, prompts[index // count], one.ids)
+        for index, one in enumerate(replies.started)
     ]
-    return head | {"choices": choices, "usage": usage()}
+    head = head_of(replies, "cmpl-", "text_completion")
+    if body.stream:
+        return chunks_of(replies, body, head, lambda index, event: [choices[index].of(event)])
+    events = map(joined, await replies.all_events())
+    whole = [{"index": index, **choices[index].of(event)} for index, event in enumerate(events)]
+    return head | {"choices": whole, "usage": usage_of(replies)}
 
 
-ROUTES = [
-    Route("POST", ("/v1/completions",), completions, CompletionRequest, as_openai),
-    Route("POST", ("/v1/chat/completions",), chat, ChatRequest, as_openai),
-]
+ROUTES = [Route("POST", ("/v1/completions",), completions, CompletionRequest, OPENAI)]

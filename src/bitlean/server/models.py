@@ -3,14 +3,16 @@
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from bitlean.checkpoints.opening import generates
 from bitlean.decoder import Decoder
-from bitlean.encoder import Encoder, ranking, scores
+from bitlean.encoder import Encoder, ranking, scores, words
 from bitlean.encoder.texts import Reader
+from bitlean.engine.budget import Budget
 from bitlean.errors import UserError
-from bitlean.server.errors import Refusal
+from bitlean.server.dialects import Refusal
 from bitlean.text.tokenizer import Sequence
 
 Run = Callable[[list[Sequence]], Iterable[Any]]  # gives a result for each sequence
@@ -26,14 +28,16 @@ class _Read(Reader):
 
 
 class ServedDecoder:
-    """A language model, under the name that requests know it by."""
+    """A language model or one of its adapters, under the name that requests know it by."""
 
     tasks = ("generate",)
 
-    def __init__(self, name: str, decoder: Decoder) -> None:
-        self.name, self.generator = name, decoder.generator
+    def __init__(self, name: str, decoder: Decoder, adapter: str | None = None) -> None:
+        self.name = name
+        self.generator = decoder.generator if adapter is None else decoder.adapters[adapter]
         self.quant, self.max_length = decoder.quant, decoder.max_length
         self.splitter = self.generator.tokenization.tokenizer
+        self.family, self.size = self.generator.model.family, self.generator.model.size
 
 
 class ServedEncoder:
@@ -42,6 +46,8 @@ class ServedEncoder:
     def __init__(self, name: str, encoder: Encoder, pooling: str | None = None) -> None:
         self.name, self.labels, self.pipeline = name, encoder.labels, encoder.pipeline
         self.quant, self.max_length = encoder.quant, encoder.max_length
+        self.family = str(self.pipeline.metadata.config["model_type"])
+        self.size = sum(self.pipeline.model.engine.sizes().values())
         self.hidden_size = self.pipeline.model.spec.hidden
         self.recipe, self.splitter = (
             self.pipeline.metadata.recipe,
@@ -59,6 +65,10 @@ class ServedEncoder:
     def _tasks(self, is_sparse: bool) -> tuple[str, ...]:
         """The first is its own."""
         head, tasks = self.pipeline.model.head, tuple[str, ...]()
+        if head in ("token", "answer"):
+            if not hasattr(self.splitter, "encode_batch"):
+                raise UserError(f"cannot serve {self.name}: its tokenizer gives no offsets")
+            return ("tag" if head == "token" else "answer",)
         with suppress(ValueError, NotImplementedError):
             self.pipeline.require_scores("classify")
             tasks = ("predict",)
@@ -71,6 +81,11 @@ class ServedEncoder:
         if head == "lm" and not self.pipeline.metadata.is_causal:
             tasks += ("embed_sparse",)
         return tasks
+
+    @cached_property
+    def word_cut(self) -> words.WordCut | None:
+        metadata = self.pipeline.metadata
+        return words.cut_for(metadata.config, metadata.tokenizer.split_with_offsets)
 
     def reader(self, task: str, items: list[Any], prompt: str, direction: str | None) -> Reader:
         """What turns one request's texts into sequences."""
@@ -121,19 +136,26 @@ Served = ServedEncoder | ServedDecoder
 
 
 def load(
-    source: str, name: str, revision: str | None, pooling: str | None, **options: Any
-) -> Served:
-    """As a Decoder if the model generates, else as an Encoder."""
-    if not generates(source, revision):
-        encoder = Encoder.from_pretrained(source, revision=revision, **options)
-        return ServedEncoder(name, encoder, pooling)
+    source: str,
+    name: str,
+    pooling: str | None,
+    adapters: dict[str, str],
+    budget: Budget,
+    **options: Any,
+) -> list[Served]:
+    """As a Decoder, followed by its adapters, if the model generates. Else as an Encoder."""
+    if not generates(source, options["revision"]):
+        return [ServedEncoder(name, Encoder.from_pretrained(source, **options), pooling)]
     if pooling:
         raise UserError(f"{source} is a language model: leave out --pooling")
-    return ServedDecoder(name, Decoder.from_pretrained(source, revision=revision, **options))
+    decoder = Decoder.from_pretrained(source, adapters=adapters, cache_memory=budget, **options)
+    return [ServedDecoder(name, decoder), *(ServedDecoder(one, decoder, one) for one in adapters)]
 
 
 def choose(models: list[Served], name: str | None, *tasks: str) -> Any:
     """With one model any name will do. Without a name, it is the first that has one of `tasks`."""
+    if name and all(model.name != name for model in models):
+        name = name.removesuffix(":latest")  # which Ollama's clients add
     if name and models[1:] and not (models := [m for m in models if m.name == name]):
         message = "there is no model of that name here: GET /v1/models lists them"
         raise Refusal(404, message, "model", "model_not_found")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from bitlean.server.bodies import Body, Count, Inputs, as_list
 from bitlean.server.call import Call, Route
-from bitlean.server.errors import Refusal, as_openai
+from bitlean.server.dialects import OPENAI, Refusal
 from bitlean.server.models import Served, choose
 
 
@@ -17,7 +17,7 @@ class EmbeddingsRequest(Body):
 
 
 async def models(call: Call, _: None) -> dict[str, Any]:
-    """Each model's `id`, in `data`."""
+    """Each model's `id` and `tasks`, in `data`."""
     return {"object": "list", "data": [_described(call, one) for one in call.server.models]}
 
 
@@ -28,7 +28,8 @@ async def named_model(call: Call, _: None) -> dict[str, Any]:
 
 def _described(call: Call, model: Served) -> dict[str, Any]:
     created = call.server.started
-    return {"id": model.name, "object": "model", "created": created, "owned_by": "bitlean"}
+    usual = {"id": model.name, "object": "model", "created": created, "owned_by": "bitlean"}
+    return usual | {"tasks": model.tasks, "max_model_len": model.max_length}
 
 
 async def embeddings(call: Call, body: EmbeddingsRequest) -> dict[str, Any]:
@@ -55,7 +56,7 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("GET", ("/v1/models",), models, None, as_openai),
-    Route("GET", ("/v1/models/{model:path}",), named_model, None, as_openai),
-    Route("POST", ("/v1/embeddings", "/embeddings"), embeddings, EmbeddingsRequest, as_openai),
+    Route("GET", ("/v1/models",), models, None, OPENAI),
+    Route("GET", ("/v1/models/{model:path}",), named_model, None, OPENAI),
+    Route("POST", ("/v1/embeddings", "/embeddings"), embeddings, EmbeddingsRequest, OPENAI),
 ]

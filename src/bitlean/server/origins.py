@@ -8,7 +8,7 @@ import ipaddress
 from collections.abc import Collection, Mapping
 from urllib.parse import urlsplit
 
-from bitlean.server.errors import Refusal
+from bitlean.server.dialects import Refusal
 
 
 def check_origin(headers: Mapping[str, str], allowed: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from pydantic import Field
 from bitlean.encoder import ranking
 from bitlean.server.bodies import Body, Count, Many, Truncating
 from bitlean.server.call import Call, Route
-from bitlean.server.errors import Refusal, as_cohere, as_tei
+from bitlean.server.dialects import COHERE, TEI, Refusal
 from bitlean.server.models import ServedEncoder
 
 _LONGEST_TOKEN = 64  # characters, on average; what lies further on need not be tokenized
@@ -111,6 +111,6 @@ def _chunks(
 
 
 ROUTES = [
-    Route("POST", ("/rerank",), rerank, RerankRequest, as_tei),
-    Route("POST", ("/v1/rerank", "/v2/rerank"), cohere, CohereRequest, as_cohere),
+    Route("POST", ("/rerank",), rerank, RerankRequest, TEI),
+    Route("POST", ("/v1/rerank", "/v2/rerank"), cohere, CohereRequest, COHERE),
 ]

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
 from bitlean.encoder import scores
+from bitlean.server import spans
 from bitlean.server.bodies import (
     Body,
     Count,
@@ -22,7 +23,7 @@ from bitlean.server.bodies import (
     parsed,
 )
 from bitlean.server.call import Call, Route
-from bitlean.server.errors import Refusal, as_tei
+from bitlean.server.dialects import TEI, Refusal
 from bitlean.server.models import POOLINGS, ServedEncoder
 from bitlean.server.rerank import RerankRequest, rerank
 
@@ -86,7 +87,7 @@ class DecodeRequest(Body):
 
 
 class AnyRequest(Body):
-    """That of /embed, /embed_sparse, /similarity, /predict or /rerank."""
+    """That of another route, or of a task of huggingface_hub."""
 
     model_config = ConfigDict(extra="ignore")  # until its kind is known
     inputs: Any = None
@@ -155,19 +156,22 @@ async def predict(call: Call, body: PredictRequest) -> list[Any]:
 
 
 async def by_model(call: Call, body: AnyRequest) -> Any:
-    """As /embed, /embed_sparse, /similarity, /predict or /rerank, by the body and the model."""
+    """As the route that fits the body and the model, in the shapes of huggingface_hub."""
     if body.query is not None:
         return await rerank(call, parsed(RerankRequest, call.data))
+    if isinstance(body.inputs, dict) and "question" in body.inputs:
+        return await spans.answer_for_hub(call, parsed(spans.HubAnswerRequest, call.data))
     if isinstance(body.inputs, dict):
         return await similarity(call, parsed(SimilarityRequest, call.data))
-    has_labels = any("predict" in model.tasks for model in call.server.models)
+    has_labels = any({"predict", "tag"} & {*model.tasks} for model in call.server.models)
     asks_for_labels = has_labels and body.parameters is not None and not body.model
-    tasks = ("predict",) if asks_for_labels else ("embed", "embed_sparse", "predict")
+    tasks = ("predict", "tag") if asks_for_labels else ("embed", "embed_sparse", "predict", "tag")
     model = call.model(body, *tasks)
     handlers: dict[str, Any] = {
         "embed": (embed, EmbedRequest),
         "embed_sparse": (embed_sparse, InputsRequest),
         "predict": (predict, PredictRequest),
+        "tag": (spans.tag_for_hub, spans.HubTagRequest),
     }
     handler, kind = handlers[next(task for task in model.tasks if task in tasks)]
     return await handler(call, parsed(kind, call.data))
@@ -232,10 +236,12 @@ async def info(call: Call, _: None) -> dict[str, Any]:
         names = {ours: theirs.replace("-", "_") for theirs, ours in POOLINGS.items()}
         pooling = names.get(model.recipe.poolings[0], model.recipe.poolings[0])
         kind = {"embedding": {"pooling": pooling if model.tasks[0] == "embed" else "splade"}}
+    elif model.tasks[0] == "answer":
+        kind = {"answerer": {}}
     elif isinstance(model, ServedEncoder):
         ids = {label: index for index, label in enumerate(model.labels)}
         labels = {"id2label": {str(index): label for label, index in ids.items()}, "label2id": ids}
-        kind = {"reranker" if len(ids) == 1 else "classifier": labels}
+        kind = {{"tag": "tagger", "rerank": "reranker"}.get(model.tasks[0], "classifier"): labels}
     hidden = ("api_key", "cors_allow_origin", "default_prompt", "default_prompt_name")
     return {
         **dict.fromkeys(("model_id", "served_model_name"), model.name),
@@ -259,15 +265,15 @@ async def metrics(call: Call, _: None) -> Response:
 
 
 ROUTES = [
-    Route("POST", ("/embed",), embed, EmbedRequest, as_tei),
-    Route("POST", ("/embed_sparse",), embed_sparse, InputsRequest, as_tei),
-    Route("POST", ("/embed_all",), embed_all, InputsRequest, as_tei),
-    Route("POST", ("/similarity",), similarity, SimilarityRequest, as_tei),
-    Route("POST", ("/predict",), predict, PredictRequest, as_tei),
-    Route("POST", ("/", "/invocations"), by_model, AnyRequest, as_tei),
-    Route("POST", ("/tokenize",), tokenize, TokenizeRequest, as_tei),
-    Route("POST", ("/decode",), decode, DecodeRequest, as_tei),
-    Route("GET", ("/info",), info, None, as_tei),
-    Route("GET", ("/health", "/ping", "/"), health, None, as_tei, needs_key=False),
-    Route("GET", ("/metrics",), metrics, None, as_tei, needs_key=False),
+    Route("POST", ("/embed",), embed, EmbedRequest, TEI),
+    Route("POST", ("/embed_sparse",), embed_sparse, InputsRequest, TEI),
+    Route("POST", ("/embed_all",), embed_all, InputsRequest, TEI),
+    Route("POST", ("/similarity",), similarity, SimilarityRequest, TEI),
+    Route("POST", ("/predict",), predict, PredictRequest, TEI),
+    Route("POST", ("/", "/invocations"), by_model, AnyRequest, TEI),
+    Route("POST", ("/tokenize",), tokenize, TokenizeRequest, TEI),
+    Route("POST", ("/decode",), decode, DecodeRequest, TEI),
+    Route("GET", ("/info",), info, None, TEI),
+    Route("GET", ("/health", "/ping"), health, None, TEI, needs_key=False),
+    Route("GET", ("/metrics",), metrics, None, TEI, needs_key=False),
 ]

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bitlean.decoder.generation import Generation
+from bitlean.decoder.reply import Event
 from bitlean.decoder.scheduler import Scheduler
+from bitlean.engine.language_model import LanguageModel
 from bitlean.server.metrics import Metrics
-from bitlean.server.models import Run, ServedDecoder
+from bitlean.server.models import Run
 from bitlean.server.settings import Settings
 from bitlean.text.tokenizer import Sequence
 
-Event = tuple[Generation, str, str | None] | Exception  # its new text, and why it has ended
+Listener = asyncio.Queue[tuple[Generation, Event]]
 Delivery = tuple[Callable[..., None], Any, Any]
 
 # The seconds for which a lone request may hold up the event loop.
@@ -53,8 +55,8 @@ class Worker:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
         self._arrivals, self._queue = deque[QueuedInputs](), list[QueuedInputs]()
-        self._schedulers: dict[ServedDecoder, Scheduler] = {}
-        self._listeners: dict[Generation, asyncio.Queue[Event]] = {}
+        self._schedulers: dict[LanguageModel, Scheduler] = {}
+        self._listeners: dict[Generation, Listener] = {}
         self._paces: dict[Hashable, float] = {}  # the last batch's seconds per token, by model
         self._has_work, self._is_stopping = threading.Event(), False
         self._is_waiting = True  # not so while it ends the work of a client that has gone
@@ -87,14 +89,12 @@ class Worker:
         """On the caller's thread: waking the worker and being woken take up to a millisecond."""
         _finish(inputs.done, self._run({inputs: inputs.sequences}))
 
-    def generate(
-        self, model: ServedDecoder, generations: list[Generation]
-    ) -> "asyncio.Queue[Event]":
+    def generate(self, model: LanguageModel, generations: list[Generation]) -> Listener:
         """Call `forget` for them in the end."""
         if model not in self._schedulers:
-            scheduler = Scheduler(model.generator.model, self._settings.max_batch_requests)
+            scheduler = Scheduler(model, self._settings.max_batch_requests, waits=True)
             self._schedulers = self._schedulers | {model: scheduler}
-        self._listeners |= dict.fromkeys(generations, events := asyncio.Queue[Event]())
+        self._listeners |= dict.fromkeys(generations, events := Listener())
         self._schedulers[model].waiting += generations
         self._has_work.set()
         return events
@@ -119,7 +119,7 @@ class Worker:
                 self._is_waiting = True
                 self._has_work.wait()
             for scheduler in busy:
-                self._hand_over(self._step(scheduler))
+                self._hand_over([(self._tell, *news) for news in scheduler.step()])
 
     def _hand_over(self, deliveries: list[Delivery]) -> None:
         """Have the event loop make these calls, since its futures and queues know no threads."""
@@ -170,16 +170,6 @@ class Worker:
         self._queue = [inputs for inputs in self._queue if inputs not in shares] + going_on
         return [(_finish, inputs.done, error) for inputs in shares if inputs not in going_on]
 
-    def _step(self, scheduler: Scheduler) -> list[Delivery]:
-        """One step of generation. An error ends all the sequences that were in it."""
-        try:
-            return [
-                (self._tell, one, (one, text, one.finish_reason)) for one, text in scheduler.step()
-            ]
-        except Exception as error:
-            failed, scheduler.running = scheduler.running, []
-            return [(self._tell, one, error) for one in failed]
-
     def _tell(self, generation: Generation, event: Event) -> None:
         if (events := self._listeners.get(generation)) is not None:
-            events.put_nowait(event)
+            events.put_nowait((generation, event))

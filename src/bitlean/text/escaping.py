@@ -8,7 +8,7 @@ the template by secret aliases.
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,28 +25,49 @@ class Tokens(NamedTuple):
     offsets: list[tuple[int, int]]  # in the escaped text
 
 
+def is_tag(token: str) -> bool:
+    return token[:1] + token[-1:] in ("<>", "[]")
+
+
+def with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy, in which all keys and texts have gone through `change`."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return dict(with_texts_changed([*value.items()], change))
+    if isinstance(value, list | tuple):
+        return [with_texts_changed(item, change) for item in value]
+    return value
+
+
 class Escaping:
-    def __init__(self, tokenizer: Any) -> None:
+    """Tags are tokens such as <tool_call>, which give a chat its structure and are not special."""
+
+    def __init__(self, tokenizer: Any, template: str = "") -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        self._special = {id: token.content for id, token in self._added.items() if token.special}
+        self._special = {
+            id: token.content
+            for id, token in self._added.items()
+            if token.special
+            or (is_tag(text := token.content) and ("tool" in text.lower() or text in template))
+        }
         self._secret = os.urandom(8).hex()  # which no text can guess
         self._mark = f"x{self._secret}x"
 
-    @cached_property
-    def _starts(self) -> re.Pattern[str]:
-        """Matches the first character of each special token."""
-        texts = [re.escape(text) for text in self._special.values() if len(text) > 1]
-        return re.compile(f"(?=(?:{'|'.join(texts) or '(?!)'}))(.)", re.DOTALL)
-
-    def escaped(self, value: Any) -> Any:
+    def escaped(self, value: Any, with_tags: bool = False) -> Any:
         """With a mark inside each special token, in a text or in all texts of a message."""
-        if isinstance(value, str):
-            has_any = any(text in value for text in self._special.values())
-            return self._starts.sub(rf"\g<1>{self._mark}", value) if has_any else value
-        if isinstance(value, Mapping):
-            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
-        return [*map(self.escaped, value)] if isinstance(value, list | tuple) else value
+        tokens = [t for id, t in self._special.items() if with_tags or self._added[id].special]
+        firsts = {token[0] for token in tokens}
+
+        def escape(text: str) -> str:
+            if not any(first in text for first in firsts):
+                return text
+            found = [re.escape(token) for token in tokens if len(token) > 1 and token in text]
+            starts = f"(?s)(?=(?:{'|'.join(found)}))(.)"
+            return re.sub(starts, rf"\g<1>{self._mark}", text) if found else text
+
+        return with_texts_changed(value, escape)
 
     def encode(self, text: str) -> Tokens:
         """Tokenize a text that has escaped parts. No special token is put around it."""
@@ -100,7 +121,7 @@ class Escaping:
             self._tokenizer.pre_tokenizer,
         )
         texts = {
-            id: self._alias(id) if token.special else token.content
+            id: self._alias(id) if id in self._special else token.content
             for id, token in self._added.items()
         }
         twin.add_tokens(

@@ -9,7 +9,6 @@ from bitlean.text.template import rendered
 from bitlean.text.tokenization import Tokenization
 from bitlean.text.tokenizer import HALF_A_PAIR
 
-_CHAT = 'a chat is a list of messages such as {"role": "user", "content": "Hello"}'
 # No tokenizer's tokens are that long on average, and splitting a longer text would take seconds.
 _MOST_CHARACTERS_PER_TOKEN = 64
 
@@ -23,13 +22,13 @@ class Prompts:
 
     def __init__(self, tokenization: Tokenization, context: int) -> None:
         self._tokenization, self._context = tokenization, context
-        self._escaping = Escaping(tokenization.tokenizer)
+        self.escaping = Escaping(tokenization.tokenizer, tokenization.template or "")
 
-    def of_text(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer puts around a text, and any that it spells."""
+    def of_text(self, text: str, is_whole: bool = True) -> list[int]:
+        """With the special tokens that it spells, and those that stand around a whole text."""
         self._check_length(text)
         try:
-            return list(self._tokenization.tokenizer.encode(text).ids)
+            return list(self._tokenization.tokenizer.encode(text, add_special_tokens=is_whole).ids)
         except (TypeError, UnicodeError):
             raise UserError(HALF_A_PAIR) from None
 
@@ -37,18 +36,18 @@ class Prompts:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> list[int]:
         """A message that spells a special token is text, and cannot end its turn."""
-        tokenization = self._tokenization
-        if not tokenization.template:
+        return self.of_rendered(self.rendered(self.escaping.escaped(messages), variables))
+
+    def rendered(self, escaped: list[Any], variables: Mapping[str, Any]) -> str:
+        if not (template := self._tokenization.template):
             raise UserError("this model has no chat template: give it plain text to continue")
-        if not (
-            isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))
-        ):
-            raise UserError(_CHAT)
-        given = {**tokenization.special, "add_generation_prompt": True, **variables}
-        remedy = "Check the messages' roles and their order"
-        text = rendered(tokenization.template, self._escaping.escaped(messages), given, remedy)
+        given = {**self._tokenization.special, "add_generation_prompt": True, **variables}
+        return rendered(template, escaped, given, "Check the messages' roles and their order")
+
+    def of_rendered(self, text: str) -> list[int]:
         self._check_length(text)
-        ids, bos = self._escaping.encode(text).ids, tokenization.id_of("bos_token")
+        tokenization = self._tokenization
+        ids, bos = self.escaping.encode(text).ids, tokenization.id_of("bos_token")
         if tokenization.chats_get_bos and bos is not None and ids[:1] != [bos]:
             ids.insert(0, bos)
         return ids
@@ -62,8 +61,3 @@ class Prompts:
     def _check_length(self, text: str) -> None:
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * self._context:
             raise self.too_long(f"{len(text):,} characters")
-
-
-def _is_message(message: Any) -> bool:
-    keys = ("role", "content")
-    return isinstance(message, Mapping) and all(type(message.get(key)) is str for key in keys)

@@ -5,7 +5,6 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from bitlean.text.channels import FinalChannel
 from bitlean.text.tokenization import Tokenization
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -44,44 +43,33 @@ class Detokenizer:
         return str(whole[len(before) :].rstrip(_UNFINISHED)) if whole.startswith(before) else ""
 
 
-class TextStream:
+class StoppedText:
     """A reply's text, which ends before the first stop text. What may begin one is held back.
 
     Special tokens are not shown, but a stop text may have them.
     """
 
-    def __init__(
-        self,
-        tokenization: Tokenization,
-        before: Sequence[int],
-        stop: tuple[str, ...],
-        is_chat: bool = False,
-    ) -> None:
+    def __init__(self, tokenization: Tokenization, stop: tuple[str, ...]) -> None:
         self._tokenizer, self._stop = tokenization.tokenizer, stop
-        self._detokenizer = Detokenizer(self._tokenizer, before)
         self._cleans_spaces, self._uncleaned = tokenization.cleans_spaces, ""
         self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
-        self.has_stopped = False
-        has_channels = is_chat and FinalChannel.is_used_by(self._tokenizer)
-        self._channel = FinalChannel(self._tokenizer) if has_channels else None
+        self.stop_text: str | None = None  # that it has met
 
-    def add(self, token: int) -> str:
-        if self._channel and not self._channel.shows(token):
-            return ""
-        text = self._cleaned(self._detokenizer.add(token))
+    def add(self, text: str, token: int | None = None) -> str:
+        """`token` is the one that gave the text, if it may be a special one."""
+        text = self._cleaned(text)
         if not self._stop:
             return text
         self._held += [(character, True) for character in text]
-        if not text and not self._tokenizer.decode([token]):
+        if not text and token is not None and not self._tokenizer.decode([token]):
             hidden = self._tokenizer.decode([token], skip_special_tokens=False)
             self._held += [(character, False) for character in hidden]
         return self._release()
 
-    def finish(self) -> str:
-        if self.has_stopped:
+    def finish(self, text: str = "") -> str:
+        if self.stop_text:
             return ""
-        text = self._cleaned(self._detokenizer.finish(), is_last=True)
-        self._held += [(character, True) for character in text]
+        self._held += [(character, True) for character in self._cleaned(text, is_last=True)]
         return self._release() + self._take(len(self._held))
 
     def _cleaned(self, text: str, is_last: bool = False) -> str:
@@ -101,15 +89,15 @@ class TextStream:
         stops, beginnings = [], [len(self._held)]
         for places in (everything, shown):
             text = "".join(self._held[place][0] for place in places)
-            stops += [places[text.find(stop)] for stop in self._stop if stop in text]
+            stops += [(places[text.find(stop)], stop) for stop in self._stop if stop in text]
             beginnings += [
                 place
                 for index, place in enumerate(places)
                 if any(stop.startswith(text[index:]) for stop in self._stop)
             ]
-        text = self._take(min(stops or beginnings))
+        text = self._take(min(stops)[0] if stops else min(beginnings))
         if stops:
-            self.has_stopped, self._held = True, []
+            self.stop_text, self._held = min(stops)[1], []
         return text
 
     def _take(self, count: int) -> str:

@@ -16,6 +16,7 @@ from bitlean.backends.reference.linear import linear
 from bitlean.backends.reference.sublayers import ACTIVATIONS, Sublayers, Tokens, normalized
 from bitlean.backends.threads import safe_from_fork
 from bitlean.backends.uploads import upload
+from bitlean.checkpoints.adapter import Adapter
 from bitlean.engine.cache_layout import Cache, CacheLayout, cache_layout
 from bitlean.engine.distances import distance_bias, distance_factors
 from bitlean.engine.interface import Batch, NamedWeights, Rank, Ropes, Weights
@@ -51,6 +52,7 @@ class ReferenceEngine:
                 kept = weight.dtype if is_small_table else dtype
                 self._floats[name] = weight.to(device, kept, copy=True)
         self._ropes = Ropes(spec)
+        self._adapters: list[Adapter] = [{}]
         self._distances: list[Distances | None] = [None] * len(spec.blocks)
         if spec.relative:
             buckets = torch.tensor(spec.relative.buckets, device=device)
@@ -93,15 +95,36 @@ class ReferenceEngine:
             )
         return states.cpu().numpy()
 
-    def logits(self, batch: Batch, cache: Cache, of_all: bool = False) -> Floats:
+    def logits(self, batch: Batch, cache: Cache, counts: list[int]) -> Floats:
+        ends = zip(batch.starts[1:], counts, strict=True)
+        rows = np.concatenate([np.arange(end - count, end) for end, count in ends])
+
         @torch.no_grad()
         def work() -> Floats:
             with torch.autocast(self._device.type, enabled=False):
-                states = self._states(batch, cache)[slice(None) if of_all else batch.starts[1:] - 1]
+                states = self._states(batch, cache)[rows]
                 has_own = "vocabulary.weight" in self._floats.keys() | self._matrices.keys()
                 return self._linear("vocabulary" if has_own else "words", states).numpy()
 
         return safe_from_fork(work)
+
+    def add_adapter(self, adapter: Adapter) -> int:
+        self._adapters.append(adapter)
+        return len(self._adapters) - 1
+
+    def _adapted(
+        self, name: str, rows: Tensor, output: Tensor, starts: Array, cache: Cache | None
+    ) -> Tensor:
+        """A layer's output, with what each sequence's adapter adds."""
+        for index, memory in enumerate(cache.memories if cache else ()):
+            own = slice(starts[index], starts[index + 1])
+            for first, down, up in self._adapters[memory.adapter].get(name, ()):
+                low = rows[own] @ torch.from_numpy(down).to(rows).T
+                output[own, first : first + len(up)] += low @ torch.from_numpy(up).to(rows).T
+        return output
+
+    def is_batch_invariant(self) -> bool:
+        return False
 
     def cache_layout(self, is_rounded: bool) -> CacheLayout:
         """It holds what it has rounded as floats."""
@@ -128,14 +151,18 @@ class ReferenceEngine:
             for rope, table in self._ropes.tables.items()
         }
         tokens = Tokens(batch.starts, positions, angles, None, {})
-        for index, own in enumerate(self._layer_inputs(words, hidden)):
+        for index, own in enumerate(self._layer_inputs(words, hidden, batch, cache)):
             hidden = self._block(index, tokens._replace(layer_inputs=own), cache).run(hidden)
         return self._norm("final_norm", hidden)
 
-    def _layer_inputs(self, words: Tensor, hidden: Tensor) -> list[Tensor | None]:
+    def _layer_inputs(
+        self, words: Tensor, hidden: Tensor, batch: Batch, cache: Cache | None
+    ) -> list[Tensor | None]:
         if not (size := self._spec.layer_input_size):
             return [None] * len(self._spec.blocks)
-        projected = self._linear("layer_projection", hidden) / self._spec.hidden**0.5
+        projected = self._linear(name := "layer_projection", hidden)
+        projected = self._adapted(name, hidden, projected, batch.starts, cache)
+        projected = projected / self._spec.hidden**0.5
         normed = self._norm("layer_norm", projected.unflatten(1, (-1, size)))
         looked_up = self._look_up("layer_words", words).view_as(normed)
         return list(((normed + looked_up * size**0.5) / 2**0.5).unbind(1))
@@ -184,7 +211,11 @@ class EngineBlock(Sublayers):
         return self._engine._floats.get(f"{self.prefix}{name}.{kind}")
 
     def linear(self, name: str, rows: Tensor) -> Tensor:
-        return self._engine._linear(self.prefix + name, rows)
+        return self._adapted(name, rows, self._engine._linear(self.prefix + name, rows))
+
+    def _adapted(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
+        starts = self.tokens.starts
+        return self._engine._adapted(self.prefix + name, rows, output, starts, self._cache)
 
     def last_linear(self, sublayer: Sublayer, inner: Tensor, residual: Tensor) -> Tensor:
         """Each rank has a part of the sublayer's output, and the first adds the bias."""
@@ -192,7 +223,7 @@ class EngineBlock(Sublayers):
         output = self._engine._linear(self.prefix + sublayer.last, inner, rank.number == 0)
         if rank.sum:
             rank.sum(output)
-        return output
+        return self._adapted(sublayer.last, inner, output)
 
     def expert(self, name: str, number: int, rows: Tensor) -> Tensor:
         experts = self.spec.blocks[self.index].sublayers[1]

@@ -57,6 +57,14 @@ _END_TEXTS = (
 )
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _LONGEST_TOKEN = 2**10
+# By their names in generation_config.json.
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 
 
 def splitter_for(rule: str) -> Any:
@@ -101,12 +109,18 @@ def tokenization_of(keys: dict[str, Any]) -> Tokenization:
         ends = [id for id in ends if id != tokenizer.token_to_id("<|end|>")]
     end_ids: Any = tuple(id for id in dict.fromkeys(ends) if type(id) is int and id >= 0)
     template = keys.get("tokenizer.chat_template")
+    # With the digits that float32 has, 0.7 comes back as 0.7.
+    sampling = {
+        name: float(f"{value:.7g}") if isinstance(value := keys[key], float) else value
+        for name, key in SAMPLING_KEYS.items()
+        if key in keys
+    }
     return Tokenization(
         tokenizer,
         special | differences.get("special", {}),
         end_ids,
         None if template is None else str(template),
-        dict(differences.get("generation", {})),
+        sampling | dict(differences.get("generation", {})),
         chats_get_bos=adds_bos,
     )
 

@@ -1,0 +1,1 @@
+"""How chat models read and write: templates, reasoning, calls of tools, and JSON."""
