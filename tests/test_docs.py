@@ -52,6 +52,7 @@ def models(tmp_path_factory):
         num_hidden_layers=1,
         max_position_embeddings=512,
     )
+    save_language_model(folder / "ibm-granite/granite-4.0-350m", max_position_embeddings=2000)
     shutil.copytree(ROOT / "examples", folder / "examples")
     return folder
 

@@ -112,16 +112,25 @@ class GroupCodes {
   InputGroup* inputs_ = nullptr;
 };
 
-constexpr int kHeldVectors = kLanes == 8 ? 1 : 2;  // AVX2 has half as many registers
+// AVX2 has half as many registers. From so many rows on, it pays there to unpack two vectors all
+// the same, into memory: each input is then broadcast half as often.
+constexpr int kHeldVectors = kLanes == 8 ? 1 : 2, kRowsToStore = 5;
+constexpr bool kMayStore = kNarrowSums && kLanes == 8;
 enum class Terms { kScale, kMinimum, kHalves, kHalvesAndMinima };
 constexpr int count_of(Terms terms) {
   return terms == Terms::kScale ? 1 : terms == Terms::kHalvesAndMinima ? 4 : 2;
 }
 
-// One group of some weight rows, in registers.
+// 128 - 32 + 16 * h, where h is the first or the second pair of the index's bits.
+inline constexpr uint8_t kUppers[2][16] = {
+    {96, 112, 128, 144, 96, 112, 128, 144, 96, 112, 128, 144, 96, 112, 128, 144},
+    {96, 96, 96, 96, 112, 112, 112, 112, 128, 128, 128, 128, 144, 144, 144, 144}};
+
+// One group of some weight rows, unpacked.
+template <int kVectors>
 struct HeldGroup {
-  Ints quads[kHeldVectors][kQuads];
-  Floats scales[kHeldVectors][4];
+  Ints quads[kVectors][kQuads];
+  Floats scales[kVectors][4];
 
   template <int kBits>
   BITLEAN_INLINE void unpack_short(int v, const uint8_t* planes, const ByteTable& table) {
@@ -135,6 +144,18 @@ struct HeldGroup {
     }
   }
 
+  // Q6_K, which most heads have. Two bits of a code's byte are looked up as its upper nibble.
+  BITLEAN_INLINE void unpack_six(int v, const uint8_t* planes, const ByteTable (&uppers)[2]) {
+    const Ints low = splat(0x0F0F0F0Fu), even = splat(0x55555555u);
+    const Ints fifth = load_quads(planes + 4 * kPlane), sixth = load_quads(planes + 5 * kPlane);
+    const Ints traded = (fifth >> 1 ^ sixth) & even;
+    const Ints pairs[] = {fifth ^ traded << 1, sixth ^ traded};  // of even quads, and of odd ones
+    BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) {
+      const Ints lower = load_quads(planes + i % 4 * kPlane) >> i / 4 * 4 & low;
+      quads[v][i] = lower | uppers[i / 2 % 2].look_up(pairs[i % 2] >> i / 4 * 4 & low);
+    }
+  }
+
   BITLEAN_INLINE void unpack(int v, const uint8_t* planes, int64_t bits, const ByteTable& table) {
     if (bits == 8) {
       BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) quads[v][i] = load_quads(planes + i * kPlane);
@@ -144,12 +165,10 @@ struct HeldGroup {
       const Ints pairs = load_quads(planes + i * kPlane), low = splat(0x0F0F0F0Fu);
       quads[v][i] = table.look_up(pairs & low), quads[v][i + 4] = table.look_up(pairs >> 4 & low);
     }
-    BITLEAN_UNROLL for (int bit = 4; bit < 6; ++bit) {
-      if (bit == bits) break;
-      const Ints high = load_quads(planes + bit * kPlane), mask = splat(0x01010101u << bit);
-      BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) quads[v][i] =
-          quads[v][i] + ((i < bit ? high << (bit - i) : high >> (i - bit)) & mask);
-    }
+    if (bits == 4) return;
+    const Ints high = load_quads(planes + 4 * kPlane);
+    BITLEAN_UNROLL for (int i = 0; i < kQuads; ++i) quads[v][i] =
+        quads[v][i] + ((i < 4 ? high << (4 - i) : high >> (i - 4)) & splat(0x10101010u));
   }
 
   // Rows of `totals` are two strips wide.
@@ -158,11 +177,11 @@ struct HeldGroup {
     constexpr int kRuns = kTerms == Terms::kHalves || kTerms == Terms::kHalvesAndMinima ? 2 : 1;
     auto each = [](const auto& body) BITLEAN_INLINE_LAMBDA {
       BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
-        BITLEAN_UNROLL for (int v = 0; v < kHeldVectors; ++v) body(r, v);
+        BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) body(r, v);
       }
     };
     BITLEAN_UNROLL for (int run = 0; run < kRuns; ++run) {
-      Ints sums[kRows][kHeldVectors], narrow[kRows][kHeldVectors];
+      Ints sums[kRows][kVectors], narrow[kRows][kVectors];
       each([&](int r, int v) {
         sums[r][v] = splat(kIsNarrow ? kFloatStart : inputs[r].starts[kRuns - 1 + run]);
       });
@@ -201,15 +220,16 @@ struct HeldGroup {
   }
 };
 
-// Adds the products of a band of rows with two strips. kBits is theirs, or 0 for any from 4 to 6.
-template <Terms kTerms, int kBits = 0>
+// Adds the products of a band of rows with two strips. kBits is theirs, or 0 for 4 or 5.
+template <Terms kTerms, int kBits, int kVectors>
 __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int64_t height,
                                                    int64_t rows, const Strips strips,
                                                    const int64_t (&numbers)[2], float* totals) {
-  constexpr int kAhead = 4;  // groups
+  constexpr int kAhead = 8;  // groups
   constexpr bool kIsNarrow = kNarrowSums && kBits < 8;
-  constexpr int kRows = kIsNarrow ? 2 : 4;  // whose sums fit in the registers
-  const ByteTable table = strips.table();
+  constexpr bool kIsStored = kVectors > kHeldVectors;
+  constexpr int kRows = kIsStored ? 3 : kIsNarrow ? 2 : 4;  // whose sums fit in the registers
+  const ByteTable table = strips.table(), uppers[] = {ByteTable(kUppers[0]), ByteTable(kUppers[1])};
   const int64_t bits = kBits ? kBits : strips.bits(), first = numbers[0] * strips.groups(),
                 apart = (numbers[1] - numbers[0]) * strips.groups();
   for (int64_t group = first; group < first + strips.groups(); ++group, inputs += height) {
@@ -221,26 +241,42 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
       strips.prefetch_scales(group + side * apart + 8 * kAhead);
     }
     BITLEAN_UNROLL_BY(1)
-    for (int column = 0; column < 2 * kStrip; column += kHeldVectors * kLanes) {
-      HeldGroup held;
-      BITLEAN_UNROLL for (int v = 0; v < kHeldVectors; ++v) {
+    for (int column = 0; column < 2 * kStrip; column += kVectors * kLanes) {
+      HeldGroup<kVectors> held;
+      BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t index = group + (column + v * kLanes) / kStrip * apart,
                       lane = (column + v * kLanes) % kStrip;
         if constexpr (kBits == 2 || kBits == 3) {
-          held.unpack_short<kBits>(v, strips.planes(index) + 4 * lane, table);
+          held.template unpack_short<kBits>(v, strips.planes(index) + 4 * lane, table);
+        } else if constexpr (kBits == 6) {
+          held.unpack_six(v, strips.planes(index) + 4 * lane, uppers);
         } else {
           held.unpack(v, strips.planes(index) + 4 * lane, bits, table);
         }
-        BITLEAN_UNROLL for (int i = 0; i < count_of(kTerms); ++i) held.scales[v][i] =
-            strips.scale(index, lane, i);
+        constexpr int kScales = count_of(kTerms);
+        BITLEAN_UNROLL for (int i = 0; i < kScales; ++i) held.scales[v][i] =
+            strips.scale<kTerms == Terms::kHalves>(index, lane, i);
       }
       int64_t row = 0;
-      for (; row + kRows <= rows; row += kRows)
-        held.add<kTerms, kIsNarrow, kRows>(inputs + row, totals + row * 2 * kStrip + column);
-      for (; row < rows; ++row)
-        held.add<kTerms, kIsNarrow, 1>(inputs + row, totals + row * 2 * kStrip + column);
+      auto add_tiles = [&](auto height) BITLEAN_INLINE_LAMBDA {
+        constexpr int kHeight = decltype(height)::value;
+        for (; row + kHeight <= rows; row += kHeight) {
+          if constexpr (kIsStored) asm volatile("" : "+m"(held));
+          held.template add<kTerms, kIsNarrow, kHeight>(inputs + row,
+                                                        totals + row * 2 * kStrip + column);
+        }
+      };
+      add_tiles(Constant<kRows>()), add_tiles(Constant<1>());
     }
   }
+}
+
+template <Terms kTerms, int kBits = 0>
+auto grouped_microkernel_for(int64_t rows) {
+  if constexpr (kMayStore) {
+    if (rows >= kRowsToStore) return grouped_microkernel<kTerms, kBits, 2>;
+  }
+  return grouped_microkernel<kTerms, kBits, kHeldVectors>;
 }
 
 // Returns false if the threads fail.
@@ -257,7 +293,8 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
     const int64_t own = first + (task - band * pairs),
                   numbers[] = {own, own + pairs < end ? own + pairs : own};
     const int64_t top = band * height, count = least(height, rows - top);
-    alignas(64) float totals[GroupCodes::kMostRows + 1][2 * kStrip], biases[2][2 * kStrip] = {};
+    alignas(64) float totals[GroupCodes::kMostRows + 1][2 * kStrip], biases[2][2 * kStrip];
+    BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes) store(biases[0] + i, splat(0.0f));
     int64_t lefts[2], skipped[2], widths[2];
     for (int side = 0; side < 2; ++side) {
       const int64_t left = numbers[side] * kStrip - weight.first_row;
@@ -268,14 +305,18 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
       read_floats(epilogue.bias, epilogue.dtype, lefts[side], widths[side], biases[1]);
       memcpy(biases[0] + skipped[side], biases[1], widths[side] * sizeof(float));
     }
-    for (int64_t r = 0; r <= count; ++r) memcpy(totals[r], biases[0], sizeof biases[0]);
-    const auto microkernel = strips.bits() == 2   ? grouped_microkernel<Terms::kHalvesAndMinima, 2>
-                             : strips.bits() == 3 ? grouped_microkernel<Terms::kHalves, 3>
-                             : strips.has_minimum() ? grouped_microkernel<Terms::kMinimum>
-                             : strips.has_halves()  ? grouped_microkernel<Terms::kHalves>
-                             : strips.bits() == 8   ? grouped_microkernel<Terms::kScale, 8>
-                             : strips.bits() == 4   ? grouped_microkernel<Terms::kScale, 4>
-                                                    : grouped_microkernel<Terms::kScale>;
+    for (int64_t r = 0; r <= count; ++r) {
+      BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes)
+          store(totals[r] + i, load(biases[0] + i));
+    }
+    const auto microkernel =
+        strips.bits() == 2     ? grouped_microkernel_for<Terms::kHalvesAndMinima, 2>(count)
+        : strips.bits() == 3   ? grouped_microkernel_for<Terms::kHalves, 3>(count)
+        : strips.has_minimum() ? grouped_microkernel_for<Terms::kMinimum>(count)
+        : strips.has_halves()  ? grouped_microkernel_for<Terms::kHalves, 6>(count)
+        : strips.bits() == 8   ? grouped_microkernel_for<Terms::kScale, 8>(count)
+        : strips.bits() == 4   ? grouped_microkernel_for<Terms::kScale, 4>(count)
+                               : grouped_microkernel_for<Terms::kScale>(count);
     microkernel(input.band(band), height, count, strips, numbers, totals[0]);
     activate(totals[0], count * 2 * kStrip, epilogue.activation);
     for (int64_t r = 0; r < count; ++r) {

@@ -37,7 +37,12 @@ class Strips {
   const uint8_t* planes(int64_t index) const { return codes_ + index * bits() * kPlane; }
 
   // A group has a scale, or one for each half, and then any minima in the same way.
+  template <bool kHasOnlyHalves = false>
   BITLEAN_INLINE Floats scale(int64_t index, int lane, int which) const {
+    if constexpr (kHasOnlyHalves) {
+      return load(scales_ + (index >> 3) * kStrip + lane) *
+             signed_to_float(load(scale_codes_ + (index * 2 + which) * kStrip + lane));
+    }
     if (!layout_.scale_codes)
       return load(scales_ + (index * (1 + has_minimum()) + which) * kStrip + lane);
     const int64_t common =

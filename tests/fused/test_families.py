@@ -68,7 +68,7 @@ def test_checkpointing_and_threads_change_nothing(family):
     with use_threads(1):
         assert_same(step(fused, inputs), expected)
     with use_threads(3):
-        assert_near(step(fused, inputs), expected, 1e-5)
+        assert_near(step(fused, inputs), expected, 3e-5)  # torch then sums in another order
 
 
 def test_a_state_that_fades_fast_or_never():

@@ -61,6 +61,16 @@ def test_a_gguf_file_is_the_same_model_in_transformers(family, tmp_path):
     assert relative_error(found, Decoder.from_pretrained(path, None)(IDS).logits) < 5e-5
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text"])
+def test_a_large_table_is_held_in_8_bits(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitlean.training.from_source._LARGE_TABLE", 320 * 20)
+    save_language_model(base := tmp_path / "base", family)
+    model = load_pretrained(str(base), "ForCausalLM", quant="nf4").model
+    assert model.lm_head.weight.scheme == model.model.embed_tokens.weight.scheme == "int8-weight"
+    tuned = tune(base, tmp_path / "tuned", lora=4, quant="nf4")
+    assert loss_of(tuned) < loss_of(Decoder.from_pretrained(base, None)) - 0.05
+
+
 def test_experts_stay_frozen_in_4_bits(tmp_path):
     save_language_model(tmp_path, "granitemoe")
     model = load_pretrained(str(tmp_path), "ForCausalLM", quant="int4").model

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+_NEW_TOKENS = 512
 _AS_STORED = "as stored"  # the `quant` of a GGUF file, which may have several types
 
 
@@ -114,22 +114,43 @@ class Decoder:
         self,
         prompt: Prompt | Sequence[Prompt],
         *,
+        max_new_tokens: int = _NEW_TOKENS,
+        min_new_tokens: int = 0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | None = None,
         schema: Any = None,
         adapter: str | None = None,
+        reuse_prefix: bool = True,
+        speculate: bool = True,
         stream: bool = False,
-        **options: Any,
     ) -> Any:
         """Return the text that follows a prompt, or a list for a list of prompts.
 
         Args:
             prompt: a text, or token ids.
+            min_new_tokens: no end token comes before so many.
+            temperature: 0 takes the likeliest token. It and the next four are the model's own by
+                default. If that has none, it is 0, or 1 with `top_p`, `top_k`, `min_p` or `seed`.
+            stop: the reply ends before the first of these texts.
             schema: a JSON Schema or a pydantic model, which the text then follows.
             adapter: the name of one of `adapters`.
+            reuse_prefix: skip what the prompt has in common with a recent one, and remember it.
+            speculate: check several tokens in a step where the reply copies. No reply changes.
             stream: return an iterator of pieces of text.
-            options: `max_new_tokens`, `min_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`,
-                `repetition_penalty`, `stop`, `seed`, `reuse_prefix` and `speculate`.
         """
-        generator, sampling = self._generator(adapter), _sampling(**options)
+        generator = self._generator(adapter)
+        sampling = Sampling(
+            *(max_new_tokens, min_new_tokens, temperature, top_p, top_k, min_p, repetition_penalty),
+            stop=_as_tuple(stop),
+            seed=seed,
+            reuse_prefix=reuse_prefix,
+            speculate=speculate,
+        )
         given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         are_many = isinstance(given, list | tuple) and not (
             given and isinstance(given[0], Integral)
@@ -176,7 +197,7 @@ class Decoder:
         """
         count = (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
         generator = self._generator(adapter)
-        sampling = replace(_sampling(**options), logprobs=count)
+        sampling = _sampling(count, **options)
         given: Any = messages
         are_many = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
         asked = tools, tool_choice, parallel_tool_calls, schema, reasoning_effort
@@ -263,7 +284,9 @@ def _texts(replies: Any, are_many: bool, stream: bool) -> Any:
     return [reply.text for reply in replies] if are_many else replies.text
 
 
-def _sampling(max_new_tokens: int = 512, stop: Any = None, **options: Any) -> Sampling:
+def _sampling(
+    logprobs: int | None, max_new_tokens: int = _NEW_TOKENS, stop: Any = None, **options: Any
+) -> Sampling:
     if unknown := options.keys() - {
         *NEUTRAL,
         "min_new_tokens",
@@ -272,5 +295,8 @@ def _sampling(max_new_tokens: int = 512, stop: Any = None, **options: Any) -> Sa
         "speculate",
     }:
         raise TypeError(f"there is no option called {min(unknown)}: see help(Decoder.generate)")
-    stops = tuple(stop) if isinstance(stop, list | tuple) else () if stop is None else (stop,)
-    return Sampling(max_new_tokens, stop=stops, **options)
+    return Sampling(max_new_tokens, stop=_as_tuple(stop), logprobs=logprobs, **options)
+
+
+def _as_tuple(stop: Any) -> tuple[str, ...]:
+    return tuple(stop) if isinstance(stop, list | tuple) else () if stop is None else (stop,)

@@ -24,6 +24,7 @@ from bitlean.torch_edge import torch_side
 def load_engine(source: Source, plan: Plan, placement: Placement, rank: Rank) -> Engine:
     spec = source.spec.shard(plan.ranks)
     origin = Origin(source.path, repr(plan), repr(source.spec), source.files())
+    release_freed_memory()  # that of reading the tokenizer, before the weights come
     engine = new_engine(
         spec, partial(read_body, source, plan, placement.threads), placement, rank, origin
     )

@@ -17,8 +17,11 @@ from bitlean.formats.layouts import GROUP_TYPES
 from bitlean.formats.quantized import Quantized, Weight
 from bitlean.models.spec import ModelSpec
 from bitlean.native import abi
+from bitlean.native.allocator import release_freed_memory
 from bitlean.native.library import Kernels
 from bitlean.native.matrices import dequantize, rows_of
+
+_LONG_PROMPT = 256  # tokens in a step. Making its workspace anew takes no time beside them.
 
 
 class NativeEngine:
@@ -43,6 +46,7 @@ class NativeEngine:
         self._adapters: list[ctypes.Array[abi.Adapted]] = []
         # A call takes one and puts it back, so calls from several threads never share.
         self._workspaces: list[NDArray[np.uint8]] = []
+        self._has_read_prompt = False
 
     def _as_floats(self, name: str) -> Array:
         weight = self._weights[name].unpack()
@@ -66,6 +70,10 @@ class NativeEngine:
 
     def logits(self, batch: Batch, cache: Cache, counts: list[int]) -> Floats:
         assert self._described.head
+        if self._has_read_prompt and len(batch.words) == len(counts):
+            self._workspaces, self._has_read_prompt = [], False  # a reply needs far less
+            release_freed_memory()
+        self._has_read_prompt |= len(batch.words) > _LONG_PROMPT
         lists = [pages for memory in cache.memories for pages in memory.pages]
         addresses = [0 if page is None else page.ctypes.data for pages in lists for page in pages]
         pages = np.array(addresses, np.uint64)

@@ -1,7 +1,7 @@
 """A block with any sublayers, under autograd.
 
 Plain attention and MLPs each run as one fused pass. The others follow the reference step by step,
-with their linear layers, convolution and delta rule on the native kernels.
+with their linear layers, norms, convolution and delta rule on the native kernels.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from bitlean.fused import recurrent
 from bitlean.fused.block import BlockPlan, run_block
 from bitlean.fused.function import run_pass
 from bitlean.fused.linear import LinearPass
+from bitlean.fused.norm import NormPass
 from bitlean.models.sublayers import DeltaNet, Experts, ShortConvolution, Sublayer
 
 
@@ -65,6 +66,11 @@ class ComposedBlock(Sublayers):
             return self._callables[name](rows)
         make = partial(LinearPass, self._plan.work, self._plan.linears[name])
         return run_pass(make, rows.contiguous(), self._tensors_of(name))
+
+    def norm(self, name: str, rows: Tensor) -> Tensor:
+        own = {key.partition(".")[2]: tensor for key, tensor in self._tensors_of(name).items()}
+        make = partial(NormPass, self._plan.work, self.spec)
+        return run_pass(make, rows.contiguous(), own) if own else rows
 
     def dropout(self, place: str) -> float:
         return (

@@ -13,6 +13,7 @@ from bitlean.native import training_abi as jobs
 from bitlean.nn.quantized_weight import QuantizedWeight
 
 _LOGITS_AT_ONCE, _LEAST_ROWS = 2**23, 96
+_TILE_ROWS = 6  # of the microkernels. A row that is left over takes half as long as those.
 
 
 def summed_loss(
@@ -53,7 +54,8 @@ class _Loss(torch.autograd.Function):
         chunks = -(-len(hidden) // max(_LOGITS_AT_ONCE // len(weight), _LEAST_ROWS))
         own_slopes = hidden.new_ones(len(hidden), 1)  # of the cap, at each label
         whole = hidden, labels, losses, of_hidden, own_slopes
-        pieces = (t.tensor_split(chunks) if chunks else () for t in whole)
+        height = -(-len(hidden) // (max(chunks, 1) * _TILE_ROWS)) * _TILE_ROWS
+        pieces = (t.split(height) if chunks else () for t in whole)
         with torch.autocast("cpu", enabled=False):
             for rows, targets, some_losses, some_grads, some_slopes in zip(*pieces, strict=True):
                 logits = work.buffers.floats("wide", len(rows), len(weight))

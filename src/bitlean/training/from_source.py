@@ -30,12 +30,20 @@ from bitlean.text.tokenization import Tokenization
 
 Configure = Callable[[Any], None] | None
 
+_LARGE_TABLE = 2**27  # weights. In float32, such a table of words rivals all the rounded blocks.
 
-def model_from(source: Source, config: Any, configure: Configure, quant: str | None) -> Any:
-    """`config` is transformers' own. `quant` rounds linear layers and experts."""
+
+def model_from(
+    source: Source, config: Any, configure: Configure, quant: str | None, tokens: int = 0
+) -> Any:
+    """`config` is transformers' own. `quant` rounds linear layers and experts.
+
+    It also brings large tables to 8 bits, unless they must grow to hold so many `tokens`.
+    """
     import transformers
     from accelerate import init_empty_weights
 
+    release_freed_memory()  # such as an earlier model's
     vars(config).pop("quantization_config", None)
     config.tie_word_embeddings = not source.pieces(entries_of(source.spec)[-1])
     if configure:
@@ -52,6 +60,9 @@ def model_from(source: Source, config: Any, configure: Configure, quant: str | N
         elif site.label in linears:
             weight = _linear_weight(site, tensors[site.key], quant)
             site.install(nn.Parameter(weight, not isinstance(weight, QuantizedWeight)))
+        elif quant and tokens <= source.spec.vocabulary and _is_large_table(site):
+            table = quantize_weight(site, _floats(tensors[site.key]), "int8-weight")
+            site.install(table.as_parameter())
         else:
             site.install(nn.Parameter(_floats(tensors[site.key])))
     for key, buffer in model.named_buffers():
@@ -61,6 +72,10 @@ def model_from(source: Source, config: Any, configure: Configure, quant: str | N
         update_config(model)
     release_freed_memory()
     return model.eval()
+
+
+def _is_large_table(site: Site) -> bool:
+    return (site.is_embedding or site.label == "lm_head") and site.weight.numel() >= _LARGE_TABLE
 
 
 def _floats(tensor: LazyTensor) -> Tensor:

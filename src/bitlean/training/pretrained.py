@@ -128,7 +128,7 @@ def _load(
         if quant and getattr(config, "quantization_config", None):
             raise quantized_already(name)
         if head == "ForCausalLM" and (source := _own_source(folder, quant)):
-            model = model_from(source, config.get_text_config(), configure, quant)
+            model = model_from(source, config.get_text_config(), configure, quant, len(tokenizer))
             if (folder / "generation_config.json").is_file():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
             return model, tokenizer, []
