@@ -1,5 +1,6 @@
 """What programs pay for: schemas, the parser and the routes, fairness, and the cache's budget."""
 
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,8 @@ def granite():
 
 def steps_in_turns(generator, prompts, temperature):
     """The seconds of each step of some replies, which take turns, and each one's tokens."""
-    sampling = Sampling(10**4, 10**4, temperature=temperature, seed=0, speculate=False)
+    no_call = {generator.tokenization.tokenizer.token_to_id("<tool_call>"): -100}
+    sampling = Sampling(10**4, 10**4, temperature, seed=0, logit_bias=no_call, speculate=False)
     schedulers, times = {}, {name: [] for name in prompts}
     for name, prompt in prompts.items():
         schedulers[name] = Scheduler(generator.model)
@@ -149,10 +151,12 @@ def report_budget(report, decoder):
         client.post("/v1/completions", json={"prompt": [5] * 512, "max_tokens": 1})
         before = psutil.Process(process.pid).memory_info().rss - size(512)
         replies = [pool.submit(ask, index) for index in range(-2, 10 * held)]
-        peak = 0
+        peak = counted = 0
         while not all(reply.done() for reply in replies):
             peak = max(peak, psutil.Process(process.pid).memory_info().rss - before)
-            time.sleep(0.02)
+            metric = re.search(r"^bitlean_cache_bytes (.*)", client.get("/metrics").text, re.M)
+            counted = max(counted, float(metric[1]))
+            time.sleep(0.05)
     statuses = [reply.result() for reply in replies]
     row = [
         f"{len(statuses)}, of which {held} fit at once",
@@ -164,12 +168,13 @@ def report_budget(report, decoder):
         "Answered",
         "Refused as too long",
         "Budget",
+        "The caches' peak",
         "Resident, over the idle server",
     ]
     report.table(
         "The cache's budget",
         header,
-        [[*map(str, row), f"{budget / 1e6:.0f} MB", f"{peak / 1e6:.0f} MB"]],
+        [[*map(str, row), *(f"{n / 1e6:.1f} MB" for n in (budget, counted, peak))]],
     )
 
 

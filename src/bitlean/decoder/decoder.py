@@ -159,15 +159,22 @@ class Decoder:
         started = [generator.start(one, sampling) for one in prompts]
         return _texts(self._replies(started, are_many, stream), are_many, stream)
 
-    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Any:
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
         """Return the text of the assistant's answer, or a list for a list of chats.
 
         Args:
-            options: those of `generate`, and `chat_template_kwargs` and `reasoning_effort`.
+            chat_template_kwargs: variables for the model's template, such as `enable_thinking`.
+            options: those of `generate`, and `reasoning_effort`.
         """
         if others := options.keys() & {"tools", "tool_choice", "parallel_tool_calls", "logprobs"}:
             raise TypeError(f"chat returns only text: for {min(others)}, call respond")
-        replies = self.respond(messages, **options)
+        replies = self.respond(messages, chat_template_kwargs=chat_template_kwargs, **options)
         return _texts(replies, isinstance(replies, list), options.get("stream", False))
 
     def respond(

@@ -1,4 +1,4 @@
-"""Prometheus' metrics, under TEI's names."""
+"""Prometheus' metrics, under TEI's names where it has them."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -22,6 +22,9 @@ class Metrics:
         self.failure = Counter("te_request_failure", "The others", ["err"], registry=registry)
         self.queue_size = Gauge(
             "te_queue_size", "Requests that wait for a batch", registry=registry
+        )
+        self.cache_bytes = Gauge(
+            "bitlean_cache_bytes", "What language models' caches hold", registry=registry
         )
         self.input_length = histogram("request_input_length", "Tokens of a request", _SIZES)
         self.durations = {

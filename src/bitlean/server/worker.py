@@ -22,6 +22,8 @@ Delivery = tuple[Callable[..., None], Any, Any]
 
 # The seconds for which a lone request may hold up the event loop.
 _QUICK = 0.02
+# Tokens go out at most so often, since the event loop then takes a core from the kernels.
+_FRAME_SECONDS = 0.04
 
 
 @dataclass(eq=False)
@@ -58,10 +60,14 @@ class Worker:
         self._schedulers: dict[LanguageModel, Scheduler] = {}
         self._listeners: dict[Generation, Listener] = {}
         self._paces: dict[Hashable, float] = {}  # the last batch's seconds per token, by model
+        self._untold, self._told_at = list[Delivery](), 0.0
         self._has_work, self._is_stopping = threading.Event(), False
         self._is_waiting = True  # not so while it ends the work of a client that has gone
         self._thread = threading.Thread(target=self._work, name="bitlean", daemon=True)
         metrics.queue_size.set_function(lambda: len(self._arrivals) + len(self._queue))
+        metrics.cache_bytes.set_function(
+            lambda: next((model.memories.budget.used for model in self._schedulers), 0)
+        )
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -119,7 +125,15 @@ class Worker:
                 self._is_waiting = True
                 self._has_work.wait()
             for scheduler in busy:
-                self._hand_over([(self._tell, *news) for news in scheduler.step()])
+                self._step(scheduler)
+
+    def _step(self, scheduler: Scheduler) -> None:
+        news = scheduler.step()
+        self._untold += [(self._tell, one, event) for one, event in news]
+        is_due = time.perf_counter() - self._told_at > _FRAME_SECONDS
+        if self._untold and (is_due or any(event.finish_reason for _, event in news)):
+            self._hand_over(self._untold)
+            self._untold, self._told_at = [], time.perf_counter()
 
     def _hand_over(self, deliveries: list[Delivery]) -> None:
         """Have the event loop make these calls, since its futures and queues know no threads."""
