@@ -64,6 +64,7 @@ def test_generate_takes_one_too_whatever_else_is_asked(model):
         ({"$ref": "http://127.0.0.1:1/schema.json"}, r"\$ref"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"type": "thing"}, "type"),
         ("object", "must be a JSON Schema"),
         ({"const": float("nan")}, "not JSON"),

@@ -219,3 +219,63 @@ def test_a_tool_that_is_not_strict_keeps_to_what_can_be_enforced(model, name):
         ASKED, tools=tool(name="weather", parameters=parameters), parallel_tool_calls=False
     )
     assert calls_of(reply.tool_calls) == [("weather", FIRST)]
+
+
+def argument_of(model, name, schema, written, **function):
+    """What a call of one argument comes to, if the model would write it so."""
+    start, end = {
+        "hermes": ('<tool_call>\n{"name": "f", "arguments": {"k": ', "}}\n</tool_call>"),
+        "qwen3.5": (
+            "<tool_call>\n<function=f>\n<parameter=k>\n",
+            "\n</parameter>\n</function>\n</tool_call>",
+        ),
+        "gemma 4": ("<|tool_call>call:f{k:", "}<tool_call|>"),
+    }[name]
+    whole = {"type": "object", "properties": {"k": schema}, "required": ["k"]}
+    cycle = {"anyOf": [{"type": "null"}, *[{"$ref": "#/$defs/cycle"}] * 30]}
+    parameters = {"$ref": "#/$defs/whole", "$defs": {"whole": whole, "cycle": cycle}}
+    options = {"tools": tool(parameters=parameters, **function), "parallel_tool_calls": False}
+    return model(name, start + written + end).respond(ASKED, **options).tool_calls[0].arguments["k"]
+
+
+def text_or(schema):
+    return {"anyOf": [{"type": "string"}, schema]}
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "written", "expected"),
+    [
+        ("qwen3.5", text_or({"type": "array", "items": {"type": "string"}}), "[1, 2]", "[1, 2]"),
+        ("qwen3.5", text_or({"type": "array", "items": {"type": "string"}}), '["a"]', ["a"]),
+        ("qwen3.5", text_or({"type": "integer", "minimum": 1}), "0", "0"),
+        ("qwen3.5", text_or({"type": "integer", "minimum": 1}), "12", 12),
+        ("qwen3.5", {"type": "string"}, "12", "12"),
+        ("qwen3.5", {"$ref": "#/$defs/cycle"}, "None", None),
+        ("hermes", {"type": "number"}, "1e999", 1.7976931348623157e308),
+        ("hermes", {"type": "string", "format": "date"}, '"2024-02-29"', "2024-02-29"),
+        ("gemma 4", {"type": "string"}, '<|"|>x\ufffd<|"|>', "x\ufffd"),
+    ],
+)
+def test_an_arguments_value(model, name, schema, written, expected):
+    assert argument_of(model, name, schema, written, strict=True) == expected
+
+
+def test_what_is_not_strict_may_have_any_pattern_and_no_date_is_made_up(model):
+    for schema in ({"type": "string", "pattern": r"^(?!\.)\ba$"}, {"$ref": "other.json"}):
+        assert argument_of(model, "hermes", schema, '"b"') == "b"
+    day = argument_of(model, "hermes", {"type": "string", "format": "date"}, '"2023-02-29"')
+    assert day.startswith("2023-02-2") and day != "2023-02-29"
+
+
+def test_results_without_ids_find_their_calls(model):
+    def turn(*names):
+        calls = [{"function": {"name": name, "arguments": {}}} for name in names]
+        return {"role": "assistant", "tool_calls": calls}
+
+    results = [{"role": "tool", "content": "rc", "name": "c"}, {"role": "tool", "content": "rb"}]
+    chat = [*ASKED, turn("a"), {"role": "tool", "content": "ra"}, turn("b", "c"), *results]
+    shown = prompt_of(model("llama 3.2", None, FUSSY), chat)[1].split(";")
+    assert [text for text in shown if text.startswith("tool")] == [f"tool {n} r{n}" for n in "abc"]
+    chat[1]["tool_calls"][0]["function"]["arguments"] = '{"a":' + "[" * 600 + "]" * 600 + "}"
+    with pytest.raises(ValueError, match=r"too deeply|no JSON object"):
+        model("hermes").respond(chat)

@@ -88,6 +88,19 @@ def test_an_agents_second_turn_computes_only_what_is_new(tokens, tmp_path, monke
     assert steps == [[second.prompt_tokens - second.cached_tokens]]
 
 
+def test_a_sequence_that_fails_takes_no_other_along_and_frees_its_room(tmp_path):
+    save_language_model(tmp_path)
+    generator = Decoder.from_pretrained(tmp_path, cache_memory=(budget := Budget(2**20))).generator
+    generator.settings.biases.append(lambda logits, ids, prompt: 1 / (ids[0] - 5))
+    scheduler = Scheduler(generator.model, waits=True)
+    scheduler.waiting += [
+        generator.start([id], Sampling(1, 1, reuse_prefix=False)) for id in (5, 6)
+    ]
+    (_, failed), (_, other) = scheduler.step()
+    assert (type(failed.error), other.finish_reason) == (ZeroDivisionError, "length")
+    assert budget.used == 0
+
+
 def test_sizes(tmp_path):
     sizes = [budget_of(given).limit for given in ("2GiB", "1.5 gb", "500M", 4096)]
     assert sizes == [2**31, 15 * 10**8, 5 * 10**8, 4096]

@@ -1,10 +1,9 @@
 """A chat's messages, brought into the form that the model's template expects."""
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping
 from functools import cache
-from itertools import groupby, takewhile
+from itertools import chain, groupby, takewhile
 from typing import Any
 
 from bitlean.chat.notations import as_json
@@ -23,6 +22,7 @@ To call one, write:
 {{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
 </tool_call>
 Its result then comes between <tool_response> and </tool_response>."""
+_MOST_CALLS = 1024  # of a message
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates read one of these
 
 # To see what a template shows.
@@ -117,17 +117,14 @@ class History:
         calls = message.pop("tool_calls", [])
         message = self._escaping.escaped(message, with_tags=role == "tool")
         if calls:
+            if isinstance(calls, list | tuple) and len(calls) > _MOST_CALLS:
+                raise UserError(f"a message has over {_MOST_CALLS:,} calls, the limit: split it")
             calls = [*map(_checked_call, calls if isinstance(calls, list | tuple) else [None])]
             message["tool_calls"] = self._escaping.escaped(calls, with_tags=True)
         return dict(message, role="system" if role == "developer" else message["role"])
 
     def _with_calls(self, messages: list[Json]) -> list[Json]:
-        names = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
-        for result in (one for one in messages if one["role"] == "tool"):
-            result["tool_call_id"] = id = _short_id(result.get("tool_call_id"))
-            result.setdefault("name", names.get(id, ""))
-        syntax = self.call_syntaxes[0]
-        messages = _with_results_in_order(messages)
+        messages, syntax = _with_results_matched(messages), self.call_syntaxes[0]
         if syntax.between is None:
             messages = _one_call_at_a_time(messages)
         if self.is_plain or not self._shows("calls"):
@@ -144,19 +141,23 @@ class History:
 
     def _with_known_roles(self, messages: list[Json]) -> list[Json]:
         """No message is dropped for its role or its place."""
-        joined: list[Json] = []
+        joined, texts = list[Json](), dict[int, list[str]]()  # of those that are to be joined
         for message in messages:
             if message["role"] == "system":
-                is_late = any(one["role"] != "system" for one in joined)
+                is_late = any(one["role"] != "system" for one in joined[:2])
                 if not self._shows("a late system" if is_late else "system"):
                     message["role"] = "user"
             follows_result = joined and (joined[-1]["role"], message["role"]) == ("tool", "user")
             if follows_result and self._shows("calls") and not self._shows("a user after results"):
                 joined.append({"role": "assistant", "content": "..."})  # Mistral's turns alternate
             if joined and self._must_join(joined[-1], message):
-                joined[-1]["content"] += f"\n\n{message['content']}"
+                texts.setdefault(len(joined) - 1, [joined[-1]["content"]]).append(
+                    message["content"]
+                )
             else:
                 joined.append(message)
+        for place, some in texts.items():
+            joined[place]["content"] = "\n\n".join(some)
         return joined
 
     def _must_join(self, first: Json, second: Json) -> bool:
@@ -191,24 +192,36 @@ def _checked_call(call: Any) -> Json:
     if not isinstance(arguments, dict):
         raise UserError(f"the arguments of a call of {name[:60]} are no JSON object: mend them")
     function = {"name": name, "arguments": arguments}
-    return {"id": _short_id(call.get("id")), "type": "function", "function": function}
+    return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def _short_id(id: Any) -> str:
-    """Mistral's templates take only nine letters and digits."""
-    return hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
-
-
-def _with_results_in_order(messages: list[Json]) -> list[Json]:
-    """That of their calls, since most templates show no ids."""
-    ordered, places = list[Json](), dict[str, int]()
+def _with_results_matched(messages: list[Json]) -> list[Json]:
+    """Each gets its call's name and id, and they come in their calls' order."""
+    ordered, calls = list[Json](), list[Json]()
     for are_results, some in groupby(messages, lambda one: one["role"] == "tool"):
-        if are_results:
-            ordered += sorted(some, key=lambda one: places.get(one["tool_call_id"], len(places)))
-        else:
+        if not are_results:
             ordered += some
-            places = {c["id"]: i for i, c in enumerate(ordered[-1].get("tool_calls", ()))}
+            calls = ordered[-1].get("tool_calls", [])
+            continue
+        left, places = dict(enumerate(calls)), []
+        for result in (results := [*some]):
+            places.append(place := _place_of(result, left))
+            if call := left.pop(place, None):
+                call["result"] = result
+                result.setdefault("name", call["function"]["name"])
+        ordered += (results[i] for i in sorted(range(len(results)), key=places.__getitem__))
+    # Ids may be missing or repeat, and Mistral's templates take only those of nine characters.
+    for number, call in enumerate(call for one in ordered for call in one.get("tool_calls", ())):
+        call["id"] = call.pop("result", {})["tool_call_id"] = f"call{number:05}"[-9:]
     return ordered
+
+
+def _place_of(result: Json, calls: dict[int, Json]) -> int:
+    """That of its call: by the id, or else the first by the name, or else the first."""
+    id, name = result.get("tool_call_id"), result.get("name")
+    by_id = (place for place, call in calls.items() if id is not None and call["id"] == id)
+    by_name = (place for place, call in calls.items() if call["function"]["name"] == name)
+    return next(chain(by_id, by_name, calls), _MOST_CALLS)
 
 
 def _one_call_at_a_time(messages: list[Json]) -> list[Json]:

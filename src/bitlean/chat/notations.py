@@ -7,6 +7,7 @@ llguidance enforces its schema, and every reader takes JSON anywhere.
 import ast
 import json
 import re
+import sys
 from typing import Any, ClassVar
 
 from bitlean.chat.lark import Lark
@@ -15,7 +16,11 @@ from bitlean.chat.schemas import Json, Schema, has_only, is_of_type
 
 _KEY = r"[A-Za-z0-9_$][A-Za-z0-9_$.-]*"
 _OBJECT_KEYWORDS = ("properties", "required", "additionalProperties")
-_DECODER = json.JSONDecoder()
+# JSON has no way to pass infinity on, which 1e999 would become.
+_DECODER = json.JSONDecoder(
+    parse_float=lambda text: max(-sys.float_info.max, min(float(text), sys.float_info.max)),
+    parse_constant=str,
+)
 
 
 def _is_free_text(part: Json) -> bool:
@@ -176,19 +181,22 @@ class Xml(_Members):
         while cursor.skips(self.before_key):
             key = cursor.until(self.after_key)
             part = root.get("properties", {}).get(key, root.get("additionalProperties", True))
-            arguments[key] = self._typed(cursor.until(self.after_value), [*schema.choices(part)])
+            arguments[key] = self._typed(cursor.until(self.after_value), schema, part)
         return arguments
 
-    def _typed(self, text: str, choices: list[Json]) -> Any:
-        for part in choices:
+    def _typed(self, text: str, schema: Schema, whole: Any) -> Any:
+        for part in (choices := [*schema.choices(whole)]):
             if part.keys() == {"const"} and text in self._spellings(part["const"]):
                 return part["const"]
         try:
-            value = json.loads(text, parse_constant=str)
+            value = _DECODER.decode(text)
         except ValueError:
             return text
         others = [one for one in choices if one.keys() != {"const"} and not _is_free_text(one)]
-        return value if any(is_of_type(value, one.get("type")) for one in others) else text
+        others = [one for one in others if is_of_type(value, one.get("type"))]
+        if any(map(_is_free_text, choices)):  # then the grammar has not held it to the others
+            others = [one for one in others if schema.accepts(one, value)]
+        return value if others else text
 
 
 class _Nested(_Members):

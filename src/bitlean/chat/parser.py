@@ -67,10 +67,13 @@ class ChatParser(TextParser):
         return self._state == self._in_reasoning
 
     def add(self, token: int, parts: Parts) -> None:
-        text = self._detokenizer.add(token)
         if mark := self._markers.marks.get(token):
+            text = self._detokenizer.flush() + self._detokenizer.add(token)
             text = text.removesuffix(self._markers.shown[ord(mark)]) + mark
-        elif not text and self._state in (self._in_text, self._at_start):
+        elif not (text := self._detokenizer.add(token)) and self._state in (
+            self._in_text,
+            self._at_start,
+        ):
             parts.text += self._answer.add("", token)
         self._parse(text, parts)
 

@@ -41,7 +41,7 @@ def with_schema(ids: list[int], schema: Any, tokenization: Tokenization) -> Prom
     markers = Markers(tokenization.tokenizer, ())
     return Prompt(
         ids,
-        Expected(Syntax(None, ()), markers, NO_TOOLS, Schema(schema).close(), False, False),
+        Expected(Syntax(None, ()), markers, NO_TOOLS, Schema(schema).prepared(), False, False),
         True,
     )
 
@@ -57,8 +57,16 @@ class Chats:
         self._markers: dict[bool, Markers] = {}  # by whether calls are among them
 
     def prompt(self, chat: Chat) -> Prompt:
+        try:
+            return self._prompt(chat)
+        except RecursionError:
+            raise UserError(
+                "the chat, a tool or the schema is nested too deeply: flatten it"
+            ) from None
+
+    def _prompt(self, chat: Chat) -> Prompt:
         tools = checked_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-        schema = None if chat.schema is None else Schema(chat.schema).close()
+        schema = None if chat.schema is None else Schema(chat.schema).prepared()
         variables = self._variables(chat)
         messages, listed = self._history.for_template(chat.messages, tools.described)
         text = self._prompts.rendered(messages, variables | listed)

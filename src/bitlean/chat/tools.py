@@ -60,7 +60,7 @@ def checked_tools(tools: Any, choice: Any, are_parallel: bool | None) -> Tools:
         described.append(
             {"type": "function", "function": own | {"parameters": deepcopy(schema.root)}}
         )
-        schema.close()
+        schema.prepared()
     chosen = _chosen(schemas, "auto" if choice is None else choice)
     is_named = isinstance(choice, Mapping)
     return Tools(

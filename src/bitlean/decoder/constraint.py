@@ -37,6 +37,8 @@ class Grammars:
     def matcher(self, expected: Expected) -> Any:
         try:
             grammar = expected.grammar()
+        except RecursionError:
+            raise UserError("a tool's schema is nested too deeply: flatten it") from None
         except (TypeError, AttributeError, LookupError, ValueError):
             _blame(expected)  # a schema that is none
             raise

@@ -1,5 +1,6 @@
 """Sequences that generate together, within the budget. They join and leave between steps."""
 
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -75,6 +76,9 @@ class Scheduler:
 
     @staticmethod
     def _failed(one: Generation, error: Exception) -> tuple[Generation, Event]:
+        if error.__traceback__:  # whose frames would hold on to the step's pages
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         one.finish_reason = "error"
         return one, Event(finish_reason="error", error=error)
 

@@ -72,7 +72,8 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, UserError):  # such as a grammar that has grown too complex
         return Refusal(422, str(error))
     # Without its message, which may quote a user's text.
-    log.error(f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}")
+    places = *traceback.format_tb(error.__traceback__), *getattr(error, "__notes__", ())
+    log.error("".join([*places, type(error).__name__]))
     return Refusal(500, f"the server failed with {type(error).__name__}: see its log")
 
 

@@ -36,11 +36,20 @@ class Detokenizer:
             self._given, self._pending = self._pending, []
         return text or ""
 
+    def flush(self) -> str:
+        """What it holds back, where no token can complete a character any more."""
+        before, whole = map(self._tokenizer.decode, (self._given, self._given + self._pending))
+        if text := str(whole[len(before) :]) if whole.startswith(before) else "":
+            self._given, self._pending, self._stream = (
+                [],
+                [],
+                DecodeStream(skip_special_tokens=True),
+            )
+        return text
+
     def finish(self) -> str:
         """Of a character that the reply ends within, nothing is given."""
-        before, whole = map(self._tokenizer.decode, (self._given, self._given + self._pending))
-        self._pending = []
-        return str(whole[len(before) :].rstrip(_UNFINISHED)) if whole.startswith(before) else ""
+        return self.flush().rstrip(_UNFINISHED)
 
 
 class StoppedText:
