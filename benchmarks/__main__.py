@@ -36,6 +36,7 @@ SUITES = (
     "family_accuracy",
     "family_calibration",
     "family_training",
+    "speculation",
     "programs",
     "clients",
     "encoder_speed",

@@ -18,7 +18,7 @@ import gguf
 from bitlean.decoder import Decoder
 def read(key): return int(open("/proc/self/status").read().split(key)[1].split()[0]) * 1024
 before, decoder = read("VmRSS:"), Decoder.from_pretrained(sys.argv[1])
-decoder.generate(list(range(5, 485)), max_new_tokens=32, min_new_tokens=32)
+decoder.generate(list(range(5, 485)), max_new_tokens=32, min_new_tokens=32, speculate=False)
 layout = decoder.generator.model.memories.layout
 cache = layout.state_bytes + 8 * sum(pool.page_bytes for pool in layout.pools)
 print(read("VmRSS:") - before, read("VmHWM:") - before, cache)
@@ -27,7 +27,9 @@ print(read("VmRSS:") - before, read("VmHWM:") - before, cache)
 
 def timed(decoder, prompts, new):
     started = time.perf_counter()
-    decoder.generate(prompts, max_new_tokens=new, min_new_tokens=new, reuse_prefix=False)
+    # Random weights repeat themselves, which speculation would skip.
+    options = {"reuse_prefix": False, "speculate": False, "temperature": 0}
+    decoder.generate(prompts, max_new_tokens=new, min_new_tokens=new, **options)
     return time.perf_counter() - started
 
 

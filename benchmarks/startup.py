@@ -142,7 +142,12 @@ def beside_a_busy_process():
         Decoder.from_pretrained(llama_cpp.SMALL, "int4"),
     )
     large = Decoder.from_pretrained(llama_cpp.large(), "int4")
-    options = {"min_new_tokens": 16, "max_new_tokens": 16, "reuse_prefix": False}
+    options = {
+        "min_new_tokens": 16,
+        "max_new_tokens": 16,
+        "reuse_prefix": False,
+        "speculate": False,
+    }
     jobs = {
         "One sentence, MiniLM": lambda: encoder.embed("Where is my parcel? It was due on Monday."),
         "16 tokens, SmolLM2-135M": lambda: decoder.generate([5], **options),

@@ -117,10 +117,12 @@ class Subject:
         count = int(self._seconds * self._limits.memory_bytes / 8 / self._weights)
         count = min(max(count, 4), 64, decoder.max_length - 1)
         lengths: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count}
+        # Each token is a step of its own, as in plain PyTorch.
+        own: dict[str, Any] = {"temperature": 0, "reuse_prefix": False, "speculate": False}
         job = Contest(
             f"{count} tokens, in {decoder.quant or 'float32'}",
             count,
-            {OURS: partial(decoder.generate, [5], reuse_prefix=False, **lengths)},
+            {OURS: partial(decoder.generate, [5], **own, **lengths)},
             count * decoder.generator.model.step_bytes / self._limits.memory_bytes,
             "the memory's speed",
         )
