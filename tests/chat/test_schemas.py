@@ -65,6 +65,7 @@ def test_generate_takes_one_too_whatever_else_is_asked(model):
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"name": "a", "schema": {"type": "object"}}, "under 'schema'"),
         ({"type": "thing"}, "type"),
         ("object", "must be a JSON Schema"),
         ({"const": float("nan")}, "not JSON"),

@@ -22,8 +22,10 @@ def run(*words):
     return subprocess.check_output([BITLEAN, *words], input="\n".join(TEXTS), encoding="utf-8")
 
 
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
 def post(url, **body):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(url, json.dumps(body).encode(), timeout=60) as reply:
         return json.load(reply)
 
@@ -45,6 +47,11 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             assert post(f"{url}/predict", inputs=text)[0]["label"] == prediction["label"]
         chat = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 8}
         (choice,) = post(f"{url}/v1/chat/completions", **chat, temperature=0)["choices"]
+        held = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+        (seven,) = post(f"{url}/v1/chat/completions", **chat, response_format=held)["choices"]
+        assert seven["message"]["content"] == "7"
+        with opener.open(f"{url}/static/page.js", timeout=60) as page:
+            assert page.read()
         assert choice["message"]["content"].splitlines() == reply.splitlines()
     finally:
         server.terminate()

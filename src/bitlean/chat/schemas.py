@@ -44,6 +44,9 @@ class Schema:
         given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
         if not isinstance(given, Mapping):
             raise UserError(f"{what} must be a JSON Schema, as an object, or a pydantic model")
+        # Its keys would all be unknown keywords, which hold a reply to nothing.
+        if wrapper := given.keys() & {"schema", "json_schema"}:
+            raise UserError(f"{what} is wrapped as for OpenAI: give what is under {min(wrapper)!r}")
         try:
             text = json.dumps(dict(given), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:

@@ -4,7 +4,7 @@ import hashlib
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -19,6 +19,7 @@ from bitlean.server.bodies import Body, Json, Length, Many, Strict
 from bitlean.server.call import Call
 from bitlean.server.dialects import Refusal
 from bitlean.server.settings import MOST_CHOICES
+from bitlean.server.worker import Worker
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[Many[Stop], Field(max_length=64)]
@@ -48,30 +49,30 @@ class Drawing(Strict):
         return Sampling(limit, **{name: getattr(self, name) for name in NEUTRAL} | others)
 
 
+@dataclass
 class Replies:
     """One request's, checked and not yet queued."""
 
-    def __init__(
-        self, call: Call, generator: Generator, name: str, started: list[Generation]
-    ) -> None:
-        self._worker, self.generator = call.server.worker, generator
-        self.name, self.started, self._prompt_tokens = name, started, call.tokens
+    worker: Worker
+    generator: Generator
+    name: str
+    started: list[Generation]
+    choices: int  # of each prompt
 
     @property
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
         each = [one.usage for one in self.started]
-        share = max(sum(one.prompt_tokens for one in each) // self._prompt_tokens, 1)
-        cached = sum(one.cached_tokens for one in each[::share])
+        prompt, _, cached, _ = map(sum, zip(*each[:: self.choices], strict=True))
         _, new, _, reasoned = map(sum, zip(*each, strict=True))
-        return Usage(self._prompt_tokens, new, cached, reasoned)
+        return Usage(prompt, new, cached, reasoned)
 
     async def events(self) -> AsyncGenerator[tuple[int, Event], None]:
         """Each with the index of its reply. The last of a reply has a `finish_reason`."""
         places = {one: index for index, one in enumerate(self.started) if not one.finish_reason}
         for index in sorted({*range(len(self.started))} - {*places.values()}):
             yield index, Event(finish_reason="length")
-        queue = self._worker.generate(self.generator.model, list(places))
+        queue = self.worker.generate(self.generator.model, list(places))
         try:
             while places:
                 one, event = await queue.get()
@@ -79,7 +80,7 @@ class Replies:
                     raise event.error
                 yield places.pop(one) if event.finish_reason else places[one], event
         finally:
-            self._worker.forget(self.started)
+            self.worker.forget(self.started)
 
     async def all_events(self) -> list[list[Event]]:
         found: list[list[Event]] = [[] for _ in self.started]
@@ -131,7 +132,7 @@ async def started(
     # However short its request is, a grammar can take long to compile.
     has_grammar |= any(isinstance(one, Chat) and bool(one.tools or one.schema) for one in prompts)
     generations = await call.read(start, ENDLESS if has_grammar else None)
-    return Replies(call, model.generator, model.name, generations)
+    return Replies(call.server.worker, model.generator, model.name, generations, choices)
 
 
 def _seed_of_choice(seed: int | None, index: int) -> int | None:
