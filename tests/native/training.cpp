@@ -38,7 +38,7 @@ Floats gemms(const BitleanRuntime& runtime) {
     Floats absmaxes(inputs), output = normal(rows * width);
     const BitleanPacking packing{parts, 2, is_transposed, panels.view, absmaxes.data()};
     require_ok(bitlean_pack_panels(&runtime, &packing));
-    const BitleanGemm gemm{{panels.view, nullptr},
+    const BitleanGemm gemm{{panels.view, nullptr, 0},
                            {is_transposed ? grad.data() : input.data(), BITLEAN_FLOAT32, rows},
                            is_transposed,
                            output.data()};

@@ -86,7 +86,7 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
   };
   auto feed_forward = [&](BitleanSublayer& sublayer) {
     sublayer.first[0] = linear(inner, hidden), sublayer.last = linear(hidden, inner);
-    if (is_gated) sublayer.first[1] = {sublayer.first[0].weight, vector(inner)};
+    if (is_gated) sublayer.first[1] = {sublayer.first[0].weight, vector(inner), 0};
     sublayer.activation = activation;
     if (sublayer.kind != BITLEAN_EXPERTS) return;
     // The bias decides the choice, so that rounding cannot.

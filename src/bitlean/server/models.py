@@ -138,18 +138,18 @@ Served = ServedEncoder | ServedDecoder
 def load(
     source: str,
     name: str,
-    pooling: str | None,
-    adapters: dict[str, str],
-    budget: Budget,
+    pooling: str | None = None,
+    adapters: dict[str, str] | None = None,
+    budget: Budget | None = None,
     **options: Any,
 ) -> list[Served]:
     """As a Decoder, followed by its adapters, if the model generates. Else as an Encoder."""
-    if not generates(source, options["revision"]):
+    if not generates(source, options.get("revision")):
         return [ServedEncoder(name, Encoder.from_pretrained(source, **options), pooling)]
     if pooling:
         raise UserError(f"{source} is a language model: leave out --pooling")
     decoder = Decoder.from_pretrained(source, adapters=adapters, cache_memory=budget, **options)
-    return [ServedDecoder(name, decoder), *(ServedDecoder(one, decoder, one) for one in adapters)]
+    return [ServedDecoder(name, decoder), *(ServedDecoder(one, decoder, one) for one in decoder.adapters)]
 
 
 def choose(models: list[Served], name: str | None, *tasks: str) -> Any:
