@@ -30,7 +30,7 @@ encoder.save_pretrained("saved")
 assert (Encoder.from_pretrained("saved").encode("a") == encoder.embed("a")).all()
 assert encoder.config.hidden_size
 assert Decoder.from_pretrained("m.gguf", None).generate("a", max_new_tokens=9)
-served = [models.load(name, name) for name in ("encoder", "m.gguf")]
+served = [models.load(name, name)[0] for name in ("encoder", "m.gguf")]
 assert [model.tasks[0] for model in served] == ["predict", "generate"]
 assert not {"torch", "transformers"} & sys.modules.keys()
 """

@@ -25,8 +25,7 @@ class Budget:
         """By default, a share of what is free when the caches first grow large."""
         self._given, self.used = limit, 0
         self._lock = threading.RLock()  # a page may be collected while this thread has it
-        # Each has `oldest_use`, which is None if it has nothing to give up, and `forget_oldest`.
-        self.keepers = weakref.WeakSet[Any]()
+        self._keepers: list[weakref.ref[Any]] = []
         self.line: list[object] = []  # the schedulers whose sequences wait, which take turns
 
     @cached_property
@@ -37,10 +36,16 @@ class Budget:
         """If nothing else were in it."""
         return (size <= _LEAST and not self._given) or size <= self.limit
 
+    def add_keeper(self, keeper: Any) -> None:
+        """It has `forget_oldest`, and `oldest_use`, which is None if there is nothing to forget."""
+        with self._lock:
+            self._keepers = [*(one for one in self._keepers if one()), weakref.ref(keeper)]
+
     def make_room(self, size: int) -> bool:
         """Forget the prompts that were used longest ago, until so many more bytes fit."""
         while size and not self.holds(self.used + size):
-            uses = {keeper: use for keeper in self.keepers if (use := keeper.oldest_use())}
+            keepers = filter(None, (one() for one in self._keepers))
+            uses = {keeper: use for keeper in keepers if (use := keeper.oldest_use())}
             if not uses:
                 return False
             min(uses, key=uses.__getitem__).forget_oldest()

@@ -47,7 +47,7 @@ class Memories:
         self.layout, self._long_from, self.budget = layout, long_from, budget
         self._prefixes: list[_Prefix] = []  # the latest first
         self._lock = threading.Lock()
-        budget.keepers.add(self)
+        budget.add_keeper(self)
 
     def is_long(self, tokens: int) -> bool:
         return self._long_from is not None and tokens > self._long_from

@@ -149,7 +149,10 @@ def load(
     if pooling:
         raise UserError(f"{source} is a language model: leave out --pooling")
     decoder = Decoder.from_pretrained(source, adapters=adapters, cache_memory=budget, **options)
-    return [ServedDecoder(name, decoder), *(ServedDecoder(one, decoder, one) for one in decoder.adapters)]
+    return [
+        ServedDecoder(name, decoder),
+        *(ServedDecoder(one, decoder, one) for one in decoder.adapters),
+    ]
 
 
 def choose(models: list[Served], name: str | None, *tasks: str) -> Any:
