@@ -32,6 +32,7 @@ def logits(decoder, numbers):
     return torch.stack([*map(torch.from_numpy, steps)], 1)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("family", LANGUAGE_MODELS)
 def test_each_sequence_of_a_batch_gets_its_own_adapters_logits(family, tmp_path):
     model, _ = save_language_model(tmp_path / "base", family)

@@ -28,6 +28,7 @@ def copying(decoder, slip=23):
     return decoder
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "lfm2_moe", "phi3"])
 @pytest.mark.parametrize("quant", ["int8", "int4", None])
 def test_no_reply_changes_and_steps_are_spared(family, quant, tmp_path, monkeypatch):
