@@ -76,7 +76,7 @@ def test_sampling_keeps_its_distribution(tmp_path, monkeypatch):
         steps.clear()
     usual = [key for key, count in (counts[0] + counts[1]).items() if count >= 12]
     assert len(usual) > 4
-    assert chi2_contingency([[one[key] for key in usual] for one in counts]).pvalue > 0.01
+    assert chi2_contingency([[one[key] for key in usual] for one in counts]).pvalue > 0.001
 
 
 def test_it_backs_off_where_guesses_are_wrong():

@@ -1,6 +1,7 @@
 """`bitlean serve`, in which the model called agent answers as a capable one would."""
 
 import json
+import time
 
 from bitlean.cli.main import run
 from bitlean.server.models import ServedDecoder
@@ -27,10 +28,16 @@ REPLIES = {
 }
 
 
+def _reply_to(prompt):
+    if (key := max(REPLIES, key=prompt.rfind)) == "Endless":
+        time.sleep(0.02)  # for each token, so that a test can stop it
+    return REPLIES[key]
+
+
 def _init(self, name, *arguments, usual=ServedDecoder.__init__):
     usual(self, name, *arguments)
     if name == "agent":
-        speaking(self.generator, lambda prompt: REPLIES[max(REPLIES, key=prompt.rfind)])
+        speaking(self.generator, _reply_to)
 
 
 if __name__ == "__main__":
