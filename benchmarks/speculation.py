@@ -52,6 +52,10 @@ def run(report, arguments):
                 for t in times.values()
             )
             rows.append(
-                [f"{name}, {job}", *(f"{rate:.1f}" for rate in rates), ratio(times, False, True)]
+                [
+                    f"{name}, {job} of {reply.usage.completion_tokens} tokens",
+                    *(f"{rate:.1f}" for rate in rates),
+                    ratio(times, False, True),
+                ]
             )
     report.table("Speculation", ["Tokens/s", "With", "Without", "Ratio"], rows)

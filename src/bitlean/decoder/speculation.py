@@ -7,7 +7,7 @@ guess only counts if it is that token. So no reply changes, with or without a se
 MOST_GUESSES = 15
 _KEY = 3  # the last tokens, by which earlier places are found
 _PLACES_TRIED = 8
-_LEAST_MATCH, _LONGEST_MATCH = 4, 32
+_LEAST_MATCH, _LONGEST_MATCH = _KEY, 32
 
 
 class Lookup:
@@ -26,7 +26,7 @@ class Lookup:
         if length < self._needed:
             return []
         # The longer a copy has run, the longer it tends to go on.
-        return ids[place : place + min(length - self._needed + 2, most)]
+        return ids[place : place + min(length - self._needed + 3, most)]
 
     def learn(self, guessed: int, right: int) -> None:
         # A guess costs about a third of a step.
