@@ -1,7 +1,7 @@
 // What each instruction set's build of the kernels offers to the rest of the library.
 #pragma once
 
-#include "api.h"
+#include "training_api.h"
 
 namespace bitlean {
 

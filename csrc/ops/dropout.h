@@ -2,6 +2,7 @@
 #pragma once
 
 #include "simd/rows.h"
+#include "training_api.h"
 
 namespace bitlean::BITLEAN_ISA {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "api.h"
+#include "training_api.h"
 
 using Bytes = std::vector<uint8_t>;
 using Floats = std::vector<float>;

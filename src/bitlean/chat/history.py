@@ -6,8 +6,7 @@ from functools import cache
 from itertools import chain, groupby, takewhile
 from typing import Any
 
-from bitlean.chat.notations import as_json
-from bitlean.chat.schemas import Json
+from bitlean.chat.schemas import Json, as_json
 from bitlean.chat.syntaxes import HERMES, CallSyntax, Syntax
 from bitlean.errors import UserError
 from bitlean.text.escaping import Escaping

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from bitlean.chat.lark import Lark
 from bitlean.chat.markers import Markers
-from bitlean.chat.schemas import Json, Schema, has_only, is_of_type
+from bitlean.chat.schemas import Json, Schema, as_json, has_only, is_of_type
 
 _KEY = r"[A-Za-z0-9_$][A-Za-z0-9_$.-]*"
 _OBJECT_KEYWORDS = ("properties", "required", "additionalProperties")
@@ -31,10 +31,6 @@ def _count(part: Json) -> str:
     """Of a text's characters, in a pattern."""
     least, most = int(part.get("minLength", 0)), part.get("maxLength")
     return f"{{{least},{'' if most is None else int(most)}}}"
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class Cursor:
@@ -93,8 +89,8 @@ class _Members(Notation):
         return key if re.fullmatch(_KEY, key) else as_json(key)
 
     def _spellings(self, value: Any) -> list[str]:
-        """The first is the one that the model's template writes."""
-        raise NotImplementedError
+        """The first is the one that the model's template writes. Each has its own for a text."""
+        return [as_json(value)] if isinstance(value, list | dict) else [str(value), as_json(value)]
 
     def _choice(self, lark: Lark, schema: Schema, part: Json) -> str:
         if "const" in part and len(part) == 1:
@@ -160,7 +156,7 @@ class Xml(_Members):
     def _spellings(self, value: Any) -> list[str]:
         if isinstance(value, str):
             return [value]
-        return [as_json(value)] if isinstance(value, list | dict) else [str(value), as_json(value)]
+        return super()._spellings(value)
 
     def _any_of(self, lark: Lark, schema: Schema, choices: list[Json]) -> str:
         if any(one == {"type": "string"} for one in choices):  # which takes in all the others
@@ -260,7 +256,7 @@ class Python(_Nested):
         if isinstance(value, str):
             is_simple = re.fullmatch(f"{self._CHARACTER}*", value) and "\\" not in value
             return [as_json(value), *([f"'{value}'"] if is_simple else [])]
-        return [as_json(value)] if isinstance(value, list | dict) else [str(value), as_json(value)]
+        return super()._spellings(value)
 
     def _text(self, lark: Lark, schema: Schema, part: Json) -> str:
         single = lark.terminal(rf"/\x27{self._CHARACTER}{_count(part)}\x27/")

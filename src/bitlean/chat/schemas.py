@@ -95,7 +95,7 @@ class Schema:
         tokens = llguidance.LLTokenizer("byte")
         grammar = llguidance.LLMatcher.grammar_from_json_schema(self.for_grammar(part))
         matcher = llguidance.LLMatcher(tokens, grammar, log_level=0)
-        ids = tokens.tokenize_str(json.dumps(value, ensure_ascii=False))
+        ids = tokens.tokenize_str(as_json(value))
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
     def for_grammar(self, part: Json | None = None) -> Json:
@@ -184,6 +184,11 @@ def _is_combined(part: Json) -> bool:
 
 def _is_note(keyword: str) -> bool:
     return keyword in _NOTES or bool(re.match("x-", keyword))
+
+
+def as_json(value: Any) -> str:
+    """As the grammar lays it out."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def is_of_type(value: Any, kind: str | None) -> bool:

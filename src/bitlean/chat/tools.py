@@ -1,13 +1,12 @@
 """The tools that a caller offers, and the calls that a model makes of them."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from bitlean.chat.schemas import Json, Schema
+from bitlean.chat.schemas import Json, Schema, as_json
 from bitlean.errors import UserError
 
 MOST_TOOLS = 512
@@ -25,7 +24,7 @@ class ToolCall(NamedTuple):
         return cls(f"call_{os.urandom(12).hex()}", name, arguments)
 
     def as_openai(self) -> Json:
-        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        function = {"name": self.name, "arguments": as_json(self.arguments)}
         return {"id": self.id, "type": "function", "function": function}
 
 

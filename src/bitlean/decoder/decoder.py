@@ -15,7 +15,7 @@ from bitlean.checkpoints.source import Source
 from bitlean.decoder.generation import Generation
 from bitlean.decoder.generator import Generator
 from bitlean.decoder.reply import Event, joined
-from bitlean.decoder.sampling import NEUTRAL, Sampling
+from bitlean.decoder.sampling import MODEL_SETTINGS, Sampling
 from bitlean.decoder.scheduler import Scheduler
 from bitlean.engine.budget import Budget, budget_of
 from bitlean.engine.cache import STEP_TOKENS, common_length
@@ -271,7 +271,7 @@ class Decoder:
         return scheduler.run()
 
     def _events(self, started: list[Generation]) -> dict[Generation, list[Event]]:
-        events = {one: [Event()] for one in started}
+        events = {one: list[Event]() for one in started}
         for one, event in self._run(started):
             events[one].append(event)
         return events
@@ -295,7 +295,7 @@ def _sampling(
     logprobs: int | None, max_new_tokens: int = _NEW_TOKENS, stop: Any = None, **options: Any
 ) -> Sampling:
     if unknown := options.keys() - {
-        *NEUTRAL,
+        *MODEL_SETTINGS,
         "min_new_tokens",
         "seed",
         "reuse_prefix",

@@ -86,7 +86,7 @@ class Generation:
         return self._rules.parser.stop_text
 
     def reply(self, events: list[Event]) -> Reply:
-        whole = joined(events or [Event()])
+        whole = joined(events)
         ends = self._rules.end_ids
         logprobs = (
             [one for one in whole.logprobs if one.id not in ends] if self._rules.logprobs else None

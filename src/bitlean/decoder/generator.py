@@ -66,8 +66,9 @@ class Generator:
         if expected and needs_grammar:
             constraint = Constraint(self._grammars.matcher(expected), sampling.is_greedy)
         processors = [*settings.biases, *of_sampling(sampling, self.end_ids), *settings.bans]
-        parser = TextParser(self.tokenization, ids, sampling.stop)
-        if expected:
+        if not expected:
+            parser = TextParser(self.tokenization, ids, sampling.stop)
+        else:
             parser = ChatParser(self.tokenization, sampling.stop, expected)
             if (most := sampling.reasoning_tokens) is not None and expected.syntax.reasoning:
                 closer = self.prompts.of_text(expected.syntax.reasoning.closer, is_whole=False)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitlean.formats.floats import Floats
+from bitlean.text.classes import SPACE
 
 # Byte-level tokens show each byte as a character. Those that print stand for themselves.
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -41,7 +42,7 @@ class Logprobs:
             return bytes(_BYTES[letter] for letter in text)
         if re.fullmatch("<0x[0-9A-F]{2}>", text):
             return bytes.fromhex(text[3:5])
-        return text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return text.replace(SPACE, " ").encode()
 
     def of(self, token: int, logits: Floats, count: int) -> Logprob:
         """With the `count` likeliest."""

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from bitlean.decoder.processors import BAN, Processor, ban_repeated_ngrams, ban_while, bias_ending
-from bitlean.decoder.sampling import NEUTRAL, Sampling
+from bitlean.decoder.sampling import MODEL_SETTINGS, Sampling
 from bitlean.errors import CheckpointError
 
 # Each has the value that does nothing.
@@ -41,7 +41,7 @@ def decisive_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def sampling_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Those that hold where a caller gives none."""
-    settings = {key: saved[key] for key in NEUTRAL if saved.get(key) is not None}
+    settings = {key: saved[key] for key in MODEL_SETTINGS if saved.get(key) is not None}
     if (samples := saved.get("do_sample")) is not None:
         settings["temperature"] = settings.get("temperature", 1.0) if samples else 0.0
     if settings.get("top_k") == -1:  # vLLM's word for all

@@ -24,7 +24,7 @@ def of_sampling(sampling: Sampling, end_ids: list[int]) -> list[Processor]:
         ids, biases = zip(*sampling.logit_bias.items(), strict=True)
         processors.append(partial(_add, np.array(ids), np.array(biases, np.float32)))
     if sampling.frequency_penalty or sampling.presence_penalty:
-        processors.append(partial(_penalize_reply, sampling))
+        processors.append(_ReplyPenalty(sampling))
     if least := sampling.min_new_tokens:
         processors.append(partial(ban_while, end_ids, lambda total, new: new < least))
     return processors
@@ -46,10 +46,18 @@ def _add(tokens: np.ndarray, biases: Floats, logits: Floats, ids: list[int], pro
     logits[tokens] += biases
 
 
-def _penalize_reply(sampling: Sampling, logits: Floats, ids: list[int], prompt: int) -> None:
-    if counts := Counter(ids[prompt:]):
-        penalties = sampling.frequency_penalty * np.array(list(counts.values()))
-        logits[list(counts)] -= penalties + sampling.presence_penalty
+class _ReplyPenalty:
+    """For frequency and for presence."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling, self._counts, self._counted = sampling, Counter[int](), 0
+
+    def __call__(self, logits: Floats, ids: list[int], prompt: int) -> None:
+        self._counts.update(ids[prompt + self._counted :])
+        self._counted = len(ids) - prompt
+        if self._counts:
+            penalties = self._sampling.frequency_penalty * np.array(list(self._counts.values()))
+            logits[list(self._counts)] -= penalties + self._sampling.presence_penalty
 
 
 def bias_ending(word: list[int], bias: float, logits: Floats, ids: list[int], prompt: int) -> None:

@@ -55,5 +55,5 @@ def joined(events: list[Event]) -> Event:
         [call for event in events for call in event.calls],
         [entry for event in events for entry in event.logprobs],
         [entry for event in events for entry in event.prompt_logprobs],
-        events[-1].finish_reason,
+        events[-1].finish_reason if events else None,
     )

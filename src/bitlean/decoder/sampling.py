@@ -13,8 +13,8 @@ from bitlean.errors import UserError
 from bitlean.formats.floats import Floats
 
 MOST_LOGPROBS = 20
-# Those that a model may set for itself, each with the value that does nothing.
-NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Those that a model may set for itself.
+MODEL_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def check_number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:

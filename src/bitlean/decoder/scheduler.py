@@ -164,9 +164,8 @@ class Scheduler:
                 guesses, state = [], None
             elif len(self.running) == 1 and not self._waits:
                 break
-            else:  # the youngest starts again later
-                self.waiting.appendleft(youngest := self.running.pop())
-                youngest.memory = None
+            else:
+                self._start_again_later(youngest := self.running[-1])
                 if youngest is one:
                     return None
         memories.extend(memory, size + len(guesses))
@@ -203,7 +202,10 @@ class Scheduler:
         if one.sampling.reuse_prefix and (one.finish_reason or one.cached in one.stops):
             self._memories.remember(one.ids[: one.cached], memory)
         if not one.finish_reason and self._memories.is_long(len(one.ids)) != memory.is_long:
-            self.running.remove(one)  # its keys turn otherwise now, so it starts again
-            self.waiting.appendleft(one)
-            one.memory = None
+            self._start_again_later(one)  # its keys turn otherwise now
         return event
+
+    def _start_again_later(self, one: Generation) -> None:
+        self.running.remove(one)
+        self.waiting.appendleft(one)
+        one.memory = None

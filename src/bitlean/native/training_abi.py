@@ -1,4 +1,4 @@
-"""The part of csrc/api.h that serves training, mirrored."""
+"""csrc/training_api.h, mirrored."""
 
 import ctypes
 from ctypes import POINTER, c_double, c_int64, c_void_p

@@ -14,7 +14,7 @@ from bitlean.decoder.generation import Generation
 from bitlean.decoder.generator import Generator
 from bitlean.decoder.logprobs import Logprob
 from bitlean.decoder.reply import Event, Reply, Usage
-from bitlean.decoder.sampling import MOST_LOGPROBS, NEUTRAL, Sampling
+from bitlean.decoder.sampling import MODEL_SETTINGS, MOST_LOGPROBS, Sampling
 from bitlean.server.bodies import Body, Json, Length, Many, Strict
 from bitlean.server.call import Call
 from bitlean.server.dialects import Refusal
@@ -46,7 +46,7 @@ class Drawing(Strict):
     def sampling(self, *limits: int | None, **others: Any) -> Sampling:
         """The first of the `limits` that is given is that of new tokens."""
         limit = next((limit for limit in limits if limit is not None), ENDLESS)
-        return Sampling(limit, **{name: getattr(self, name) for name in NEUTRAL} | others)
+        return Sampling(limit, **{name: getattr(self, name) for name in MODEL_SETTINGS} | others)
 
 
 @dataclass
