@@ -1,4 +1,5 @@
-// The C ABI, but for training_api.h. native/abi.py mirrors it, and its callers check every argument.
+// The C ABI, but for training_api.h. native/abi.py mirrors it, and its callers check every
+// argument.
 #pragma once
 
 #include <stdint.h>
@@ -10,7 +11,7 @@
 #endif
 
 // Raise it, here and in abi.py, with any change to this file or to training_api.h.
-enum { BITLEAN_ABI_VERSION = 13 };
+enum { BITLEAN_ABI_VERSION = 14 };
 
 enum BitleanIsa {
   BITLEAN_SCALAR,
@@ -301,6 +302,7 @@ enum { BITLEAN_PAGE_TOKENS = 64 };
 // Where a block keeps what it has seen: in each page of a pool, or in the state.
 struct BitleanCachePlace {
   int64_t pool, offset;  // in bytes
+  int64_t key_bytes;     // of a rounded key's element: 1 or 2
 };
 
 // What a batch's sequences have left so far: keys and values, in the layout of ops/cache.h, and

@@ -17,7 +17,21 @@ struct Singles {
   }
 };
 
+// Whole numbers, for gemm/shorts.h. The floats are rounded, and must fit 16 bits.
+struct Shorts {
+  static constexpr int kPerLane = 2;
+
+  BITLEAN_INLINE static Floats along(const Floats* vectors) {
+    return from_bits(to_shorts(round_to_signed(vectors[0]), round_to_signed(vectors[1])));
+  }
+  BITLEAN_INLINE static Floats across(const Floats* vectors) {
+    return from_bits((round_to_signed(vectors[0]) & splat(0xFFFFu)) | round_to_signed(vectors[1])
+                                                                          << 16);
+  }
+};
+
 #ifdef BITLEAN_BF16
+constexpr bool kHasPairs = true;
 struct Pairs {
   static constexpr int kPerLane = 2;
 
@@ -31,6 +45,8 @@ struct Pairs {
     return add_pair_products(a, b, sums);
   }
 };
+#else
+constexpr bool kHasPairs = false;
 #endif
 
 // Calls body(packing), with the one for an input of this dtype.

@@ -2,6 +2,7 @@
 // tile sees are skipped, and memory is linear in the length.
 #pragma once
 
+#include "ops/dropout.h"
 #include "ops/key_values.h"
 #include "ops/relative.h"
 #include "ops/softmax.h"
@@ -29,6 +30,7 @@ class Attention {
     queries_ = arena.take<float>(kQueriesAtOnce * width_);
     scores_ = arena.take<float>(kQueriesAtOnce * kStride);
     sums_ = arena.take<float>(kQueriesAtOnce * width_);
+    scales_ = arena.take<float>(2 * kQueriesAtOnce);
   }
 
   // With relative terms, `head` is a query's head too.
@@ -47,8 +49,7 @@ class Attention {
       FloatRows some{queries.row(first), queries.stride};
       relative_.set_queries(head, some, first, rows, length);
       if constexpr (Lanes::kPerLane > 1) {
-        for (int64_t row = 0; row < rows; ++row)
-          pack<Lanes>(some.row(row), spec_.head_size, queries_ + row * width_);
+        for (int64_t row = 0; row < rows; ++row) pack_query<Lanes>(some.row(row), row);
         some = {queries_, width_};
       }
       Softmax softmax(rows, sums_, width_);
@@ -73,11 +74,23 @@ class Attention {
   using Softmax = RunningSoftmax<kQueriesAtOnce>;
 
   template <class Lanes>
+  void pack_query(const float* query, int64_t row) const {
+    float* to = queries_ + row * width_;
+    if constexpr (kIsShorts<Lanes>) {
+      scales_[row] = round_to_shorts(query, width_, even_levels(width_), to) * packed_.key_scale();
+    } else {
+      pack<Lanes>(query, width_, to);
+    }
+  }
+
+  template <class Lanes>
   void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first, Softmax& softmax,
                 const HeadDropout& dropout) const {
-    constexpr int kPerLane = Lanes::kPerLane;
-    Prefetcher none;
-    packed_.score<Lanes>(queries, tile.queries, tile.key, tile.keys, scores_, kStride);
+    if constexpr (kIsShorts<Lanes>) {
+      packed_.score({queries, scales_}, tile.queries, tile.key, tile.keys, scores_, kStride);
+    } else {
+      packed_.score<Lanes>(queries, tile.queries, tile.key, tile.keys, scores_, kStride);
+    }
     for (int64_t row = 0; row < tile.queries; ++row) {
       float* scores = scores_ + row * kStride;
       const int64_t own = tile.query + row - tile.key;
@@ -86,21 +99,38 @@ class Attention {
       softmax.raise(row, maximum_of(scores, tile.keys));
     }
     if (!is_first) softmax.decay();
-    for (int64_t row = 0; row < tile.queries; ++row) {
-      softmax.totals[row] +=
-          exponentiate<Lanes>(scores_ + row * kStride, tile.keys, softmax.maxima[row],
-                              dropout.of(tile.query + row), tile.key);
+    const int64_t depth = ceil_div(tile.keys, Lanes::kPerLane);
+    const Sums sums{sums_, is_first, int32_t(width_)};
+    Prefetcher none;
+    if constexpr (kIsShorts<Lanes>) {
+      constexpr float kLevels = levels_beside(KeyValues::kValueLevels, kKeysAtOnce) * 0.99f;
+      float* scales = scales_ + kQueriesAtOnce;
+      for (int64_t row = 0; row < tile.queries; ++row) {
+        const Floats factor = splat(1 / (scales[row] = softmax.peak(row) / kLevels));
+        softmax.totals[row] +=
+            exponentiate<Shorts>(scores_ + row * kStride, tile.keys, softmax.maxima[row],
+                                 [=](Floats x, int64_t) { return x * factor; });
+      }
+      short_gemm({{scores_, kStride}, scales}, tile.queries, packed_.short_values(tile.key), depth,
+                 width_, sums, none);
+    } else {
+      for (int64_t row = 0; row < tile.queries; ++row) {
+        float *scores = scores_ + row * kStride, maximum = softmax.maxima[row];
+        const Dropout own = dropout.of(tile.query + row);
+        auto drop = [&](Floats x, int64_t place) { return own.apply(x, tile.key + place); };
+        softmax.totals[row] += own.is_on() ? exponentiate<Lanes>(scores, tile.keys, maximum, drop)
+                                           : exponentiate<Lanes>(scores, tile.keys, maximum);
+      }
+      float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key), depth,
+                        width_, sums, none);
     }
-    float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key),
-                      ceil_div(tile.keys, kPerLane), width_, {sums_, is_first, int32_t(width_)},
-                      none);
   }
 
   const BitleanAttention& spec_;
   KeyValues packed_;
   RelativeTerms relative_;
   int64_t width_;
-  float *queries_, *scores_, *sums_;
+  float *queries_, *scores_, *sums_, *scales_;  // of the queries, and then of their weights
 };
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -154,8 +154,7 @@ class AttentionBackward {
   // From scores to weights after dropout, and from those weights' gradients to the products'.
   void through_softmax(float* weights, float* slopes, int64_t count, const Dropout& dropout,
                        int64_t key) const {
-    const Floats share = splat(
-        1 / exponentiate<Singles>(weights, count, maximum_of(weights, count), Dropout({}, 0), 0));
+    const Floats share = splat(1 / exponentiate(weights, count, maximum_of(weights, count)));
     float* plain = sides_[0].paired;  // which is free until `across`
     Floats sums = splat(0.0f);
     for (int64_t i = 0; i < count; i += kLanes) {

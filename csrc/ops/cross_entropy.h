@@ -19,8 +19,7 @@ inline int32_t cross_entropy(const BitleanRuntime& runtime, const BitleanCrossEn
           for (int64_t i = 0; i < job.width; ++i) scores[i] = logits[i] * kLog2E;
           hide(scores, job.width, padded);
           const float maximum = maximum_of(scores, job.width), own = scores[job.labels[row]];
-          const float total = exponentiate<Singles>(scores, job.width, maximum, Dropout({}, 0), 0),
-                      share = 1 / total;
+          const float total = exponentiate(scores, job.width, maximum), share = 1 / total;
           job.losses[row] = __builtin_logf(total) + (maximum - own) / kLog2E;
           for (int64_t i = 0; i < job.width; ++i) logits[i] = scores[i] * share;
           logits[job.labels[row]] = 0;

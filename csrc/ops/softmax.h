@@ -3,7 +3,6 @@
 
 #include "gemm/lanes.h"
 #include "ops/activations.h"
-#include "ops/dropout.h"
 
 namespace bitlean::BITLEAN_ISA {
 
@@ -29,23 +28,26 @@ BITLEAN_INLINE float maximum_of(const float* scores, int64_t count) {
   return first_lane(max_of_lanes(x[0]));
 }
 
-// Returns their sum before dropout. `column` is the first score's.
-template <class Lanes>
-BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum,
-                                  const Dropout& dropout, int64_t column) {
+// Returns their sum, before weigh(vector, its first place) changes them.
+template <class Lanes, class Weigh>
+BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum, const Weigh& weigh) {
   Floats sums = splat(0.0f);
   for (int64_t first = 0; first < count; first += kBundle) {
     Bundle x;
     assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(maximum); });
     apply_power_of_two<(Lanes::kPerLane > 1)>(x);
     BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += 2) sums = sums + (x[i] + x[i + 1]);
-    if (dropout.is_on())
-      assign(x, [&](int i) { return dropout.apply(x[i], column + first + i * kLanes); });
+    assign(x, [&](int i) { return weigh(x[i], first + i * kLanes); });
     BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
       store(scores + (first + i * kLanes) / Lanes::kPerLane, Lanes::along(x + i));
     }
   }
   return first_lane(sum_of_lanes(sums));
+}
+
+template <class Lanes = Singles>
+BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum) {
+  return exponentiate<Lanes>(scores, count, maximum, [](Floats x, int64_t) { return x; });
 }
 
 // Of each of some rows, over tile after tile of scores: the greatest so far, and the sum of the
@@ -63,6 +65,15 @@ class RunningSoftmax {
   void raise(int64_t row, float maximum) {
     const float earlier = maxima[row];
     maxima[row] = maximum > earlier ? maximum : earlier, exponents_[row] = earlier - maxima[row];
+    latest_[row] = maximum;
+  }
+
+  // A power of two that the weights of the latest tile do not exceed by 1%. Rounded on this scale,
+  // many small weights still count beside one great one in another tile.
+  float peak(int64_t row) const {
+    const float exponent = latest_[row] - maxima[row];
+    const uint32_t bits = uint32_t(127 + (exponent > -20 ? int32_t(exponent) : -20)) << 23;
+    return first_lane(from_bits(splat(bits)));
   }
 
   // Scales down what the earlier tiles gave to the rows whose maximum has risen.
@@ -82,6 +93,7 @@ class RunningSoftmax {
     }
   }
 
+  // Writes a row's result, of `count` floats.
   void finish(int64_t row, int64_t count, float* __restrict to) const {
     const float share = 1 / totals[row], *__restrict sums = sums_ + row * width_;
     for (int64_t i = 0; i < count; ++i) to[i] = sums[i] * share;
@@ -89,7 +101,7 @@ class RunningSoftmax {
 
  private:
   int64_t rows_, width_;
-  float* sums_;
+  float *sums_, latest_[kRows];
   alignas(64) float exponents_[round_up(kRows, kBundle)] = {};
 };
 

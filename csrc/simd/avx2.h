@@ -178,6 +178,26 @@ BITLEAN_INLINE Ints widen_sums(Ints sums) {
 }
 #endif
 
+constexpr bool kShortsAreFast = true;
+BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
+BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
+  return {_mm256_cvtepi8_epi16(load_16_bytes(p))};
+}
+BITLEAN_INLINE Ints to_shorts(Ints first, Ints second) {
+  return {_mm256_permute4x64_epi64(_mm256_packs_epi32(first.v, second.v), 0xD8)};
+}
+BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
+#ifdef BITLEAN_EMULATED
+  sums.v = _mm256_add_epi32(sums.v, _mm256_madd_epi16(a.v, b.v));
+#elif defined(BITLEAN_VNNI)
+  // Around the intrinsics, GCC copies sums from register to register, and spills them.
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums.v) : "x"(a.v), "x"(b.v));
+#else
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums.v) : "x"(_mm256_madd_epi16(a.v, b.v)));
+#endif
+  return sums;
+}
+
 template <int kShift, uint16_t kMask>
 BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
   const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_8_bytes(p)), kShift);

@@ -191,6 +191,26 @@ BITLEAN_INLINE Floats add_pair_products(Floats a, Floats b, Floats sums) {
 }
 #endif
 
+constexpr bool kShortsAreFast = true;
+BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
+BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
+  return {_mm512_cvtepi8_epi16(load_32_bytes(p))};
+}
+BITLEAN_INLINE Ints to_shorts(Ints first, Ints second) {
+  const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+  return {_mm512_permutexvar_epi64(order, _mm512_packs_epi32(first.v, second.v))};
+}
+BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
+#ifdef BITLEAN_EMULATED
+  sums.v = _mm512_add_epi32(sums.v, _mm512_madd_epi16(a.v, b.v));
+#elif defined(BITLEAN_VNNI)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums.v) : "v"(a.v), "v"(b.v));
+#else
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sums.v) : "v"(_mm512_madd_epi16(a.v, b.v)));
+#endif
+  return sums;
+}
+
 template <int kShift, uint16_t kMask>
 BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(p)), kShift);

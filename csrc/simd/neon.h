@@ -167,6 +167,22 @@ BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_qua
 #endif
 BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
 
+constexpr bool kShortsAreFast = false;
+BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
+BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
+  return {vreinterpretq_u32_s16(vmovl_s8(vld1_s8(p)))};
+}
+BITLEAN_INLINE Ints to_shorts(Ints first, Ints second) {
+  const Ints both[] = {first, second};
+  return {vreinterpretq_u32_s16(pack_pair(both))};
+}
+// A tile narrows each factor once, which leaves two instructions, as for as many floats.
+BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
+  const int32x4_t x = as_signed(a), y = as_signed(b);
+  const int32x4_t lower = vmlal_s16(as_signed(sums), vmovn_s32(x), vmovn_s32(y));
+  return from_signed(vmlal_s16(lower, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16)));
+}
+
 template <int kShift, uint16_t kMask>
 BITLEAN_INLINE Floats load_short_half(const int8_t* p) {
   return from_halves(

@@ -146,6 +146,22 @@ BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_qua
 }
 BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
 
+// Two signed 16-bit numbers a lane. Whether they multiply faster than floats do.
+constexpr bool kShortsAreFast = false;
+BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
+BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
+  return {uint16_t(p[0]) | uint32_t(uint16_t(p[1])) << 16};
+}
+// The lanes of both, in their order. They must fit.
+BITLEAN_INLINE Ints to_shorts(Ints first, Ints second) {
+  return {uint16_t(first.v) | second.v << 16};
+}
+BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
+  for (int shift = 0; shift < 32; shift += 16)
+    sums.v += int16_t(a.v >> shift) * int16_t(b.v >> shift);
+  return sums;
+}
+
 // The half whose bits are a sign-extended byte, shifted left and masked.
 template <int kShift, uint16_t kMask>
 BITLEAN_INLINE Floats load_short_half(const int8_t* p) {

@@ -60,6 +60,10 @@ inline void prepare_heads(const BitleanAttention& spec, const Normalizer& normal
   prepare(keys, spec.kv_heads, spec.key_norm);
 }
 
+// What the factors may be rounded to, where that is faster. A backward pass has no Shorts.
+enum class Rounding { kNone, kBfloat16, kShorts };
+constexpr int64_t kLeastLengthForShorts = 64;  // below it, rounding takes what it saves
+
 template <class Body>
 BITLEAN_INLINE void with_attention_lanes(const BitleanAttention& spec, bool is_rounded,
                                          const Body& body) {
@@ -84,7 +88,7 @@ class BatchAttention {
   }
 
   // A vector of floats must follow `qkv`. Returns false if the threads fail.
-  bool run(const Sequences& sequences, Wanted wanted, bool is_rounded,
+  bool run(const Sequences& sequences, Wanted wanted, Rounding rounding,
            const BitleanDropout& dropout, const float* qkv, float* context) const {
     constexpr int64_t kQueriesPerTask = 22 * kQueriesAtOnce;
     const int64_t size = spec_.head_size, stride = qkv_width(spec_),
@@ -107,7 +111,7 @@ class BatchAttention {
           float* output = context +
                           (wanted == Wanted::kAll ? start + first : sequence) * query_width(spec_) +
                           head * size;
-          with_attention_lanes(spec_, is_rounded, [&](auto lanes) {
+          auto attend = [&](auto lanes) {
             using Lanes = decltype(lanes);
             if (int64_t& number = packed_heads_[worker].number; number != index / parts / group) {
               attention.set_keys<Lanes>(head, {keys, stride}, {keys + key_width(spec_), stride},
@@ -117,7 +121,13 @@ class BatchAttention {
             attention.run<Lanes>(head, {rows + head * size, stride}, first, end, length, output,
                                  query_width(spec_),
                                  dropout_of(dropout, sequences, sequence, head));
-          });
+          };
+          if constexpr (kShortsAreFast && !kHasPairs) {
+            const bool gains = length >= kLeastLengthForShorts;
+            if (rounding == Rounding::kShorts && gains && size % kGroup == 0)
+              return attend(Shorts());
+          }
+          with_attention_lanes(spec_, rounding != Rounding::kNone, attend);
         });
   }
 

@@ -26,8 +26,9 @@ inline int32_t attention_forward(const BitleanRuntime& runtime, const BitleanAtt
   const Sequences sequences{job.starts, job.count};
   return with_arena([&](Arena& arena) {
     const BatchAttention attention(runtime, job.attention, longest_of(sequences), arena);
-    return arena.only_counts() || attention.run(sequences, Wanted::kAll, job.is_rounded,
-                                                job.dropout, job.qkv, job.context);
+    const Rounding rounding = job.is_rounded ? Rounding::kBfloat16 : Rounding::kNone;
+    return arena.only_counts() ||
+           attention.run(sequences, Wanted::kAll, rounding, job.dropout, job.qkv, job.context);
   });
 }
 

@@ -91,11 +91,12 @@ class Block {
     }
     if (batch_.cache) {
       return CachedAttention(runtime_, mixer_.attention, arena)
-          .run(sequences, cache, positions, wanted, mixed_, context_);
+          .run({sequences, cache, positions, wanted, mixed_, context_});
     }
-    // Beside the rounding of int8 inputs, that to bfloat16 is slight.
+    // Beside the rounding of int8 inputs, that to 16 bits is slight.
+    const Rounding rounding = mixer_.first->weight.run_norm ? Rounding::kShorts : Rounding::kNone;
     return BatchAttention(runtime_, mixer_.attention, longest_, arena)
-        .run(sequences, wanted, mixer_.first->weight.run_norm, {}, mixed_, context_);
+        .run(sequences, wanted, rounding, {}, mixed_, context_);
   }
 
   // Of many rows, each thread takes chunks of its own. Else all threads share each GEMM.

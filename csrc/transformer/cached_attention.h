@@ -1,145 +1,165 @@
 // Causal attention of a batch's tokens, which continue their sequences, over those sequences'
-// caches.
-//
-// The heads that share keys are rows of one GEMM, so a step reads each key once. Tiles start at
-// fixed positions, so a token's bits do not depend on how its sequence was cut into steps.
+// caches: how the threads share it out.
 #pragma once
 
-#include "ops/cache.h"
+#include "ops/cached_queries.h"
 #include "transformer/attend.h"
 
 namespace bitlean::BITLEAN_ISA {
 
 class CachedAttention {
  public:
+  struct Batch {
+    Sequences sequences;
+    BlockCache cache;
+    const int32_t* positions;
+    Wanted wanted;
+    const float* qkv;
+    float* context;
+  };
+
   CachedAttention(const BitleanRuntime& runtime, const BitleanAttention& spec, Arena& arena)
-      : runtime_(runtime), spec_(spec), width_(round_up(spec.head_size, kGroup)) {
-    rooms_ = arena.take<float>(runtime.threads * floats_per_worker());
-  }
+      : runtime_(runtime),
+        spec_(spec),
+        width_(round_up(spec.head_size, kGroup)),
+        group_(spec.heads / spec.kv_heads),
+        heads_(least(group_, kRows)),
+        room_floats_(CachedQueries::floats(width_) + 2 * Partial::floats(kRows, width_)),
+        rooms_(arena.take<float>(runtime.threads * room_floats_)) {}
 
   // Returns false if the threads fail.
-  bool run(const Sequences& sequences, const BlockCache& cache, const int32_t* positions,
-           Wanted wanted, const float* qkv, float* context) const {
-    const int64_t size = spec_.head_size, stride = qkv_width(spec_),
-                  group = spec_.heads / spec_.kv_heads;
-    const int64_t pairs = sequences.count * spec_.kv_heads;
-    auto head_of = [&](int64_t pair) {
-      return CachedHead(cache, spec_, pair / spec_.kv_heads, pair % spec_.kv_heads);
-    };
-    auto append = [&](int64_t pair, int64_t) {
-      if (spec_.extras.shares_keys) return;
-      const CachedHead head = head_of(pair);
-      const int64_t sequence = pair / spec_.kv_heads;
-      for (int64_t row = sequences.start(sequence); row < sequences.start(sequence + 1); ++row) {
-        const float* key = qkv + row * stride + key_offset(spec_) + pair % spec_.kv_heads * size;
-        head.put(positions[row], key, key + key_width(spec_));
+  bool run(const Batch& batch) const {
+    const int64_t longest = batch.wanted == Wanted::kAll ? longest_of(batch.sequences) : 1;
+    const int64_t parts = ceil_div(longest, kRows / heads_) * ceil_div(group_, heads_);
+    const int64_t pairs = batch.sequences.count * spec_.kv_heads;
+    int64_t segments = 0;
+    for (int64_t i = 1; i <= batch.sequences.count; ++i) {
+      const int64_t last = batch.positions[batch.sequences.start(i) - 1];
+      segments = greatest(segments, last / CachedQueries::kSegment + 1);
+    }
+    const bool splits =
+        segments > 1 && runtime_.threads > 1 && pairs * parts < 4 * runtime_.threads;
+    const bool appends_first = splits || parts > 1;
+    auto append = [&](int64_t pair, int64_t worker) { append_to(batch, pair, room_of(worker)); };
+    if (appends_first && !for_each_index(runtime_, pairs, append)) return false;
+    if (splits) return run_by_segments(batch, pairs * parts, parts, segments);
+
+    return for_each_index(runtime_, pairs * parts, [&](int64_t index, int64_t worker) {
+      if (!appends_first) append(index, worker);
+      const Task task = task_of(batch, index, parts);
+      if (task.tokens <= 0) return;
+      CachedQueries queries = queries_of(batch, task, worker);
+      set_queries(batch, task, queries);
+      float* room = room_of(worker) + CachedQueries::floats(width_);
+      const Partial whole(room, kRows, width_),
+          later(room + Partial::floats(kRows, width_), kRows, width_);
+      queries.attend(queries.first_segment(), whole);
+      for (int64_t i = queries.first_segment() + 1; i < queries.end_segment(); ++i) {
+        queries.attend(i, later);
+        queries.merge(whole, later);
       }
-    };
-    const int64_t longest = wanted == Wanted::kAll ? longest_of(sequences) : 1;
-    // Heads go apart only where there would be too few tasks.
-    const int64_t shares = longest > 1 ? 1 : least(ceil_div(runtime_.threads, pairs), group);
-    const int64_t heads = least(ceil_div(group, shares), kRows),
-                  head_parts = ceil_div(group, heads);
-    const int64_t tokens = kRows / heads, parts = ceil_div(longest, tokens) * head_parts;
-    auto attend = [&](int64_t index, int64_t worker) {
-      const int64_t pair = index / parts, sequence = pair / spec_.kv_heads,
-                    length = sequences.length(sequence);
-      const int64_t first =
-          wanted == Wanted::kAll ? index % parts / head_parts * tokens : length - 1;
-      const int64_t skipped = index % head_parts * heads,
-                    first_head = pair % spec_.kv_heads * group + skipped;
-      const int64_t row = sequences.start(sequence) + first;
-      if (parts == 1) append(pair, worker);
-      if (first >= length) return;
-      const Queries queries{qkv + row * stride + first_head * query_stride(spec_), positions[row],
-                            least(tokens, length - first), first_head,
-                            least(heads, group - skipped)};
-      attend_with(head_of(pair), queries, rooms_ + worker * floats_per_worker(),
-                  context + (wanted == Wanted::kAll ? row : sequence) * query_width(spec_) +
-                      first_head * size);
-    };
-    return (parts == 1 || for_each_index(runtime_, pairs, append)) &&
-           for_each_index(runtime_, pairs * parts, attend);
+      finish(batch, task, whole);
+    });
   }
 
  private:
-  static constexpr int kRows = 8 * kTileRows, kKeys = 2 * kPage, kStride = kKeys + 16;
+  using Partial = CachedQueries::Partial;
+  static constexpr int kRows = CachedQueries::kRows;
 
-  struct Queries {
-    const float* data;
-    int64_t position, tokens, first_head, heads;
+  // Some tokens of a sequence, from a row of the batch on, and some heads that share their keys.
+  struct Task {
+    int64_t sequence, row, tokens, first_head, heads;
   };
 
-  int64_t floats_per_worker() const { return kRows * (2 * width_ + kStride) + kPage * width_; }
+  // Where heads are few, the threads share each one's keys.
+  bool run_by_segments(const Batch& batch, int64_t tasks, int64_t parts, int64_t segments) const {
+    const int64_t rows = least(kRows, heads_ * longest_of(batch.sequences));
+    return BITLEAN_OK == with_arena([&](Arena& arena) {
+             float* room = arena.take<float>(tasks * segments * Partial::floats(rows, width_));
+             auto partial = [&](int64_t index) {
+               return Partial(room + index * Partial::floats(rows, width_), rows, width_);
+             };
+             auto attend = [&](int64_t index, int64_t worker) {
+               const Task task = task_of(batch, index / segments, parts);
+               if (task.tokens <= 0) return;
+               CachedQueries queries = queries_of(batch, task, worker);
+               const int64_t segment = index % segments;
+               if (segment < queries.first_segment() || segment >= queries.end_segment()) return;
+               set_queries(batch, task, queries);
+               queries.attend(segment, partial(index));
+             };
+             auto merge = [&](int64_t index, int64_t worker) {
+               const Task task = task_of(batch, index, parts);
+               if (task.tokens <= 0) return;
+               const CachedQueries queries = queries_of(batch, task, worker);
+               const Partial whole = partial(index * segments + queries.first_segment());
+               for (int64_t i = queries.first_segment() + 1; i < queries.end_segment(); ++i)
+                 queries.merge(whole, partial(index * segments + i));
+               finish(batch, task, whole);
+             };
+             return arena.only_counts() || (for_each_index(runtime_, tasks * segments, attend) &&
+                                            for_each_index(runtime_, tasks, merge));
+           });
+  }
 
-  void attend_with(const CachedHead& head, const Queries& given, float* room, float* output) const {
-    const int64_t size = spec_.head_size, rows = given.tokens * given.heads,
-                  end = given.position + given.tokens;
-    float *queries = room, *sums = queries + kRows * width_, *scores = sums + kRows * width_,
-          *floats = scores + kRows * kStride;
-    RunningSoftmax<kRows> softmax(rows, sums, width_);
-    auto query_of = [&](int64_t row) {
-      return given.data + row / given.heads * qkv_width(spec_) +
-             row % given.heads * query_stride(spec_);
-    };
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* __restrict from = query_of(row);
-      const float scale = scale_at(given.position + row / given.heads);
-      for (int64_t i = 0; i < size; ++i) queries[row * width_ + i] = from[i] * scale;
-    }
-    // engine/cache.py keeps the pages from here on.
-    const int64_t start = greatest(given.position - spec_.before, 0) / kKeys * kKeys;
-    for (int64_t key = start; key < end; key += kKeys) {
-      const int64_t count = least(kKeys, end - key);
-      for (int64_t first = 0; first < count; first += kPage) {
-        const int64_t some = least(kPage, count - first), next = key + first + kPage;
-        Prefetcher ahead(
-            next < end ? head.address(next) : 0, next < end ? head.key_bytes() : 0,
-            ceil_div(rows, kTileRows) * ceil_div(size, kGroup) * ceil_div(kPage, kPanel));
-        float_gemm({queries, width_}, rows, {head.keys(key + first, some, floats), kPage}, size,
-                   some, {scores + first, true, kStride}, ahead);
-      }
-      for (int64_t token = 0, row = 0; token < given.tokens; ++token) {
-        for (int64_t i = 0; i < given.heads; ++i, ++row) {
-          hide_unseen(scores + row * kStride, count, given.position + token - key, spec_);
-          softmax.raise(row, maximum_of(scores + row * kStride, count));
-        }
-      }
-      if (key > start) softmax.decay();
-      for (int64_t row = 0; row < rows; ++row)
-        softmax.totals[row] += exponentiate<Singles>(scores + row * kStride, count,
-                                                     softmax.maxima[row], Dropout({}, 0), 0);
-      for (int64_t first = 0; first < count; first += kPage) {
-        const int64_t some = least(kPage, count - first);
-        Prefetcher none;
-        float_gemm({scores + first, kStride}, rows,
-                   {head.values(key + first, some, floats), width_}, some, width_,
-                   {sums, key + first == start, int32_t(width_)}, none);
-      }
-    }
-    for (int64_t row = 0; row < rows; ++row) {
-      float* to = output + row / given.heads * query_width(spec_) + row % given.heads * size;
-      if (const float* sinks = spec_.extras.sinks) {
-        softmax.totals[row] += __builtin_exp2f(
-            sinks[given.first_head + row % given.heads] * kLog2E - softmax.maxima[row]);
-      }
-      softmax.finish(row, size, to);
-      if (spec_.extras.has_gate) apply_sigmoid_gates(query_of(row) + size, size, to);
+  float* room_of(int64_t worker) const { return rooms_ + worker * room_floats_; }
+
+  void append_to(const Batch& batch, int64_t pair, float* room) const {
+    if (spec_.extras.shares_keys) return;
+    const int64_t sequence = pair / spec_.kv_heads, number = pair % spec_.kv_heads;
+    const CachedHead head(batch.cache, spec_, sequence, number);
+    const float* keys = batch.qkv + key_offset(spec_) + number * spec_.head_size;
+    const int64_t end = batch.sequences.start(sequence + 1);
+    for (int64_t row = batch.sequences.start(sequence); row < end; ++row) {
+      const float* key = keys + row * qkv_width(spec_);
+      head.put(batch.positions[row], key, key + key_width(spec_), room);
     }
   }
 
-  // Of a query, for a softmax in base 2.
-  float scale_at(int64_t position) const {
-    const BitleanAttentionExtras& extras = spec_.extras;
-    const float scale = kLog2E / float(spec_.divisor);
-    if (!extras.growth) return scale;
-    return scale *
-           (1 + float(extras.growth) * __builtin_log1pf(float(position / extras.growth_length)));
+  // Each key-value head of each sequence has `parts` tasks. Those past its end have no tokens.
+  Task task_of(const Batch& batch, int64_t index, int64_t parts) const {
+    const int64_t pair = index / parts, sequence = pair / spec_.kv_heads;
+    const int64_t length = batch.sequences.length(sequence), tokens = kRows / heads_;
+    const int64_t head_parts = ceil_div(group_, heads_), skipped = index % head_parts * heads_;
+    const int64_t first =
+        batch.wanted == Wanted::kAll ? index % parts / head_parts * tokens : length - 1;
+    return {sequence, batch.sequences.start(sequence) + first, least(tokens, length - first),
+            pair % spec_.kv_heads * group_ + skipped, least(heads_, group_ - skipped)};
+  }
+
+  CachedQueries queries_of(const Batch& batch, const Task& task, int64_t worker) const {
+    const CachedHead head(batch.cache, spec_, task.sequence, task.first_head / group_);
+    return {head, spec_, batch.positions[task.row], task.tokens, task.heads, room_of(worker)};
+  }
+
+  const float* query_of(const Batch& batch, const Task& task, int64_t row) const {
+    return batch.qkv + (task.row + row / task.heads) * qkv_width(spec_) +
+           (task.first_head + row % task.heads) * query_stride(spec_);
+  }
+
+  void set_queries(const Batch& batch, const Task& task, CachedQueries& queries) const {
+    for (int64_t row = 0; row < queries.rows(); ++row) queries.set(row, query_of(batch, task, row));
+  }
+
+  void finish(const Batch& batch, const Task& task, const Partial& whole) const {
+    const int64_t size = spec_.head_size;
+    const int64_t first = batch.wanted == Wanted::kAll ? task.row : task.sequence;
+    for (int64_t row = 0; row < task.tokens * task.heads; ++row) {
+      const int64_t head = task.first_head + row % task.heads;
+      float* __restrict to =
+          batch.context + (first + row / task.heads) * query_width(spec_) + head * size;
+      float total = whole.totals[row];
+      if (const float* sinks = spec_.extras.sinks)
+        total += __builtin_exp2f(sinks[head] * kLog2E - whole.maxima[row]);
+      const float share = 1 / total, *sums = whole.sums + row * width_;
+      for (int64_t i = 0; i < size; ++i) to[i] = sums[i] * share;
+      if (spec_.extras.has_gate) apply_sigmoid_gates(query_of(batch, task, row) + size, size, to);
+    }
   }
 
   const BitleanRuntime& runtime_;
   const BitleanAttention& spec_;
-  int64_t width_;
+  int64_t width_, group_, heads_, room_floats_;
   float* rooms_;
 };
 

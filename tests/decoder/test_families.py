@@ -96,9 +96,9 @@ def test_each_layer_keeps_only_what_it_needs(tmp_path):
     save_language_model(tmp_path, "gemma4_text")
     model = Decoder.from_pretrained(tmp_path, None).generator.model
     model.step([Chunk(IDS + IDS[:260], memory := model.memories.new())])
-    # Two of four layers have keys of their own: 2 heads of 12, and 2 of 24.
+    # Two of four layers have keys of their own: 2 heads each, padded to 32.
     sizes = [pool.page_bytes for pool in model.memories.layout.pools]
-    assert sizes == [2 * 64 * 4 * (size + 32 + 1) for size in (12, 24)]
+    assert sizes == [2 * 64 * 4 * (32 + 32)] * 2
     assert [sum(page is not None for page in pages) for pages in memory.pages] == [4, 10]
 
 

@@ -148,15 +148,15 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
   for (int32_t& number : numbers) number = generator() % 9;
   for (size_t i = 0; i < poolings.size(); ++i) poolings[i] = i;
   if (poolings.size() == 1) poolings[0] = one_of({BITLEAN_FIRST, BITLEAN_LAST});
-  const float* rope = vector((has_cache ? 70 + longest : 9) * size);
+  const float* rope = vector((has_cache ? 1023 + longest : 9) * size);
   std::vector<int32_t> positions = numbers;
   std::list<Bytes> rooms;
   std::vector<void*> pages, states;
   std::vector<int64_t> first_pages;
-  const int64_t is_rounded = kind == BITLEAN_GROUPS;
+  const int64_t is_rounded = kind == BITLEAN_GROUPS, key_bytes = one_of({1, 2});
   for (int64_t i = 0; has_cache && i < 4; ++i) {
-    const int64_t before = one_of({0, 63, 70}),
-                  token = is_rounded ? 2 * size + 32 + 4 : 4 * (size + 32 + 1);
+    const int64_t before = one_of({0, 63, 70, 1023}),
+                  token = is_rounded ? (key_bytes + 1) * 32 + 8 : 8 * 32;
     for (int64_t k = starts[i]; k < starts[i + 1]; ++k) positions[k] = before + k - starts[i];
     first_pages.push_back(pages.size());
     for (int64_t k = 0; k < before + starts[i + 1] - starts[i]; k += BITLEAN_PAGE_TOKENS)
@@ -169,7 +169,7 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
     const int64_t count = std::min<int64_t>(generator() % (most + 1), starts[i + 1] - starts[i]);
     logit_starts[i + 1] = logit_starts[i] + count;
   }
-  const BitleanCachePlace places[2] = {};
+  const BitleanCachePlace places[2] = {{0, 0, key_bytes}, {0, 0, key_bytes}};
   const BitleanCache cache{pages.data(), first_pages.data(), 1, states.data(), places, is_rounded};
   const BitleanWeight head = linear(hidden, hidden).weight;
   Floats output(hidden * (poolings.empty() ? starts.back() : 4 * poolings.size()));

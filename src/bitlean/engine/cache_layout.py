@@ -24,8 +24,9 @@ class Pool(NamedTuple):
 class CacheLayout(NamedTuple):
     pools: tuple[Pool, ...]
     state_bytes: int  # of all blocks without attention
-    places: NDArray[np.int64]  # of each block: its pool, and its offset in a page or in the state
-    is_rounded: bool  # keys to float16, and values to int8
+    # Of each block: its pool, its offset in a page or in the state, and the bytes of a rounded key.
+    places: NDArray[np.int64]
+    is_rounded: bool  # values to int8, and rotated keys to int8 or int16
 
 
 @dataclass
@@ -50,11 +51,12 @@ class Cache(NamedTuple):
 def cache_layout(spec: ModelSpec, is_rounded: bool) -> CacheLayout:
     """As csrc/ops/cache.h and csrc/transformer/recurrence.h lay each block's part out."""
     page_bytes: dict[int | None, int] = {}  # by the window
-    places: list[tuple[int, int]] = []
+    places: list[tuple[int, int, int]] = []
     state_bytes = 0
-    for mixer in (block.sublayers[0] for block in spec.blocks):
+    for block in spec.blocks:
+        mixer = block.sublayers[0]
         if isinstance(mixer, ShortConvolution | DeltaNet):
-            places.append((0, state_bytes))
+            places.append((0, state_bytes, 0))
             state_bytes += 4 * padded_width(mixer.history)
             if isinstance(mixer, DeltaNet):
                 state_bytes += (
@@ -66,9 +68,12 @@ def cache_layout(spec: ModelSpec, is_rounded: bool) -> CacheLayout:
             places.append(places[mixer.source])
             continue
         offset = page_bytes.setdefault(mixer.window, 0)
-        places.append((list(page_bytes).index(mixer.window), offset))
-        key, value = (2, 1) if is_rounded else (4, 4)
-        token = key * mixer.head_size + value * padded_width(mixer.head_size) + 4
+        # A bias or a norm's gain can dwarf the rest of a key, which int8 would then lose.
+        has_bias = spec.biased is None or "qkv" in spec.biased
+        key_bytes = 2 if has_bias or "key_norm" in block.names else 1
+        width = padded_width(mixer.head_size)
+        places.append((list(page_bytes).index(mixer.window), offset, key_bytes))
+        token = (key_bytes + 1) * width + 8 if is_rounded else 8 * width
         page_bytes[mixer.window] += mixer.kv_heads * PAGE_TOKENS * token
     pools = tuple(Pool(*pair) for pair in page_bytes.items())
     return CacheLayout(pools, state_bytes, np.array(places, np.int64), is_rounded)

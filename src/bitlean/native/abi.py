@@ -7,7 +7,7 @@ from typing import Any
 from bitlean.formats.floats import KERNEL_DTYPES
 from bitlean.formats.layouts import GROUP_TYPES, PARTS, GroupType
 
-VERSION = 13
+VERSION = 14
 DTYPES = {name: number for number, name in enumerate(KERNEL_DTYPES)}
 MAX_THREADS = 256
 OUT_OF_MEMORY, THREADS_FAILED, SUM_FAILED, UNKNOWN_FORMAT = range(1, 5)

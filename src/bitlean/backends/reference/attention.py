@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from bitlean.engine.cache_layout import PAGE_TOKENS, Cache
-from bitlean.formats.layouts import padded_width
+from bitlean.formats.layouts import padded_width, rotation_for
 from bitlean.models.sublayers import Attention
 from bitlean.numerics.int8_codes import round_rows
+from bitlean.numerics.rotation import rotate
 
 _QUERIES_AT_ONCE = 256
 
@@ -77,11 +78,14 @@ def with_cached(
 
     The block's part of a page holds [token][key or value][head][element], in float32.
     """
+    pool, offset, key_bytes = cache.layout.places[index]
     if cache.layout.is_rounded:
-        size = attention.head_size
-        values = round_rows(pad(values, (0, padded_width(size) - size)))
-        keys, values = keys.clamp(-65504, 65504).half().float(), values[..., :size]
-    (pool, offset), pairs = cache.layout.places[index], torch.stack([keys, values], 1)
+        size, width = attention.head_size, padded_width(attention.head_size)
+        values = round_rows(pad(values, (0, width - size)))[..., :size]
+        if key_bytes == 1:
+            turned = rotate(pad(keys, (0, width - size)), rotation := rotation_for(width))
+            keys = rotate(round_rows(turned), rotation)[..., :size]
+    pairs = torch.stack([keys, values], 1)
     size = PAGE_TOKENS * pairs[0].nbytes
     for memory, new in zip(cache.memories, pairs.split(lengths), strict=True):
         kept = [page for page in memory.pages[pool] if page is not None]
