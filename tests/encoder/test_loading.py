@@ -277,3 +277,10 @@ def test_a_saved_folder_remembers_its_options(tmp_path):
     for given in ([], [quant], ["nf4"]):
         again = Encoder.from_pretrained(tmp_path / "saved", *given)
         assert (again.quant, again.config.quantization, again.max_length) == ("nf4", quant, 10)
+
+
+def test_modernbert_is_rounded_only_when_asked(tmp_path):
+    save_encoder(tmp_path / "float", model_type="modernbert")
+    assert Encoder.from_pretrained(tmp_path / "float").quant is None
+    Encoder.from_pretrained(tmp_path / "float", "int8").save_pretrained(tmp_path / "saved")
+    assert Encoder.from_pretrained(tmp_path / "saved").quant == "int8"

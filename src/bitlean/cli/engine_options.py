@@ -8,7 +8,7 @@ from bitlean.native.threads import checked_threads
 
 
 def add_quant_argument(parser: ArgumentParser) -> None:
-    help = "the scheme (int8, or as the model was saved)"
+    help = "the scheme (int8, none for ModernBERT, or as the model was saved)"
     parser.add_argument("--quant", choices=[*SCHEMES, "none"], help=help)
 
 

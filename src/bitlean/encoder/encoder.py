@@ -72,7 +72,8 @@ class Encoder(SentenceMethods):
 
         Args:
             quant: a scheme of `bitlean.quantize`, a QuantConfig, or None for float. A
-                folder of `save_pretrained` keeps the scheme that it was saved in.
+                folder of `save_pretrained` keeps the scheme that it was saved in. If this is
+                left out, ModernBERT stays in float.
             mapping: for tensor parallelism, on every process that torchrun starts.
             dtype: of the activations on a GPU; by default the config's. A CPU uses float32.
             threads: on a CPU; by default one for each that the process may use.

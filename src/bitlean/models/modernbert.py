@@ -52,6 +52,8 @@ def modernbert(config: Config) -> ModelSpec:
         positions=config.size("max_position_embeddings", 8192),
         epsilon=config.epsilon("norm_eps", 1e-5),
         biased=tuple(name for flag, names in BIASES.items() if config.get(flag) for name in names),
+        # Which token becomes the sink of attention, two thirds of the way up, can be a near tie.
+        is_chaotic=True,
     )
 
 

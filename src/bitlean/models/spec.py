@@ -113,6 +113,7 @@ class ModelSpec:
     types: int = 0
     biased: tuple[str, ...] | None = None  # the modules that have a bias, if not all
     is_rms: bool = False
+    is_chaotic: bool = False  # any rounding tips some texts over, so by default there is none
     norm_offset: float = 0.0  # transformers adds it to each stored gain
     embedding_scale: float = 1.0
     padding_id: int | None = None  # positions count from after it, and skip it
