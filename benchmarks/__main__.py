@@ -30,6 +30,7 @@ SUITES = (
     "perplexity",
     "startup",
     "decoder_speed",
+    "decoder_depth",
     "decoder_accuracy",
     "family_speed",
     "family_agreement",
@@ -49,6 +50,7 @@ SUITES = (
     "exchange",
     "tensorlist",
 )
+README_SUITES = ("finetune", "training_speed", "encoder_speed", "server_speed", "decoder_speed")
 NEED_DATA = (
     "training_speed",
     "finetune",
@@ -68,7 +70,8 @@ NEED_LLAMA_CPP = ("decoder", "startup", "family_speed", "family_agreement", "fam
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
+    help = f"readme, for the README's table; or {', '.join(SUITES)} (all)"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=help)
     parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
     parser.add_argument(
         "--data", type=Path, help="a folder with the data sets of docs/benchmarks.md"
@@ -80,6 +83,8 @@ def parse_arguments():
     parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
     parser.add_argument("--write", action="store_true", help="put the results into the docs")
     arguments = parser.parse_args()
+    if arguments.suites == ["readme"]:
+        arguments.suites, arguments.seeds = README_SUITES, 1
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}")
     return arguments

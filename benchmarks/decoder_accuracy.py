@@ -7,7 +7,6 @@ import torch
 
 from benchmarks import llama_cpp
 from benchmarks.llama_cpp import FILES, call, exported
-from bitlean.decoder import Decoder
 
 
 class Judge:
@@ -63,7 +62,7 @@ class Judge:
 
 def run(report, arguments):
     judge = Judge(arguments, folder := llama_cpp.small(), "SmolLM2-135M")
-    theirs, test, valid = judge.theirs, judge.test, judge.valid
+    theirs, valid = judge.theirs, judge.valid
     (FILES / "own-text.gguf").unlink(missing_ok=True)
     started, own = time.perf_counter(), exported(folder, "own-text", "iq4_nl", "--overwrite")
     minutes = (time.perf_counter() - started) / 60
@@ -90,22 +89,3 @@ def run(report, arguments):
         "bitlean, q8_0": exported(folder, "SmolLM2-135M-q8_0", "q8_0"),
     }
     report.table("GGUF files", ["", "Bytes", "KL from F16"], judge.rows(files))
-
-    rows = []
-    for name, source, quant in (
-        ("llama.cpp's Q4_K_M file, as it is stored", theirs("Q4_K_M"), {}),
-        *(
-            (f"The model in {scheme}", folder, {"quant": scheme})
-            for scheme in ("int8", "int4", "nf4")
-        ),
-    ):
-        decoder, floats = (
-            Decoder.from_pretrained(source, **quant),
-            Decoder.from_pretrained(source, None),
-        )
-        ids = torch.tensor(
-            decoder.generator.prompts.of_text(test.read_text("utf-8")[:20000])[:2048]
-        ).view(4, -1)
-        ours, exact = (model(ids).logits.log_softmax(-1) for model in (decoder, floats))
-        rows.append([name, f"{(exact.exp() * (exact - ours)).sum(-1).mean():.4f}"])
-    report.table("Decoder's divergence", ["", "KL from the same in float"], rows)

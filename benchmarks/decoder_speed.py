@@ -76,16 +76,14 @@ def memory(file):
 
 def run(report, arguments):
     header = ["Tokens/s", "bitlean", "llama.cpp", "Ratio", "Of the memory's speed", "8 at once"]
-    models = {"SmolLM2-135M": (llama_cpp.small(), 64), "1.1B": (llama_cpp.large(), 24)}
-    for name, (folder, new) in models.items():
-        files = {
-            kind: llama_cpp.exported(folder, f"{name}-{kind}", kind, "--no-calibration")
-            for kind in ("q4_0", "iq4_nl", "q8_0")
-        }
-        rows = []
-        for scheme in PEERS:
-            rows += compare(arguments, Decoder.from_pretrained(folder, scheme), files, scheme, new)
-        cells = report.table(f"Decoder, {name}", header, rows)
+    folder, rows = llama_cpp.large(), []
+    files = {
+        kind: llama_cpp.exported(folder, f"1.1B-{kind}", kind, "--no-calibration")
+        for kind in ("q4_0", "iq4_nl", "q8_0")
+    }
+    for scheme in PEERS:
+        rows += compare(arguments, Decoder.from_pretrained(folder, scheme), files, scheme, 24)
+    cells = report.table("Decoder, 1.1B", header, rows)
     for work in ("generating", "a prompt of 512"):
         own = cells[f"int4, {work}"]
         peer, speed = own["llama.cpp"].partition(",")[0], float(own["Ratio"][:-1])
@@ -93,4 +91,4 @@ def run(report, arguments):
         report.headline(job, f"{own['bitlean']} tokens/s", f"llama.cpp, {peer}", speed)
 
     rows = [[kind.upper(), *memory(files[kind])] for kind in ("iq4_nl", "q8_0")]
-    report.table("Decoder's memory", ["", "File", "Cache", "Resident", "At its peak"], rows)
+    report.show("Decoder's memory", ["", "File", "Cache", "Resident", "At its peak"], rows)

@@ -50,8 +50,8 @@ def greatest_differences(name, head, exact, *texts):
 
 def vector_rows(sentences):
     for name in EMBEDDERS:
-        int8, exact = both(name)
-        a, b = int8.embed(sentences), exact.embed(sentences)
+        default, exact = both(name)
+        a, b = default.embed(sentences), exact.embed(sentences)
         cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
         theirs = SentenceTransformer(name, device="cpu", model_kwargs={"dtype": "float32"}).encode(
             sentences[:32]

@@ -1,4 +1,4 @@
-"""Newer families beside the peers that run them: MPNet, and ModernBERT on a long text."""
+"""Larger models beside the peers that run them: bert-base, MPNet, and ModernBERT on a long text."""
 
 from functools import partial
 
@@ -8,6 +8,8 @@ from benchmarks.encoder_speed import compare, usual_workloads
 
 
 def run(report, arguments):
+    workloads = partial(usual_workloads, arguments.data, 100, 10)
+    compare(report, arguments, "google-bert/bert-base-uncased", workloads, PEERS)
     peers = {name: make for name, make in PEERS.items() if not name.startswith("CTranslate2")}
     workloads = partial(usual_workloads, arguments.data, 60, 6)
     compare(report, arguments, "sentence-transformers/all-mpnet-base-v2", workloads, peers)

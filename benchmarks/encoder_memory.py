@@ -43,11 +43,11 @@ def run(report, arguments):
             rows.append(
                 [model, *(f"{statistics.median(t):.2f} s" for t in loads), f"{size / 1e6:.0f} MB"]
             )
-        report.table("Loading in int8", ["Model", "From float", "As saved", "Saved size"], rows)
+        report.show("Loading in int8", ["Model", "From float", "As saved", "Saved size"], rows)
 
         lines = data.sst2(arguments.data, "train")[0][:4000]
         rows = (
             [f"{len(lines) * n:,}", f"{peak_megabytes(work / '0', lines * n, work):.0f} MB"]
             for n in (1, 10)
         )
-        report.table("bitlean embed with MiniLM", ["Lines", "Peak resident memory"], rows)
+        report.show("bitlean embed with MiniLM", ["Lines", "Peak resident memory"], rows)

@@ -12,11 +12,7 @@ from benchmarks.encoder_peers import PEERS, THREADS, embed
 from benchmarks.timing import ratio, speedup, time_in_turns
 from bitlean.encoder import Encoder
 
-# And how many of the sentences and passages make a turn.
-MODELS = {
-    "sentence-transformers/all-MiniLM-L6-v2": (400, 32),
-    "google-bert/bert-base-uncased": (100, 10),
-}
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TOKEN_BUDGETS = (256, 1024, 4096)
 ALONE = 25  # sentences
 ONE_SENTENCE = "One sentence"
@@ -78,6 +74,8 @@ def compare(report, arguments, name, workloads, makers):
         "bitlean": Encoder.from_pretrained(name),
         "bitlean float": Encoder.from_pretrained(name, None),
     }
+    if not ours["bitlean"].quant:
+        ours = {"bitlean": ours["bitlean"], "bitlean int8": Encoder.from_pretrained(name, "int8")}
     peers = {peer: make(name, calibration) for peer, make in makers.items()}
     torch.set_num_threads(THREADS)  # a peer shares torch's OpenMP, and changes its setting
 
@@ -107,7 +105,7 @@ def compare(report, arguments, name, workloads, makers):
                 cosine = cosines(vectors[contender], vectors["transformers fp32"]).mean()
                 row.insert(1, f"{cosine:.4f}")
                 points[contender] = 1 - cosine, tokens / seconds
-        if name == next(iter(MODELS)) and workload == next(iter(workloads)):
+        if name == MINILM and workload == next(iter(workloads)):
             peer = min(peers, key=partial(speedup, times))
             own, theirs = (f"{points[who][1]:,.0f}" for who in ("bitlean", peer))
             job = "Embedding sentences with MiniLM"
@@ -126,9 +124,5 @@ def usual_workloads(folder, sentence_count, passage_count, tokenizer):
 
 
 def run(report, arguments):
-    for name, counts in MODELS.items():
-        points = compare(
-            report, arguments, name, partial(usual_workloads, arguments.data, *counts), PEERS
-        )
-        if name == next(iter(MODELS)):
-            plot(report, name, points)
+    workloads = partial(usual_workloads, arguments.data, 400, 32)
+    plot(report, MINILM, compare(report, arguments, MINILM, workloads, PEERS))

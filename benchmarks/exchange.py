@@ -29,4 +29,4 @@ def rows():
 
 
 def run(report, arguments):
-    report.table("Converting 1 GiB", ["Route", "Growth of resident memory", "Time"], rows())
+    report.show("Converting 1 GiB", ["Route", "Growth of resident memory", "Time"], rows())

@@ -63,4 +63,4 @@ def run(report, arguments):
             [title, *(str(repeated(decoder, phrasing)) for phrasing in (TRAINED[0], UNSEEN))]
             for title, decoder in decoders.items()
         ]
-    report.table("Ten facts", ["Facts repeated", "Asked as in the data", "In other words"], rows)
+    report.show("Ten facts", ["Facts repeated", "Asked as in the data", "In other words"], rows)

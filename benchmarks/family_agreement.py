@@ -121,4 +121,4 @@ def run(report, arguments):
                 rows[-1][2] = distance(found, models[family], ids)
             print(*rows[-1], sep=" | ", flush=True)
     header = ["Error", "llama.cpp on our F16 file", "bitlean on its converter's F32 file"]
-    report.table("Each family in both engines", header, rows)
+    report.show("Each family in both engines", header, rows)

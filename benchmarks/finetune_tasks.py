@@ -77,4 +77,4 @@ def run(report, arguments):
             )
         print(*table[-2:], sep="\n", file=sys.stderr)
     header = ["", "Metric", "By seed", "Mean", "Training", "With loading and saving"]
-    report.table("Other tasks", header, table)
+    report.show("Other tasks", header, table)

@@ -37,4 +37,4 @@ def optimizer_rows():
 def run(report, arguments):
     torch._dynamo.config.recompile_limit = 64
     header = ["Optimizer", "bitlean", "torch, 32 bits", "torchao", "bitlean's bytes per weight"]
-    report.table("The further optimizers", header, optimizer_rows())
+    report.show("The further optimizers", header, optimizer_rows())

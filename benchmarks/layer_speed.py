@@ -160,4 +160,4 @@ def run(report, arguments):
     over = [f"Over {scheme}" for scheme in OURS]
     report.table("One layer", ["Layer", "1 row", *over, "256 rows", *over], table.values())
     header = ["", "`torch.sum`", "bitlean int8", "bitlean nf4"]
-    report.table("Reading memory", header, [["GB/s", *(f"{rate / 1e9:.1f}" for rate in rates)]])
+    report.show("Reading memory", header, [["GB/s", *(f"{rate / 1e9:.1f}" for rate in rates)]])

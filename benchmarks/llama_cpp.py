@@ -44,6 +44,7 @@ def large():
             num_hidden_layers=22,
             num_key_value_heads=4,
             vocab_size=49152,
+            max_position_embeddings=16384,
         )
         with torch.device("meta"):
             model = transformers.LlamaForCausalLM(config).bfloat16()

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+PAGES = ("docs/benchmarks.md", "docs/accuracy.md")
 SETUPS = "Setups"
 
 
@@ -76,21 +77,26 @@ def _with_headline(readme, label, cells):
 
 def write(suite, setup, results, root=ROOT):
     """Replace a suite's tables, plots and headlines, or none of them if one has no place."""
-    paths = root / "docs" / "benchmarks.md", root / "README.md"
-    page, readme = (path.read_text(encoding="utf-8") for path in paths)
+    speed, accuracy, readme = (root / name for name in (*PAGES, "README.md"))
+    texts = {path: path.read_text(encoding="utf-8") for path in (speed, accuracy, readme)}
+
+    def put(name, text):
+        path = accuracy if _block(texts[accuracy], name) else speed
+        texts[path] = _with_block(texts[path], name, text)
+
     unplaced = []
     for title, table in results.tables.items():
-        if _block(page, title):
-            page = _with_block(page, title, table)
+        if _block(texts[speed] + texts[accuracy], title):
+            put(title, table)
         else:
             unplaced.append(f"{title}:\n\n{table}")
     if unplaced:
-        page = _with_block(page, suite, "\n\n".join(unplaced))
+        put(suite, "\n\n".join(unplaced))
     for label, cells in results.headlines.items():
-        readme = _with_headline(readme, label, cells)
+        texts[readme] = _with_headline(texts[readme], label, cells)
     if results.headlines:
-        _plot_jobs(readme, results.plots)
-    texts = dict(zip(paths, [_with_setup(page, suite, setup), readme], strict=True))
+        _plot_jobs(texts[readme], results.plots)
+    texts[speed] = _with_setup(texts[speed], suite, setup)
     texts |= {root / "docs" / "plots" / f"{name}.svg": svg for name, svg in results.plots.items()}
     for path, text in texts.items():
         (staged := path.with_suffix(".new")).write_text(text, encoding="utf-8")

@@ -69,4 +69,4 @@ def run(report, arguments):
                 for few, many in zip(*found, strict=True)
             ]
             table.append([task, *cells])
-    report.table("Reading 2,000 and 20,000 rows", ["", "Seconds", "Peak MB"], table)
+    report.show("Reading 2,000 and 20,000 rows", ["", "Seconds", "Peak MB"], table)

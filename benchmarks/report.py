@@ -48,11 +48,14 @@ class Report:
     def __init__(self):
         self.tables, self.headlines, self.plots = {}, {}, {}
 
+    def show(self, title, header, rows):
+        """Print a table that the docs do without."""
+        print(f"\n### {title}\n\n{markdown_table(header, rows)}", flush=True)
+
     def table(self, title, header, rows):
-        """Print it, and return its cells by the names of row and column."""
-        rows = list(rows)
+        """Print it and keep it for the docs. Return its cells by the names of row and column."""
+        self.show(title, header, rows := list(rows))
         self.tables[title] = markdown_table(header, rows)
-        print(f"\n### {title}\n\n{self.tables[title]}", flush=True)
         return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
     def headline(self, job, ours, peer, speedup):

@@ -93,4 +93,4 @@ def run(report, arguments):
             f"{sizes[i] / 1e6:.0f} MB" for i in (0, 4, 9, 19)
         ),
     }
-    report.table("Bursts of requests", ["", ""], rows.items())
+    report.show("Bursts of requests", ["", ""], rows.items())

@@ -185,6 +185,6 @@ def run(report, arguments):
             "Starting", ["The whole process", "bitlean", "The peer", "Times the peer's"], rows
         )
         header = ["Loading 1.1B as int4", "The result", "At the peak", "The largest tensor"]
-        report.table("The peak of loading", header, loading_peaks(programs, scratch))
+        report.show("The peak of loading", header, loading_peaks(programs, scratch))
     header = ["", "Alone", "Beside a busy process", "Times as long"]
-    report.table("A busy core", header, beside_a_busy_process())
+    report.show("A busy core", header, beside_a_busy_process())

@@ -42,4 +42,4 @@ def rows():
 
 def run(report, arguments):
     header = ["Items", *(f"`{expression}`" for expression in EXPRESSIONS)]
-    report.table("TensorList's speed over a plain loop's", header, rows())
+    report.show("TensorList's speed over a plain loop's", header, rows())

@@ -17,7 +17,7 @@ def root(tmp_path):
 
 
 def page(root):
-    return (root / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    return "".join((root / name).read_text(encoding="utf-8") for name in pages.PAGES)
 
 
 def prose(text):
@@ -30,11 +30,13 @@ def report_with(title):
 
 
 def test_results_replace_the_old_ones(root):
-    before, report = page(root), report_with("Converting 1 GiB")
+    before, report = page(root), report_with("Serving MiniLM")
     report.headline("Serving MiniLM to 16 clients", "1 ms", "a peer, 7 ms", 7)
+    report.table("GGUF files", ["", "KL"], [["a file", "0.5"]])
     report.plots["from_scratch"] = "<svg/>"
     pages.write("exchange", setup(), report, root)
-    assert "| here to there | 1 µs |" in page(root) and "NumPy to torch" not in page(root)
+    assert "| here to there | 1 µs |" in page(root) and "no server" not in page(root)
+    assert "| a file | 0.5 |" in (root / "docs" / "accuracy.md").read_text("utf-8")
     assert prose(page(root)) == prose(before)
     assert "clients | 1 ms | a peer, 7 ms | 7.00x |\n" in (root / "README.md").read_text("utf-8")
     assert "7.00x a peer" in (root / "docs" / "plots" / "whole_jobs.svg").read_text("utf-8")
@@ -55,12 +57,12 @@ def test_a_table_without_a_block_goes_to_that_of_its_suite(root):
 
 
 def test_nothing_is_written_if_a_result_has_no_place(root):
-    before, report = page(root), report_with("Converting 1 GiB")
+    before, report = page(root), report_with("Serving MiniLM")
     report.headline("Something new", "1 ms", "a peer, 2 ms", 2)
     with pytest.raises(LookupError, match="Something new"):
         pages.write("exchange", setup(), report, root)
     assert page(root) == before
 
 
-def test_every_table_of_the_page_is_generated():
-    assert not re.search(r"^\|", prose(page(pages.ROOT)), re.M)
+def test_every_table_is_generated_but_that_of_other_cpus():
+    assert len(re.findall(r"^\|---", prose(page(pages.ROOT)), re.M)) == 1

@@ -1,6 +1,6 @@
 """The epochs, the rate and the batch that a fine-tune takes where the user gives none.
 
-docs/finetune.md states these rules, and docs/benchmarks.md the data that they were chosen on.
+docs/finetune.md states these rules, and docs/accuracy.md the data that they were chosen on.
 """
 
 import statistics
