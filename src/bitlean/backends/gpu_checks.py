@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
+from bitlean.backends.matrix import Matrix
 from bitlean.backends.reference import optimizer_step as reference
 from bitlean.backends.step import ParamStep, Rule, Update
 from bitlean.numerics import state_slots
 from bitlean.numerics.blocks import Storage
 from bitlean.numerics.schemes import format_for
+
+_MANY_ROWS = 80
 
 
 def _random(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -58,9 +60,12 @@ def check_products(
     parts = format.quantize(_random(dtype, 48, 256))
     matrix = Matrix.whole(format, {name: part.to(device) for name, part in parts.items()})
     weight, bias = format.decode(parts, torch.arange(48)), _random(dtype, 48)
-    for rows in (1, MIN_ROWS_TO_ROUND):
+    bound = backend.bound_linear(matrix)
+    for rows in (1, 1, 20, _MANY_ROWS):  # a second call is launched in another way
         input, grad = _random(dtype, rows, 256), _random(dtype, rows, 48)
-        output = backend.linear(input.to(device), matrix, bias.to(device))
+        operands = input.to(device), bias.to(device)
+        if (output := bound(*operands)) is None:
+            output = backend.linear(operands[0], matrix, operands[1])
         _require_near(f"a product in {scheme}", output, input.float() @ weight.T + bias, 0.04)
     for backward in (backend.linear_backward, backend.rounded_backward):
         _require_near(

@@ -31,6 +31,6 @@ class Matrix(NamedTuple):
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         values = self.parts["codes"].new_empty((self.rows, self.format.columns), dtype=dtype)
-        for tile in tiles_of(*values.shape):
+        for tile in tiles_of(self.rows, self.format.columns, on_cpu=values.is_cpu):
             values[tile] = self.format.decode(self.parts, self.row_numbers(tile))
         return values

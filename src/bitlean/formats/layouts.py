@@ -16,6 +16,7 @@ GROUP = 32  # rows are padded to a multiple of so many columns
 ROTATION_SIZES = (1, 32, 64, 128)  # 1 is no rotation
 # Whatever converts a matrix takes this many weights at a time, never a whole large one.
 _TILE = 2**18
+_GPU_TILE = 2**23  # so that an operation takes longer than its launch
 
 # A language model's few huge activations meet its few huge weights. The columns with the largest
 # weights therefore stay in float, for up to 1/64 of a byte per weight.
@@ -46,9 +47,9 @@ def rotation_for(padded_columns: int) -> int:
     return math.gcd(padded_columns, ROTATION_SIZES[-1])
 
 
-def tiles_of(rows: int, columns: int, multiple: int = 1) -> list[slice]:
+def tiles_of(rows: int, columns: int, multiple: int = 1, on_cpu: bool = True) -> list[slice]:
     """Cut rows into runs of a handy size, each but the last a multiple of `multiple`."""
-    step = max(_TILE // columns // multiple, 1) * multiple
+    step = max((_TILE if on_cpu else _GPU_TILE) // columns // multiple, 1) * multiple
     return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 

@@ -17,7 +17,7 @@ def saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
 class Fp8Format(Fp8Layout, WeightFormat):
     def fill_codes(self, parts: Parts, weight: Tensor) -> None:
         dtype = FP8_DTYPES[self.scheme]
-        for tile in tiles_of(self.rows, self.columns):
+        for tile in tiles_of(self.rows, self.columns, on_cpu=weight.is_cpu):
             values = self.as_stored(parts, weight[tile])
             scales = values.abs().amax(1, keepdim=True) / torch.finfo(dtype).max
             codes = saturate(torch.where(scales > 0, values / scales, 0.0), dtype)

@@ -36,7 +36,7 @@ class GroupedFormat(GroupedLayout, WeightFormat):
 
     def fill_codes(self, parts: Parts, weight: Tensor, importance: Tensor | None = None) -> None:
         """`importance` is for int4: what an error in each of the padded columns costs."""
-        for tile in tiles_of(self.rows, self.columns, STRIP):
+        for tile in tiles_of(self.rows, self.columns, STRIP, weight.is_cpu):
             groups = self.as_stored(parts, weight[tile]).view(-1, GROUP)
             if importance is None:
                 by_row = group_rounding.ROUNDINGS[self.scheme](groups)

@@ -11,7 +11,7 @@ from bitlean.numerics.weight_format import Parts, WeightFormat
 
 class Int8Format(Int8Layout, WeightFormat):
     def fill_codes(self, parts: Parts, weight: Tensor) -> None:
-        for tile in tiles_of(self.rows, self.columns):
+        for tile in tiles_of(self.rows, self.columns, on_cpu=weight.is_cpu):
             values = self.as_stored(parts, weight[tile])
             codes, scales = int8_codes.quantize(values, self.run_norm or math.inf)
             parts["codes"].view(self.rows, -1)[tile] = codes

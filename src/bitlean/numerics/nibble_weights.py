@@ -28,9 +28,8 @@ class NibbleFormat(NibbleLayout, WeightFormat):
     def fill_codes(self, parts: Parts, weight: Tensor) -> None:
         table = parts["table"].copy_(torch.tensor(TABLES[self.scheme]))
         cells = _codes_by_cell(self.scheme).to(weight.device)
-        tiles = list(
-            tiles_of(self.rows, self.columns, self.block // math.gcd(self.block, self.columns))
-        )
+        multiple = self.block // math.gcd(self.block, self.columns)
+        tiles = tiles_of(self.rows, self.columns, multiple, weight.is_cpu)
 
         def blocks_of(tile: slice) -> Tensor:
             values = self.as_stored(parts, weight[tile]).flatten()

@@ -2,6 +2,7 @@
 through Triton's own launcher, with a driver that names a device and runs nothing."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,17 +68,26 @@ def compile_optimizers(turn):
         train(make(variant, [parameter(64, 256, dtype=DTYPES[index % 3])], **options), 1)
 
 
+def few_rows_operands():
+    input, _, _, matrix, _ = operands(1, 2048, 64, "nf4", torch.bfloat16)
+    return input, matrix, None
+
+
 def compile_layers(turn):
     from bitlean.backends.triton import linear
-    from bitlean.backends.triton.products import multiply, rounded
+    from bitlean.backends.triton.products import multiply
+    from bitlean.backends.triton.rounding import rounded
 
     linear.has_fp8 = lambda _: bool(turn)
     for index, scheme in enumerate(SCHEMES):
         input, _, _, matrix, bias = operands(
-            64, 288 + (scheme == "fp4"), 64, scheme, DTYPES[(index + turn) % 3]
+            80, 288 + (scheme == "fp4"), 64, scheme, DTYPES[(index + turn) % 3]
         )
-        for rows in (1, 64):
+        for rows in (1, 8, 32, 80):
             linear.linear(input[:rows], matrix, bias)
+    (kernel,) = newly_compiled(lambda: linear.linear(*few_rows_operands()))
+    # Weights go from their codes to the tensor cores in registers, not through shared memory.
+    assert not re.search(r"local_alloc %\S+ : \(tensor<\d+x16x64xbf16", kernel.asm["ttgir"])
     input, weight, grad, matrix, _ = operands(128, 256, 128, "nf4", DTYPES[1 + turn])
     kernels = newly_compiled(lambda: products(input, weight, grad, matrix))
     instruction = "wgmma.mma_async" if turn else "mma.sync"

@@ -15,10 +15,11 @@ from bitlean.numerics.schemes import format_for
 from bitlean.ops.linear import linear_now
 from tests.backends.cases import forward_and_backward, operands, products, unrotated
 from tests.backends.triton.devices import DEVICE, assert_same_values
-from tests.helpers import DTYPES, SCHEMES, quantized, relative_error, use_kernels
+from tests.helpers import DTYPES, SCHEMES, layer, quantized, relative_error, use_kernels
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
+MANY = 70  # more rows than are multiplied by a weight that is decoded in registers
 SIZES = [
     (1, 1, 1),
     (3, 150, 31),
@@ -27,6 +28,8 @@ SIZES = [
     (4, 40, 258),
     (50, 33, 576),
     (1, 9, 1088),
+    (37, 50, 2112),
+    (MANY, 40, 512),
 ]
 
 
@@ -45,7 +48,7 @@ def assert_near_exact(weight, rows, dtype=torch.float32):
     exact = forward_and_backward(weight.dequantize().double(), *(t.double() for t in others))
     # A GPU rotates float32 with the 11 bits of tf32.
     precision = max(2 * torch.finfo(dtype).eps, 1e-3 if DEVICE.type == "cuda" else 1e-5)
-    rounding = {"int8": 0.015, "fp8": 0.035 * (rows >= 48)}.get(weight.scheme, 0)
+    rounding = {"int8": 0.015, "fp8": 0.035}.get(weight.scheme, 0) * (rows >= 48)
     assert [t.dtype for t in actual] == [dtype] * 2
     assert relative_error(actual[0].cpu(), exact[0]) < precision + rounding
     assert relative_error(actual[1].cpu(), exact[1]) < precision
@@ -61,7 +64,7 @@ def test_products_and_gradients(scheme):
 
 @pytest.mark.parametrize("changes", [{"nested": False}, {"block": 32}, {"block": 256}])
 def test_other_blocks(changes):
-    for rows in (2, 9):
+    for rows in (2, MANY):
         assert_near_exact(quantized(torch.randn(21, 96), "nf4", **changes), rows)
 
 
@@ -69,13 +72,13 @@ def test_other_blocks(changes):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_some_rows_of_a_weight_decoded_in_pieces(scheme, monkeypatch):
     monkeypatch.setattr("bitlean.backends.triton.linear._DECODED_AT_ONCE", 288 * 20)
-    for rows in (1, 9):
+    for rows in (1, 9, MANY):
         assert_near_exact(quantized(torch.randn(90, 288), scheme)[7:40], rows)
 
 
 @pytest.mark.parametrize("rotation", [1, 32, 128])
 def test_rounding_gives_the_references_codes(rotation):
-    from bitlean.backends.triton.products import rounded
+    from bitlean.backends.triton.rounding import rounded
 
     # Small whole numbers, which rotate without error.
     rows = torch.randint(-500, 500, (256, 70)).float().T * torch.randint(-9, 9, (70, 1)).exp2()
@@ -88,7 +91,7 @@ def test_rounding_gives_the_references_codes(rotation):
 
 
 def test_rounding_to_fp8_is_torchs():
-    from bitlean.backends.triton.products import rounded
+    from bitlean.backends.triton.rounding import rounded
 
     row = torch.cat(
         [
@@ -96,7 +99,7 @@ def test_rounding_to_fp8_is_torchs():
             torch.randn(1023).clamp(-3, 3) * torch.randint(-12, 7, (1023,)).exp2(),
         ]
     )
-    codes, scales = rounded(row[None].to(DEVICE), 1, kind="fp8")
+    codes, scales = rounded(row[None].to(DEVICE), 1, code=torch.float8_e4m3fn)
     assert_same_values(codes.float(), row[None].to(torch.float8_e4m3fn).float())
     assert float(scales) == pytest.approx(1)
 
@@ -129,15 +132,15 @@ def test_the_fp8_product(sums_by_torch):
 
 def test_a_long_sum_is_cut_before_it_overflows(monkeypatch):
     monkeypatch.setattr("bitlean.backends.triton.products.MAX_DEPTH", 128)
-    assert_near_exact(quantized(torch.randn(20, 288), "int8"), 5)
+    assert_near_exact(quantized(torch.randn(20, 288), "int8"), 50)
 
 
 @pytest.mark.parametrize(("code", "value"), [(127, 127), (-128, 127), (-127, -127)])
 def test_the_greatest_codes_give_the_exact_sum(code, value):
     weight = unrotated(torch.full((20, 768), code)).to(DEVICE)
-    output = linear(torch.full((7, 768), float(value), device=DEVICE), weight)
+    output = linear(torch.full((50, 768), float(value), device=DEVICE), weight)
     torch.testing.assert_close(
-        output.cpu(), torch.full((7, 20), 768.0 * code * value), rtol=2e-6, atol=0
+        output.cpu(), torch.full((50, 20), 768.0 * code * value), rtol=2e-6, atol=0
     )
 
 
@@ -145,7 +148,7 @@ def test_the_greatest_codes_give_the_exact_sum(code, value):
     ("scheme", "dtype"), [("fp8", torch.float8_e4m3fn), ("fp8-e5m2", torch.float8_e5m2)]
 )
 def test_every_finite_fp8_code_is_decoded(scheme, dtype):
-    from bitlean.backends.triton.linear import decode
+    from bitlean.backends.triton.weights import decode
 
     values = torch.arange(256, dtype=torch.uint8).view(dtype).float()
     values = values[values.isfinite()][None]
@@ -181,9 +184,9 @@ def test_the_products_of_training(scheme):
 def test_the_trainable_layer():
     exact, input = torch.nn.Linear(256, 192, device=DEVICE), torch.randn(2, 9, 256, device=DEVICE)
     results = []
-    for layer in (bitlean.quantize(copy.deepcopy(exact), trainable=True), exact):
-        output = layer(input.requires_grad_())
-        results.append([output, *torch.autograd.grad(output.square().sum(), [input, layer.weight])])
+    for own in (bitlean.quantize(copy.deepcopy(exact), trainable=True), exact):
+        output = own(input.requires_grad_())
+        results.append([output, *torch.autograd.grad(output.square().sum(), [input, own.weight])])
     assert all(0.002 < error < 0.03 for error in map(relative_error, *results))
 
 
@@ -202,7 +205,7 @@ def test_weights_past_two_to_the_31(scheme):
         parts[name][-len(part) :] = part
     tail = Matrix(format, parts, format.rows - count * 2, count * 2)
     assert tail.first_row * format.columns > 2**31
-    for rows in (1, 9):
+    for rows in (1, MANY):
         input = torch.randn(rows, format.columns, device=DEVICE)
         assert_same_values(
             backend.linear(input, tail, None), backend.linear(input, on_device(small.matrix), None)
@@ -210,7 +213,7 @@ def test_weights_past_two_to_the_31(scheme):
 
 
 def test_inputs_past_two_to_the_31():
-    from bitlean.backends.triton.products import rounded
+    from bitlean.backends.triton.rounding import rounded
 
     memory = torch.empty(2**31 + 2**27, dtype=torch.float16, device=DEVICE)
     spread = memory.as_strided((33, 32), (2**26, 1)).copy_(torch.randn(33, 32))
@@ -236,12 +239,26 @@ def test_a_threshold_does_not_make_the_host_wait(rows):
 
 
 def test_an_unknown_kind_of_weight_is_not_decoded(monkeypatch):
-    from bitlean.backends.triton import linear
+    from bitlean.backends.triton import weights
 
     matrix = on_device(quantized(torch.randn(4, 32), "fp8").matrix)
-    monkeypatch.setitem(linear._KINDS, "fp8", "fp6")
+    monkeypatch.setitem(weights._KINDS, "fp8", "fp6")
     with pytest.raises(Exception, match="no decoder for this kind"):
-        linear.decode(matrix, torch.float32)
-    monkeypatch.delitem(linear._KINDS, "fp8")
+        weights.decode(matrix, torch.float32)
+    monkeypatch.delitem(weights._KINDS, "fp8")
     with pytest.raises(NotImplementedError, match="no decoder for fp8"):
-        linear.decode(matrix, torch.float32)
+        weights.decode(matrix, torch.float32)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+@torch.no_grad()
+def test_a_layers_short_way_follows_its_inputs(scheme):
+    model = layer(scheme, 256, 24).to(DEVICE)
+    for shape in [(1, 256), (2, 3, 256), (1, 256), (256,)]:
+        input = torch.randn(shape, device=DEVICE)
+        for bias in (model.bias, None):
+            found = model.weight.shortcut(input, bias)
+            assert_same_values(found, linear(input, model.weight, bias))
+    assert model.weight.shortcut(torch.randn(MANY, 256, device=DEVICE), None) is None
+    with pytest.raises(RuntimeError, match="must be 256"):
+        model(torch.randn(2, 128, device=DEVICE))

@@ -33,7 +33,7 @@ def crash(*_, **__):
     [
         ("optimizers", "optimizer_step", step, lambda *_, **__: None),
         ("optimizers", "optimizer_step", step, crash),
-        ("layers", "linear", forward, crash),
+        ("layers", "launching", forward, crash),
     ],
 )
 def test_a_failed_check_warns_once_and_the_reference_runs(

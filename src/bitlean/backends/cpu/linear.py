@@ -57,12 +57,12 @@ class NativeLinear:
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return self._forward(self._functions.bitlean_linear, input, matrix, bias, _IDENTITY)
 
-    def bound_linear(self, matrix: Matrix) -> Callable[[Tensor, int | None], Tensor | None]:
-        """`linear` for a dense input and a bias's address. None unless a few rows that fit."""
+    def bound_linear(self, matrix: Matrix) -> Callable[[Tensor, Tensor | None], Tensor | None]:
+        """`linear` for a dense input and bias. None unless a few rows that fit."""
         parts, described = list(matrix.parts.values()), [([0], abi.Weight())]
         function, width, depth = self._functions.bitlean_linear, matrix.rows, matrix.format.columns
 
-        def call(input: Tensor, bias: int | None) -> Tensor | None:
+        def call(input: Tensor, bias: Tensor | None) -> Tensor | None:
             plan = _plan(self, input.shape, depth, width, torch.get_num_threads())
             if plan is None:
                 return None
@@ -72,7 +72,8 @@ class NativeLinear:
             if addresses != (now := [*map(Tensor.data_ptr, parts)]):
                 described[0] = now, (weight := describe(matrix))
             rows = abi.Rows(input.data_ptr(), DTYPES[dtype], count)
-            check_status(function(runtime, weight, rows, bias, _IDENTITY, output.data_ptr()))
+            added = None if bias is None else bias.data_ptr()
+            check_status(function(runtime, weight, rows, added, _IDENTITY, output.data_ptr()))
             return output
 
         return call

@@ -1,5 +1,7 @@
 """Products with a quantized matrix, which is decoded a tile at a time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -36,11 +38,16 @@ def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
             rows = round_rows(rows) if format.signs else round_inputs(rows, format.run_norm)
         if isinstance(format, GroupedFormat):
             rows = round_rows(rows.reshape(-1, GROUP)).view(rows.shape)
-        for tile in tiles_of(matrix.rows, format.columns):
+        for tile in tiles_of(matrix.rows, format.columns, on_cpu=input.is_cpu):
             output[:, tile] += rows @ format.decode_stored(parts, matrix.row_numbers(tile)).T
     if bias is not None:
         output += bias
     return output.to(input.dtype).view(*input.shape[:-1], matrix.rows)
+
+
+def bound_linear(matrix: Matrix) -> Callable[[Tensor, Tensor | None], Tensor | None]:
+    """No call is short here."""
+    return lambda input, bias: None
 
 
 def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
@@ -48,6 +55,6 @@ def linear_backward(input: Tensor, matrix: Matrix) -> Tensor:
     format, rows = matrix.format, input.reshape(-1, matrix.rows).float()
     output = rows.new_zeros(len(rows), format.columns)
     with torch.autocast(input.device.type, enabled=False):
-        for tile in tiles_of(matrix.rows, format.columns):
+        for tile in tiles_of(matrix.rows, format.columns, on_cpu=input.is_cpu):
             output.addmm_(rows[:, tile], format.decode(matrix.parts, matrix.row_numbers(tile)))
     return output.to(input.dtype).view(*input.shape[:-1], format.columns)

@@ -4,43 +4,26 @@ Unlike on a CPU, a rounded factor has one scale for a whole row, so that the ten
 it, and with many rows an e4m3 weight rounds its input to e4m3 too.
 """
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
 from bitlean.backends.reference.rounded_products import balance
-from bitlean.backends.triton import weight_kernels
-from bitlean.backends.triton.elements import IS_INTERPRETED, as_elements, launch
-from bitlean.backends.triton.products import (
-    FloatColumns,
-    Rounded,
-    product,
-    rotated,
-    rounded,
-)
-from bitlean.formats.layouts import GROUP, PARTS, padded_width, rotation_for
-from bitlean.numerics.nibble_weights import NibbleFormat
+from bitlean.backends.triton.products import FloatColumns, product
+from bitlean.backends.triton.rounding import Rounded, rounded
+from bitlean.backends.triton.weights import FewRowsProduct, decode
+from bitlean.formats.layouts import GROUP, padded_width, rotation_for
 from bitlean.numerics.weight_format import Parts, WeightFormat
 
-_FEW_ROWS = 4
+_FEW_ROWS = 64  # each 32 decode the weight anew
 _DECODED_AT_ONCE = 2**26  # weights
-_KINDS = {
-    "int8": "int8",
-    "int8-weight": "int8",
-    "int4": "int4",
-    "nf4": "nibbles",
-    "fp4": "nibbles",
-    "fp8": "fp8",
-    "fp8-e5m2": "fp8-e5m2",
-}
+_SHAPES_KEPT = 8
 
 
 def quantize(format: WeightFormat, weight: Tensor) -> Parts:
-    """What is stored must have the same bytes on every device."""
     return format.quantize(weight)
 
 
@@ -58,13 +41,42 @@ def has_fp8(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def _rounds_input(format: WeightFormat, count: int, device: torch.device) -> bool:
+    is_fp8 = format.scheme == "fp8" and has_fp8(device)
+    return count >= MIN_ROWS_TO_ROUND and (format.scheme == "int8" or is_fp8)
+
+
+def _is_few(format: WeightFormat, count: int, device: torch.device) -> bool:
+    has_whole_groups = (format.columns + format.padding) % GROUP == 0
+    return 0 < count <= _FEW_ROWS and has_whole_groups and not _rounds_input(format, count, device)
+
+
+def bound_linear(matrix: Matrix) -> Callable[[Tensor, Tensor | None], Tensor | None]:
+    """`linear` for a dense input and bias. None unless a few rows that fit."""
+    format, device = matrix.format, matrix.parts["codes"].device
+    products: dict[object, FewRowsProduct] = {}
+
+    def call(input: Tensor, bias: Tensor | None) -> Tensor | None:
+        if input.data_ptr() % 16:
+            return None
+        if not (few_rows := products.get(key := (input.shape, input.dtype, bias is None))):
+            count = input.numel() // format.columns
+            if input.shape[-1:] != (format.columns,) or not _is_few(format, count, device):
+                return None
+            if len(products) == _SHAPES_KEPT:
+                products.clear()
+            few_rows = products[key] = FewRowsProduct(matrix, input)
+        return few_rows(input, bias)
+
+    return call
+
+
 def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     format, rows = matrix.format, _rows(input)
-    is_fp8 = format.scheme == "fp8" and len(rows) >= MIN_ROWS_TO_ROUND and has_fp8(input.device)
-    if format.scheme == "int8" or is_fp8:
+    if _is_few(format, len(rows), input.device):
+        output = FewRowsProduct(matrix, rows)(rows, None if bias is None else bias.contiguous())
+    elif _rounds_input(format, len(rows), input.device):
         output = _rounded_linear(rows, _stored_codes(matrix), format.rotation, matrix, bias)
-    elif len(rows) <= _FEW_ROWS and (format.columns + format.padding) % GROUP == 0:
-        output = _few_rows(rows, matrix, bias)
     else:
         with torch.autocast(input.device.type, enabled=False):
             pieces = [
@@ -117,52 +129,6 @@ def weight_gradient(grad: Tensor, input: Matrix, dtype: torch.dtype) -> Tensor:
     return product(rounded(rows.T, rotation, factors=factors), rounded(inputs.T, rotation), dtype)
 
 
-def decode(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    format, device = matrix.format, matrix.parts["codes"].device
-    target = torch.empty((matrix.rows, format.columns), dtype=dtype, device=device)
-    span, height = format.rotation if format.rotation > 1 else 128, 32
-    launch(
-        weight_kernels.decode_rows,
-        cdiv(matrix.rows, height) * cdiv(format.columns + format.padding, span),
-        device,
-        *(*describe(matrix), as_elements(target)),
-        KIND=_kind(format),
-        WHOLE_GROUPS=format.columns % GROUP == 0,
-        ROTATION=format.rotation,
-        SIGNS=format.signs,
-        HEIGHT=height,
-        SPAN=span,
-    )
-    return target
-
-
-def describe(matrix: Matrix) -> tuple[Any, ...]:
-    """The first arguments of the kernels that read a weight."""
-    format, parts, first_row, rows, _ = matrix
-    block_shift = format.block.bit_length() - 1 if isinstance(format, NibbleFormat) else 0
-    sizes = format.rows, format.columns, format.columns + format.padding
-    return tuple(map(parts.get, PARTS)), first_row, rows, *sizes, block_shift, format.float_count
-
-
-def _few_rows(rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-    format, prepared = matrix.format, rows
-    # Without a rotation, the codes of the float columns are zero.
-    if format.rotation > 1 or format.padding:
-        prepared = rotated(rows, format.rotation, format.signs, matrix.parts.get("float_columns"))
-    output, height = rows.new_empty((len(rows), matrix.rows)), 64 if IS_INTERPRETED else 4
-    launch(
-        weight_kernels.multiply_few_rows,
-        len(rows) * cdiv(matrix.rows, height),
-        rows.device,
-        *(*describe(matrix), as_elements(rows), as_elements(prepared), len(rows)),
-        *(None if bias is None else as_elements(bias.contiguous()), as_elements(output)),
-        KIND=_kind(format),
-        HEIGHT=height,
-        DEPTH=1024,
-    )
-    return output
-
-
 def _rounded_linear(
     rows: Tensor, weight: Rounded, rotation: int, matrix: Matrix, bias: Tensor | None
 ) -> Tensor:
@@ -170,9 +136,8 @@ def _rounded_linear(
     if numbers is not None:
         values = matrix.parts["float_values"].view(len(numbers), -1)
         floats = FloatColumns(rows, numbers, values.narrow(1, matrix.first_row, matrix.rows))
-    kind = "int8" if weight.codes.dtype is torch.int8 else "fp8"
     return product(
-        rounded(rows, rotation, numbers, kind=kind, signs=matrix.format.signs),
+        rounded(rows, rotation, numbers, code=weight.codes.dtype, signs=matrix.format.signs),
         weight,
         rows.dtype,
         bias,
@@ -198,12 +163,6 @@ def _pieces(matrix: Matrix) -> list[tuple[slice, Matrix]]:
         )
         for first in range(0, matrix.rows, step)
     ]
-
-
-def _kind(format: WeightFormat) -> str:
-    if format.scheme not in _KINDS:
-        raise NotImplementedError(f"the GPU's kernels have no decoder for {format.scheme} weights")
-    return _KINDS[format.scheme]
 
 
 def _rotation(depth: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 from bitlean.backends.step import ParamStep, Rule, Update, addresses_of, check_memory
 from bitlean.backends.triton import step_kernel as kernel
 from bitlean.backends.triton import update_rules
-from bitlean.backends.triton.elements import ELEMENTS, IS_INTERPRETED, launch
+from bitlean.backends.triton.launching import IS_INTERPRETED, launch
 from bitlean.backends.uploads import upload
 from bitlean.numerics.blocks import Storage, blocks_of
 from bitlean.numerics.rounding import seed_term
@@ -21,7 +21,14 @@ from bitlean.numerics.state_codes import LinearCode, LogCode, MinifloatCode
 from bitlean.numerics.state_slots import codes_of
 
 _KINDS = {LinearCode: "linear", LogCode: "log", MinifloatCode: "minifloat"}
-_TYPES = {torch.int8: tl.int8, torch.uint8: tl.uint8, torch.int16: tl.int16}
+_TYPES = {
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+    torch.int16: tl.int16,
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+}
 _FIRST_PROGRAM, _PARAM, _GRAD, _GATE, _ROWS, _ROW_LENGTH, _STATE = (
     getattr(kernel, name).value
     for name in ("FIRST_PROGRAM", "PARAM", "GRAD", "GATE", "ROWS", "ROW_LENGTH", "STATE")
@@ -175,8 +182,8 @@ def _constants(
         "RULE": rule.name,
         "SLOTS": tuple(slots),
         "STORAGE": storage.name,
-        "WEIGHT": ELEMENTS[dtype],
-        "GRADIENT": ELEMENTS[grad],
+        "WEIGHT": _TYPES[dtype],
+        "GRADIENT": _TYPES[grad],
         "GATED": gated,
         "ALIGNED": aligned,
         # A warp for each block. The interpreter's time goes by operations, whatever their size.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from bitlean.backends.triton.elements import load_floats, store_floats
+from bitlean.backends.triton.elements import load_floats
 
 _GROUP = tl.constexpr(8)  # tiles go down this far before they go across, for the cache's sake
 
@@ -59,10 +59,14 @@ def multiply(
     values *= tl.load(left_scales + row, has_row, other=0.0)[:, None]
     values *= tl.load(right_scales + column, has_column, other=0.0)[None, :]
     if float_columns is not None:
-        for i in range(float_count):
-            kept = load_floats(input + row * input_stride + tl.load(float_columns + i), has_row)
-            exact = tl.load(float_values + i * float_stride + column, has_column, other=0.0)
-            values += kept[:, None] * exact[None, :]
+        each = tl.arange(0, 16)
+        is_float = each < float_count
+        numbers = tl.load(float_columns + each, is_float, other=0)
+        kept_places = row[:, None] * input_stride + numbers[None, :]
+        kept = load_floats(input + kept_places, has_row[:, None] & is_float[None, :])
+        exact_places = each[:, None] * float_stride + column[None, :]
+        exact = load_floats(float_values + exact_places, is_float[:, None] & has_column[None, :])
+        values = tl.dot(kept, exact, values)
     if bias is not None:
         values += load_floats(bias + column, has_column)[None, :]
-    store_floats(output + places, values, mask)
+    tl.store(output + places, values, mask)

@@ -3,102 +3,118 @@
 import triton
 import triton.language as tl
 
-from bitlean.backends.triton.elements import bits_of, from_bits, load_floats, store_floats
+from bitlean.backends.triton.elements import bits_of, from_bits
+from bitlean.backends.triton.update_rules import maximum
 
 
 @triton.jit
-def rotate(values: tl.tensor, SIZE: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
-    """On the tensor cores. DOT is a type that holds the values."""
+def _parity_signs(bytes: tl.tensor) -> tl.tensor:
+    """-1 where an odd number of bits is set, else 1."""
+    return from_bits(
+        tl.full((1,), 0x6996, tl.int32) >> ((bytes ^ bytes >> 4) & 15) << 31 | 0x3F800000
+    )
+
+
+@triton.jit
+def hadamard(SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     sides = tl.arange(0, SIZE)
-    # An entry is negative where row and column share an odd number of bits.
-    shared = sides[:, None] & sides[None, :]
-    parities = tl.full((1, 1), 0x6996, tl.int32) >> ((shared ^ shared >> 4) & 15)
-    matrix = from_bits(parities << 31 | 0x3F800000)
-    return tl.dot(values.to(DOT), matrix.to(DOT)) * SIZE**-0.5
+    return _parity_signs(sides[:, None] & sides[None, :]).to(DTYPE)
 
 
 @triton.jit
-def with_signs(values: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """As in formats/rotation.py."""
-    pairs = column & (column & 127) >> 1
-    parities = tl.full((1,), 0x6996, tl.int32) >> ((pairs ^ pairs >> 4) & 15)
-    return values * from_bits(parities << 31 | 0x3F800000)[None, :]
+def signs_of(column: tl.tensor) -> tl.tensor:
+    """As in numerics/rotation.py."""
+    return _parity_signs(column & (column & 127) >> 1)
 
 
 @triton.jit
-def _nearest(values: tl.tensor) -> tl.tensor:
-    """Ties go to even. A sum this large has no bits left for a fraction."""
-    return bits_of(values + 12582912.0) - 0x4B400000
+def rotate(values: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """On the tensor cores."""
+    SIZE: tl.constexpr = matrix.shape[0]
+    blocks = values.reshape(values.numel // SIZE, SIZE)
+    return (tl.dot(blocks, matrix) * SIZE**-0.5).reshape(values.shape)
 
 
-@triton.jit
-def _e4m3(values: tl.tensor) -> tl.tensor:
-    magnitudes = tl.minimum(tl.abs(values), 448.0)
-    bits = bits_of(magnitudes)
-    normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)
-    codes = tl.where(magnitudes < 2.0**-6, _nearest(magnitudes * 512.0), normal)
-    return codes | bits_of(values) >> 24 & 128
-
-
-@triton.jit(do_not_specialize=["rows", "float_count"])
+@triton.jit(do_not_specialize=["float_count"])
 def round_rows(
     source: tl.tensor,
+    target: tl.tensor,
+    scales: tl.tensor,
+    peaks: tl.tensor,
+    factors: tl.tensor,
+    float_columns: tl.tensor,
+    float_count: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
-    factors: tl.tensor,
-    float_columns: tl.tensor,
-    float_count: tl.tensor,
-    peaks: tl.tensor,
-    target: tl.tensor,
-    scales: tl.tensor,
-    PASS: tl.constexpr,
     ROTATION: tl.constexpr,
     SIGNS: tl.constexpr,
     DOT: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Rows are multiplied by any `factors`, lose their float columns, and are padded to `width`.
 
-    PASS "peaks" raises `peaks`, and "int8" or "fp8" then writes codes. "floats" only rotates.
+    Without `scales` they are only rotated. Rows that SPAN does not cover are rounded in two
+    launches: one without a target, which raises `peaks`, and one that reads those.
     """
     spans = tl.cdiv(width, SPAN)
-    row = (tl.program_id(0) // spans).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     column = tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
-    places = row[:, None] * row_stride + column[None, :].to(tl.int64) * column_stride
-    values = load_floats(source + places, (row < rows)[:, None] & (column < columns)[None, :])
     if factors is not None:
-        values *= tl.load(factors + column, column < columns, other=0.0)[None, :]
-    if float_columns is not None:
-        is_float = column < 0
-        for i in tl.static_range(8):
-            is_float |= column == tl.load(float_columns + i, i < float_count, other=-1)
-        values = tl.where(is_float[None, :], 0.0, values)
-    if SIGNS:
-        values = with_signs(values, column)
-    if ROTATION > 1:
-        values = rotate(values, ROTATION, DOT)
-
-    if PASS == "peaks":
-        tl.atomic_max(
-            peaks + row, tl.max(bits_of(values) & 0x7FFFFFFF, 1), row < rows, sem="relaxed"
-        )
+        multipliers = tl.load(factors + column, column < columns, other=0.0)
     else:
-        outputs = target + row[:, None] * width + column[None, :]
-        mask = (row < rows)[:, None] & (column < width)[None, :]
-        if PASS == "floats":
-            store_floats(outputs, values, mask)
+        multipliers = tl.full((SPAN,), 1.0, tl.float32)
+    if SIGNS:
+        multipliers *= signs_of(column)
+    if float_columns is not None:
+        for i in range(float_count):
+            multipliers = tl.where(column == tl.load(float_columns + i), 0.0, multipliers)
+    if factors is None:
+        multipliers = multipliers.to(DOT)
+    if ROTATION > 1:
+        matrix = hadamard(ROTATION, DOT)
+
+    # A program takes many tiles, since all that takes longer than one of them.
+    first, step = tl.program_id(0) // spans * HEIGHT, tl.num_programs(0) // spans * HEIGHT
+    for top in tl.range(first, rows, step, num_stages=STAGES):
+        row = top + tl.arange(0, HEIGHT).to(tl.int64)
+        places = row[:, None] * row_stride + column[None, :].to(tl.int64) * column_stride
+        has_row = row < rows
+        values = tl.load(source + places, has_row[:, None] & (column < columns)[None, :], other=0.0)
+        if SIGNS or (factors is not None or float_columns is not None):
+            values = values.to(multipliers.dtype) * multipliers[None, :]
+        if ROTATION > 1:
+            values = rotate(values.to(DOT), matrix)
+        values = values.to(tl.float32)
+
+        if target is None:
+            peak = bits_of(tl.reduce(tl.abs(values), 1, maximum)) & 0x7FFFFFFF
+            tl.atomic_max(peaks + row, peak, has_row, sem="relaxed")
         else:
-            # As in formats/int8_codes.py, a row beyond 2 ** 126 is lost, one below 2 ** -118 zero.
-            peak = tl.load(peaks + row, row < rows, other=0)
-            is_lost, is_zero = peak > 253 << 23, peak < 9 << 23
-            LEVELS: tl.constexpr = 127.0 if PASS == "int8" else 448.0
-            inverse = 1.0 / from_bits(tl.where(is_lost | is_zero, 127 << 23, peak))
-            scaled = tl.where((is_lost | is_zero)[:, None], 0.0, values * inverse[:, None] * LEVELS)
-            codes = _nearest(scaled) if PASS == "int8" else _e4m3(scaled)
-            tl.store(outputs, codes.to(target.dtype.element_ty), mask)
-            scale = from_bits(tl.where(is_lost, 0x7FC00000, tl.where(is_zero, 0, peak))) / LEVELS
-            tl.store(scales + row, scale, row < tl.where(tl.program_id(0) % spans == 0, rows, 0))
+            if scales is not None:
+                if peaks is None:
+                    peak = bits_of(tl.reduce(tl.abs(values), 1, maximum)) & 0x7FFFFFFF
+                else:
+                    peak = tl.load(peaks + row, has_row, other=0)
+                values, scale = _codes(values, peak, target.dtype.element_ty)
+                tl.store(
+                    scales + row, scale, row < tl.where(tl.program_id(0) % spans == 0, rows, 0)
+                )
+            outputs = target + row[:, None] * width + column[None, :]
+            tl.store(outputs, values, has_row[:, None] & (column < width)[None, :])
+
+
+@triton.jit
+def _codes(values: tl.tensor, peak: tl.tensor, CODE: tl.constexpr) -> tl.tuple:
+    """As in numerics/int8_codes.py, a row beyond 2 ** 126 is lost, and one below 2 ** -118 zero."""
+    LEVELS: tl.constexpr = 127.0 if CODE == tl.int8 else 448.0
+    is_lost, is_zero = peak > 253 << 23, peak < 9 << 23
+    scaled = values * tl.where(is_lost | is_zero, 0.0, LEVELS / from_bits(peak))[:, None]
+    if CODE == tl.int8:  # a sum this large has no bits left for a fraction
+        codes = bits_of(scaled + 12582912.0).to(tl.int8)
+    else:
+        codes = scaled.to(CODE)
+    return codes, from_bits(tl.where(is_lost, 0x7FC00000, tl.where(is_zero, 0, peak))) / LEVELS

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from bitlean.backends.triton import state_codes, update_rules
-from bitlean.backends.triton.elements import bits_of, load_floats, store_floats
+from bitlean.backends.triton.elements import bits_of, load_floats
 
 # The columns of a job, in int64. Codes and grids of each slot follow.
 FIRST_PROGRAM = tl.constexpr(0)
@@ -151,7 +151,7 @@ def step_jobs(
                     moved, noise, 13 if tl.float16 == WEIGHT else 16
                 )
                 moved = tl.where(dithers, dithered, moved)
-            store_floats(param + places, moved, mask)
+            tl.store(param + places, moved, mask)
 
         pairs = tl.zeros(places.shape, tl.int32)
         for s in tl.static_range(len(SLOTS)):
