@@ -42,6 +42,7 @@ SUITES = (
     "clients",
     "encoder_speed",
     "encoder_families",
+    "encoder_long",
     "encoder_accuracy",
     "encoder_memory",
     "server_speed",

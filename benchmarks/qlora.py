@@ -35,12 +35,11 @@ def theirs(compute_dtype, dtype=torch.float32):
     return model, torch.optim.AdamW(params, RATE, fused=True)
 
 
-CONTENDERS = {
-    "bitlean": ours,
-    "bitsandbytes, fp32": partial(theirs, torch.float32),
-    "bitsandbytes, bf16 products": partial(theirs, torch.bfloat16),
-}
-if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+# Elsewhere, a step in bf16 takes minutes.
+HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+CONTENDERS = {"bitlean": ours, "bitsandbytes, fp32": partial(theirs, torch.float32)}
+if HAS_BF16:
+    CONTENDERS["bitsandbytes, bf16 products"] = partial(theirs, torch.bfloat16)
     CONTENDERS["bitsandbytes, all in bf16"] = partial(theirs, torch.bfloat16, torch.bfloat16)
 
 

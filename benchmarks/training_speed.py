@@ -43,9 +43,10 @@ def classifier_steps(name):
     contenders = {
         "bitlean": (bitlean.fuse(copy.deepcopy(exact)), adamw, False),
         "torch fp32": (exact, adamw, False),
-        "torch bf16 autocast": (copy.deepcopy(exact), adamw, True),
         "bitsandbytes int8": (with_bitsandbytes(copy.deepcopy(exact)), adamw, False),
     }
+    if qlora.HAS_BF16:
+        contenders["torch bf16 autocast"] = copy.deepcopy(exact), adamw, True
 
     def step(model, optimizer, autocast, batch):
         optimizer.zero_grad()
