@@ -122,6 +122,6 @@ def run(report, arguments):
         "transformers from float64",
         "From sentence-transformers",
     ]
-    report.table("int8 vectors against float", header, vector_rows(sentences))
+    report.table("Default vectors against float", header, vector_rows(sentences))
     header = ["Model", "Decision", "int8 agrees with float", "Float from transformers"]
     report.table("int8 decisions against float", header, decision_rows(arguments.data, sentences))

@@ -92,6 +92,8 @@ def compile_layers(turn):
     kernels = newly_compiled(lambda: products(input, weight, grad, matrix))
     instruction = "wgmma.mma_async" if turn else "mma.sync"
     assert any(kernel.name == "multiply" and instruction in kernel.asm["ptx"] for kernel in kernels)
+    for longest in (torch.ones(2, 8192), torch.ones(2, 16384).bfloat16()):  # to be read only once
+        rounded(longest, 128, torch.arange(8).int())
     multiply(rounded(input, 128), rounded(weight, 128), input.dtype, None, None, sums_by_torch=True)
 
 
