@@ -284,3 +284,13 @@ def test_modernbert_is_rounded_only_when_asked(tmp_path):
     assert Encoder.from_pretrained(tmp_path / "float").quant is None
     Encoder.from_pretrained(tmp_path / "float", "int8").save_pretrained(tmp_path / "saved")
     assert Encoder.from_pretrained(tmp_path / "saved").quant == "int8"
+
+
+def test_by_default_a_causal_model_keeps_its_qkv_in_float(tmp_path):
+    save_encoder(tmp_path / "float", model_type="llama")
+    (default := Encoder.from_pretrained(tmp_path / "float")).save_pretrained(tmp_path / "saved")
+    named = Encoder.from_pretrained(tmp_path / "float", "int8")
+    for encoder in (default, Encoder.from_pretrained(tmp_path / "saved"), named):
+        weights = encoder.pipeline.model.weights()
+        assert isinstance(weights["blocks.0.out.weight"], Quantized)
+        assert isinstance(weights["blocks.0.qkv.weight"], Quantized) == (encoder is named)

@@ -73,7 +73,7 @@ class Encoder(SentenceMethods):
         Args:
             quant: a scheme of `bitlean.quantize`, a QuantConfig, or None for float. A
                 folder of `save_pretrained` keeps the scheme that it was saved in. If this is
-                left out, ModernBERT stays in float.
+                left out, ModernBERT stays in float, as does a causal model's qkv layer.
             mapping: for tensor parallelism, on every process that torchrun starts.
             dtype: of the activations on a GPU; by default the config's. A CPU uses float32.
             threads: on a CPU; by default one for each that the process may use.

@@ -65,8 +65,8 @@ def load(
             )
         if agrees:
             quant, quantization = saved, Quantization(stored)
-    elif quant is DEFAULT_QUANT and source.spec.is_chaotic:
-        quantization = Quantization(None)
+    elif quant is DEFAULT_QUANT:
+        quantization = Quantization.default_for(source.spec)
     source.spec.shard(mapping.tp_size)  # which refuses a size that does not fit
     in_float, ranks = quantization.in_float(source.spec), None
     max_length = _max_length(max_length, metadata, source.spec.max_length)

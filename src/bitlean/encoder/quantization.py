@@ -25,6 +25,14 @@ class Quantization(NamedTuple):
             check_scheme(quant)
         return cls(None if quant is None else str(quant))
 
+    @classmethod
+    def default_for(cls, spec: ModelSpec) -> "Quantization":
+        if spec.is_chaotic:
+            return cls(None)
+        # A language model's vector is one token's, so no mean evens out attention's errors.
+        is_causal = any(attention.is_causal for attention in spec.attentions)
+        return cls("int8", ("attention.qkv",) if is_causal else ())
+
     def in_float(self, spec: ModelSpec) -> tuple[str, ...]:
         """The names of the modules that are excluded."""
         names: list[str] = []
