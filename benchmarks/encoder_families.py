@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from benchmarks.encoder_peers import PEERS
+from benchmarks.encoder_peers import PEERS, PEERS_OF_ANY_FAMILY
 from benchmarks.encoder_speed import compare, usual_workloads
 
 
 def run(report, arguments):
     workloads = partial(usual_workloads, arguments.data, 100, 10)
     compare(report, arguments, "google-bert/bert-base-uncased", workloads, PEERS)
-    peers = {name: make for name, make in PEERS.items() if not name.startswith("CTranslate2")}
     workloads = partial(usual_workloads, arguments.data, 60, 6)
-    compare(report, arguments, "sentence-transformers/all-mpnet-base-v2", workloads, peers)
+    compare(
+        report, arguments, "sentence-transformers/all-mpnet-base-v2", workloads, PEERS_OF_ANY_FAMILY
+    )

@@ -266,3 +266,7 @@ PEERS = {
 }
 if torch.ops.mkldnn._is_mkldnn_bf16_supported():
     PEERS["transformers bf16"] = with_transformers(torch.bfloat16)
+# CTranslate2 runs neither MPNet nor ModernBERT.
+PEERS_OF_ANY_FAMILY = {
+    name: make for name, make in PEERS.items() if not name.startswith("CTranslate2")
+}

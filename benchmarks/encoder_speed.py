@@ -9,10 +9,10 @@ import transformers
 
 from benchmarks import data
 from benchmarks.encoder_peers import PEERS, THREADS, embed
+from benchmarks.serving import MINILM
 from benchmarks.timing import ratio, speedup, time_in_turns
 from bitlean.encoder import Encoder
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TOKEN_BUDGETS = (256, 1024, 4096)
 ALONE = 25  # sentences
 ONE_SENTENCE = "One sentence"

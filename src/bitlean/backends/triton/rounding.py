@@ -35,6 +35,7 @@ def rounded(
     scales, peaks = rows.new_empty(count, dtype=torch.float32), None
     is_whole = rows.stride(1) == 1 and width * rows.itemsize <= _LONGEST_WHOLE_ROW
     settings = rows, rotation, signs, float_columns, is_whole, factors is not None
+    # A Launcher each: the two passes are compiled apart.
     if not is_whole:
         peaks = rows.new_zeros(count, dtype=torch.int32)
         rounder(*settings)(rows, None, None, peaks, factors)
