@@ -114,8 +114,9 @@ def quantized(floats, scheme, **changes):
 
 def exact_in_groups(*shape):
     """Inputs that every instruction set rounds to the same codes: themselves."""
-    values = torch.randint(-18, 19, shape).float()
-    values[..., ::32], values[..., 1::32] = 127, 0
+    values = torch.randint(-8, 9, shape).float()
+    for column, value in enumerate((127, 0, -127, 0)):
+        values[..., column::32] = value
     return values / 64
 
 

@@ -64,8 +64,7 @@ def _in_groups(rows):
 
 
 def _in_narrow_groups(rows):
-    """As csrc/gemm/grouped.h: the magnitudes of the 8 codes of a sum add up to 254 at most."""
-    groups = rows.view(-1, GROUP)
-    sums = groups.abs().view(-1, GROUP // 8, 8).sum(2).amax(1)
-    steps = torch.maximum(groups.abs().amax(1) / 127, sums / 254)[:, None]
-    return ((groups / steps).round() * steps).view(rows.shape)
+    """As csrc/gemm/group_codes.h: the magnitudes of a run's 16 codes add up to 250 at most."""
+    runs = rows.view(-1, GROUP // 2)
+    steps = torch.maximum(runs.abs().amax(1) / 127, runs.abs().sum(1) / 250)[:, None]
+    return ((runs / steps).round() * steps).view(rows.shape)

@@ -2,119 +2,18 @@
 //
 // A group of some weight rows is unpacked into registers, and stays there while all input rows pass
 // it. So one loop serves every format, from one row to many, and a row's bits ignore the others.
-//
-// Where sums are narrow, widening each pair of products would take a third of the time. So half a
-// group adds up in 16 bits, 8 products to a sum. Weights of up to 6 bits are small enough for that.
-// IQ4_NL's values reach 127, so for them the magnitudes of those 8 input codes add up to 258 at
-// most.
 #pragma once
 
 #include "gemm/epilogue.h"
+#include "gemm/group_codes.h"
 #include "parallel.h"
 #include "quant/group_format.h"
 
 namespace bitlean::BITLEAN_ISA {
 
-// An integer sum that starts from these bits is a float as it stands, which spares converting it.
-constexpr uint32_t kFloatStart = 0x4B400000;
-constexpr float kFloatStartValue = 0x1.8p23f;
-
-// One group of an input row.
-struct InputGroup {
-  int8_t codes[kGroup];
-  // Of the whole and of each half; they cancel the 128 that weights have. Where sums are narrow,
-  // a half's is two of 16 bits.
-  uint32_t starts[3];
-  float scale, bias;     // the bias takes off the start's value
-  float sum, first_sum;  // of the whole and of its first half, which minima multiply
-};
-
-class GroupCodes {
- public:
-  GroupCodes() = default;
-  GroupCodes(const BitleanWeight& weight, int64_t rows, Arena& arena)
-      : columns_(weight.columns),
-        groups_(padded_columns(weight) / kGroup),
-        is_bounded_(kNarrowSums && weight.groups.is_nonlinear) {
-    // A band's input stays in the second-level cache, and its sums in the first.
-    const int64_t most =
-        least(greatest((1 << 19) / (groups_ * int64_t(sizeof(InputGroup))), 32), kMostRows);
-    height_ = round_up(ceil_div(rows, ceil_div(rows, most)), 4);
-    inputs_ = arena.take<InputGroup>(round_up(rows, height_) * groups_);
-  }
-
-  static constexpr int kMostRows = 128;
-  int64_t height() const { return height_; }
-  // The rows of a band follow each other.
-  InputGroup* band(uint32_t index) const { return inputs_ + index * groups_ * height_; }
-
-  void put_rows(int64_t row, int64_t rows, const void* data, int64_t dtype) const {
-    alignas(64) float block[kBlock];
-    for (int64_t r = 0; r < rows; ++r) {
-      const uint32_t place = row + r, height = height_;
-      InputGroup* to = band(place / height) + place % height;
-      for (int64_t column = 0; column < columns_; column += kBlock) {
-        const int64_t count = least(kBlock, columns_ - column);
-        read_floats(data, dtype, r * columns_ + column, count, block);
-        for (int i = 0; i < count; i += kGroup, to += height_) round_group(block + i, *to);
-      }
-    }
-  }
-
- private:
-  BITLEAN_INLINE void round_group(const float* values, InputGroup& to) const {
-    Floats x[kGroupVectors];
-    Ints absmaxes = splat(0u), codes[kGroupVectors], sums = splat(0u);
-    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) x[i] = load(values + i * kLanes);
-    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      absmaxes = max(absmaxes, magnitude_bits(x[i]));
-      // Or a pair of products could saturate.
-      if constexpr (kNarrowSums) absmaxes = max(absmaxes, magnitude_bits(x[i] + partners<1>(x, i)));
-    }
-    if (is_bounded_) {
-      Floats sizes[kGroupVectors];
-      BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-        sizes[i] = from_bits(magnitude_bits(x[i])) * splat(0.5f);  // to 254, and rounding adds 4
-      }
-      add_partners<8>(sizes), add_partners<4>(sizes), add_partners<1>(sizes);
-      BITLEAN_UNROLL for (Floats some : sizes) absmaxes = max(absmaxes, bits_of(some));
-    }
-    const float absmax = first_lane(from_bits(splat(reduce_max(absmaxes))));
-    const Grid grid = full_grid(absmax);
-    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      codes[i] = grid.levels ? round_to_signed(x[i] * splat(127 / absmax)) : splat(0u);
-      sums = sums + (codes[i] << (i * kLanes / 16 * 16));
-    }
-    store_group(to.codes, codes);
-    const uint32_t both = reduce_sum(sums);
-    const int32_t first = int16_t(both), second = int32_t(both - first) >> 16;
-    const int32_t parts[] = {first + second, first, second};
-    for (int i = 0; i < 3; ++i) to.starts[i] = kFloatStart - 128 * kSumsHaveOffset * parts[i];
-    if constexpr (kNarrowSums) {
-      const uint32_t lower =
-          reduce_sum(zero_where((lane_numbers() & splat(2u)) == splat(2u), sums));
-      const int32_t in_first = int16_t(lower), in_second = int32_t(lower - in_first) >> 16;
-      to.starts[1] = narrow_start(in_first, first - in_first);
-      to.starts[2] = narrow_start(in_second, second - in_second);
-    }
-    // Two bits shorter, its product with the start's value is exact.
-    to.scale = first_lane(from_bits(bits_of(splat(grid.scale)) & splat(~3u)));
-    to.bias = -kFloatStartValue * to.scale, to.sum = to.scale * parts[0];
-    to.first_sum = to.scale * first;
-  }
-
-  static uint32_t narrow_start(uint32_t lower, uint32_t upper) {
-    return (lower * -128 & 0xFFFF) | upper * -128 << 16;
-  }
-
-  int64_t columns_ = 0, groups_ = 0, height_ = 0;
-  bool is_bounded_ = false;
-  InputGroup* inputs_ = nullptr;
-};
-
-// AVX2 has half as many registers. From so many rows on, it pays there to unpack two vectors all
+// AVX2 has half as many registers. From a few rows on, it pays there to unpack two vectors all
 // the same, into memory: each input is then broadcast half as often.
-constexpr int kHeldVectors = kLanes == 8 ? 1 : 2, kRowsToStore = 5;
+constexpr int kHeldVectors = kLanes == 8 ? 1 : 2;
 constexpr bool kMayStore = kNarrowSums && kLanes == 8;
 enum class Terms { kScale, kMinimum, kHalves, kHalvesAndMinima };
 constexpr int count_of(Terms terms) {
@@ -172,28 +71,22 @@ struct HeldGroup {
   }
 
   // Rows of `totals` are two strips wide.
-  template <Terms kTerms, bool kIsNarrow, int kRows>
+  template <Terms kTerms, bool kHasRuns, int kRows>
   BITLEAN_INLINE void add(const InputGroup* inputs, float* totals) const {
-    constexpr int kRuns = kTerms == Terms::kHalves || kTerms == Terms::kHalvesAndMinima ? 2 : 1;
+    constexpr int kParts = kTerms == Terms::kHalves || kTerms == Terms::kHalvesAndMinima ? 2 : 1;
     auto each = [](const auto& body) BITLEAN_INLINE_LAMBDA {
       BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
         BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) body(r, v);
       }
     };
-    BITLEAN_UNROLL for (int run = 0; run < kRuns; ++run) {
-      Ints sums[kRows][kVectors], narrow[kRows][kVectors];
-      each([&](int r, int v) {
-        sums[r][v] = splat(kIsNarrow ? kFloatStart : inputs[r].starts[kRuns - 1 + run]);
-      });
-      BITLEAN_UNROLL for (int i = run * kQuads / kRuns; i < (run + 1) * kQuads / kRuns; ++i) {
+    BITLEAN_UNROLL for (int part = 0; part < kParts; ++part) {
+      Ints sums[kRows][kVectors];
+      each([&](int r, int v) { sums[r][v] = splat(inputs[r].starts[kParts - 1 + part]); });
+      BITLEAN_UNROLL for (int i = part * kQuads / kParts; i < (part + 1) * kQuads / kParts; ++i) {
         each([&](int r, int v) {
           uint32_t quad;
           memcpy(&quad, inputs[r].codes + 4 * i, 4);
-          if constexpr (kIsNarrow) {
-            if (i % 4 == 0) narrow[r][v] = splat(inputs[r].starts[1 + i / 4]);
-            narrow[r][v] = add_products(narrow[r][v], quads[v][i], splat(quad));
-            if (i % 4 == 3) sums[r][v] = sums[r][v] + widen_sums(narrow[r][v]);
-          } else if constexpr (kNarrowSums) {
+          if constexpr (kNarrowSums && !kHasRuns) {
             sums[r][v] = sums[r][v] + widen_sums(add_products(splat(0u), quads[v][i], splat(quad)));
             BITLEAN_KEEP_IN_REGISTER(sums[r][v].v);
           } else {
@@ -202,17 +95,21 @@ struct HeldGroup {
         });
       }
       each([&](int r, int v) {
-        const Floats sum = from_bits(sums[r][v]), scale = splat(inputs[r].scale);
-        const Floats term =
-            kLanes == 1 ? (sum - splat(kFloatStartValue)) * scale  // it has no fused multiply-add
-                        : multiply_add(sum, scale, splat(inputs[r].bias));
+        Floats term = from_bits(sums[r][v]);
+        if constexpr (kHasRuns) {
+          term = signed_to_float(multiply_shorts(sums[r][v], splat(inputs[r].run_scales)));
+        } else if constexpr (kLanes == 1) {  // it has no fused multiply-add
+          term = (term - splat(kFloatStartValue)) * splat(inputs[r].scale);
+        } else {
+          term = multiply_add(term, splat(inputs[r].scale), splat(inputs[r].bias));
+        }
         float* to = totals + r * 2 * kStrip + v * kLanes;
-        Floats total = multiply_add(term, scales[v][run], load(to));
+        Floats total = multiply_add(term, scales[v][part], load(to));
         if constexpr (kTerms == Terms::kMinimum)
           total = multiply_add(splat(inputs[r].sum), scales[v][1], total);
         if constexpr (kTerms == Terms::kHalvesAndMinima) {
-          const float half = run ? inputs[r].sum - inputs[r].first_sum : inputs[r].first_sum;
-          total = multiply_add(splat(half), scales[v][2 + run], total);
+          const float half = part ? inputs[r].sum - inputs[r].first_sum : inputs[r].first_sum;
+          total = multiply_add(splat(half), scales[v][2 + part], total);
         }
         store(to, total);
       });
@@ -220,15 +117,21 @@ struct HeldGroup {
   }
 };
 
-// Adds the products of a band of rows with two strips. kBits is theirs, or 0 for 4 or 5.
+// Adds the products of a band of rows with two strips. kBits is theirs, or 0 for 4 or 5 with any
+// scales.
 template <Terms kTerms, int kBits, int kVectors>
 __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int64_t height,
                                                    int64_t rows, const Strips strips,
                                                    const int64_t (&numbers)[2], float* totals) {
   constexpr int kAhead = 8;  // groups
-  constexpr bool kIsNarrow = kNarrowSums && kBits < 8;
+  constexpr bool kHasRuns = kNarrowSums && kBits < 8;
+  constexpr Scales kScales = kTerms == Terms::kHalves   ? Scales::kCodedHalves
+                             : kBits == 4 || kBits == 8 ? Scales::kOneFloat
+                                                        : Scales::kAny;
   constexpr bool kIsStored = kVectors > kHeldVectors;
-  constexpr int kRows = kIsStored ? 3 : kIsNarrow ? 2 : 4;  // whose sums fit in the registers
+  constexpr int kRows = kHasRuns    ? 2 * kVectors
+                        : kIsStored ? 3
+                                    : 4;  // whose sums fit in the registers
   const ByteTable table = strips.table(), uppers[] = {ByteTable(kUppers[0]), ByteTable(kUppers[1])};
   const int64_t bits = kBits ? kBits : strips.bits(), first = numbers[0] * strips.groups(),
                 apart = (numbers[1] - numbers[0]) * strips.groups();
@@ -238,7 +141,7 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
           uintptr_t(strips.planes(group + side * apart)) + kAhead * bits * kPlane;
       for (int64_t i = 0; i < bits; ++i)
         __builtin_prefetch((const void*)(later + i * kPlane), 0, 3);
-      strips.prefetch_scales(group + side * apart + 8 * kAhead);
+      strips.prefetch_scales<kScales>(group + side * apart + 8 * kAhead);
     }
     BITLEAN_UNROLL_BY(1)
     for (int column = 0; column < 2 * kStrip; column += kVectors * kLanes) {
@@ -253,20 +156,19 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
         } else {
           held.unpack(v, strips.planes(index) + 4 * lane, bits, table);
         }
-        constexpr int kScales = count_of(kTerms);
-        BITLEAN_UNROLL for (int i = 0; i < kScales; ++i) held.scales[v][i] =
-            strips.scale<kTerms == Terms::kHalves>(index, lane, i);
+        BITLEAN_UNROLL for (int i = 0; i < count_of(kTerms); ++i) held.scales[v][i] =
+            strips.scale<kScales>(index, lane, i);
       }
-      int64_t row = 0;
-      auto add_tiles = [&](auto height) BITLEAN_INLINE_LAMBDA {
-        constexpr int kHeight = decltype(height)::value;
-        for (; row + kHeight <= rows; row += kHeight) {
-          if constexpr (kIsStored) asm volatile("" : "+m"(held));
-          held.template add<kTerms, kIsNarrow, kHeight>(inputs + row,
-                                                        totals + row * 2 * kStrip + column);
-        }
+      auto add_tile = [&](int64_t row, auto height) BITLEAN_INLINE_LAMBDA {
+        if constexpr (kIsStored) asm volatile("" : "+m"(held));
+        held.template add<kTerms, kHasRuns, height.value>(inputs + row,
+                                                          totals + row * 2 * kStrip + column);
       };
-      add_tiles(Constant<kRows>()), add_tiles(Constant<1>());
+      int64_t row = 0;
+      for (; row + kRows <= rows; row += kRows) add_tile(row, Constant<kRows>());
+      if (row == rows) continue;
+      with_constant<kRows - 1>(rows - row,
+                               [&](auto height) BITLEAN_INLINE_LAMBDA { add_tile(row, height); });
     }
   }
 }
@@ -274,7 +176,7 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
 template <Terms kTerms, int kBits = 0>
 auto grouped_microkernel_for(int64_t rows) {
   if constexpr (kMayStore) {
-    if (rows >= kRowsToStore) return grouped_microkernel<kTerms, kBits, 2>;
+    if (rows >= (kBits == 8 ? 4 : 3)) return grouped_microkernel<kTerms, kBits, 2>;
   }
   return grouped_microkernel<kTerms, kBits, kHeldVectors>;
 }
@@ -306,8 +208,7 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
       memcpy(biases[0] + skipped[side], biases[1], widths[side] * sizeof(float));
     }
     for (int64_t r = 0; r <= count; ++r) {
-      BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes)
-          store(totals[r] + i, load(biases[0] + i));
+      BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes) store(totals[r] + i, splat(0.0f));
     }
     const auto microkernel =
         strips.bits() == 2     ? grouped_microkernel_for<Terms::kHalvesAndMinima, 2>(count)
@@ -315,9 +216,15 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
         : strips.has_minimum() ? grouped_microkernel_for<Terms::kMinimum>(count)
         : strips.has_halves()  ? grouped_microkernel_for<Terms::kHalves, 6>(count)
         : strips.bits() == 8   ? grouped_microkernel_for<Terms::kScale, 8>(count)
-        : strips.bits() == 4   ? grouped_microkernel_for<Terms::kScale, 4>(count)
-                               : grouped_microkernel_for<Terms::kScale>(count);
+        : strips.bits() == 4 && !strips.has_scale_codes()
+            ? grouped_microkernel_for<Terms::kScale, 4>(count)
+            : grouped_microkernel_for<Terms::kScale>(count);
     microkernel(input.band(band), height, count, strips, numbers, totals[0]);
+    for (int64_t r = 0; r < count; ++r) {
+      const Floats scale = splat(input.row_scale(top + r));
+      BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes)
+          store(totals[r] + i, multiply_add(load(totals[r] + i), scale, load(biases[0] + i)));
+    }
     activate(totals[0], count * 2 * kStrip, epilogue.activation);
     for (int64_t r = 0; r < count; ++r) {
       for (int side = 0; side < 2; ++side) {

@@ -24,14 +24,9 @@ struct Shorts {
   BITLEAN_INLINE static Floats along(const Floats* vectors) {
     return from_bits(to_shorts(round_to_signed(vectors[0]), round_to_signed(vectors[1])));
   }
-  BITLEAN_INLINE static Floats across(const Floats* vectors) {
-    return from_bits((round_to_signed(vectors[0]) & splat(0xFFFFu)) | round_to_signed(vectors[1])
-                                                                          << 16);
-  }
 };
 
 #ifdef BITLEAN_BF16
-constexpr bool kHasPairs = true;
 struct Pairs {
   static constexpr int kPerLane = 2;
 
@@ -45,8 +40,6 @@ struct Pairs {
     return add_pair_products(a, b, sums);
   }
 };
-#else
-constexpr bool kHasPairs = false;
 #endif
 
 // Calls body(packing), with the one for an input of this dtype.

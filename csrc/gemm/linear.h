@@ -58,7 +58,8 @@ class Gemm {
   static bool take_the_same_input(const BitleanWeight& a, const BitleanWeight& b) {
     return a.kind == b.kind && a.outlier_columns == b.outlier_columns && a.rotation == b.rotation &&
            a.has_signs == b.has_signs && a.run_norm == b.run_norm &&
-           a.groups.is_nonlinear == b.groups.is_nonlinear && can_scale_rows(a) == can_scale_rows(b);
+           run_limit_for(a.groups) == run_limit_for(b.groups) &&
+           can_scale_rows(a) == can_scale_rows(b);
   }
 
   bool activates_coarsely() const { return scales_rows_ || (!has_groups_ && packed_.has_codes()); }

@@ -12,6 +12,12 @@ namespace bitlean::BITLEAN_ISA {
 
 constexpr int kPanel = kTileVectors * kLanes;
 
+#if defined(BITLEAN_VNNI) && defined(__AVX512F__)  // unrolled further, GCC spills its 24 sums
+#define BITLEAN_UNROLL_GROUP BITLEAN_UNROLL_BY(2)
+#else
+#define BITLEAN_UNROLL_GROUP BITLEAN_UNROLL
+#endif
+
 // Walks through the weights that come next, so that memory is busy while the tiles compute.
 class Prefetcher {
  public:
@@ -43,11 +49,7 @@ template <int kStride = kBlock, int kRows>
 BITLEAN_INLINE void add_group(Ints (&totals)[kRows][kTileVectors], const int8_t* codes,
                               const uint8_t*& panel, Prefetcher& ahead) {
   ahead.fetch();
-#if defined(BITLEAN_VNNI) && defined(__AVX512F__)  // unrolled further, GCC spills its 24 sums
-  BITLEAN_UNROLL_BY(2)
-#else
-  BITLEAN_UNROLL
-#endif
+  BITLEAN_UNROLL_GROUP
   for (int k = 0; k < kGroup; k += 4, panel += 4 * kPanel) {
     Ints weights[kTileVectors];
     BITLEAN_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] =
@@ -94,9 +96,33 @@ struct Sums {
   float* data;
   bool is_fresh;  // they count as zero, whatever is there
   int32_t stride = kBlock;
+
+  Sums from(int64_t row, int64_t column) const {
+    return {data + row * stride + column, is_fresh, stride};
+  }
 };
 
 alignas(64) inline constexpr float kZeros[kTileRows * kBlock] = {};
+
+// Adds a tile of integer sums, times the scales of their rows and, if any, of their columns.
+template <int kRows, int kVectors>
+BITLEAN_INLINE void store_scaled(Ints (&totals)[kRows][kVectors], const float* row_scales,
+                                 const float* column_scales, Sums sums) {
+  Floats scales[kVectors];
+  BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] =
+      column_scales ? load(column_scales + v * kLanes) : splat(1.0f);
+  const float* earlier = sums.is_fresh ? kZeros : sums.data;
+  const int64_t earlier_stride = sums.is_fresh ? 0 : sums.stride;
+  BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Floats scale = splat(row_scales[r]);
+    BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
+      BITLEAN_KEEP_IN_REGISTER(totals[r][v].v);  // or the loop would keep two copies of each
+      const Floats total = signed_to_float(totals[r][v]) * scales[v];
+      store(sums.data + r * sums.stride + v * kLanes,
+            multiply_add(total, scale, load(earlier + r * earlier_stride + v * kLanes)));
+    }
+  }
+}
 
 // `panel` is [depth / 4][kPanel][4] codes plus 128, or PanelBlocks if kHasScales. Rows of `sums`
 // are kBlock apart.
@@ -176,22 +202,30 @@ __attribute__((noinline)) void float_microkernel(FloatRows input, FloatRows pane
   }
 }
 
+// Calls body(row, column, Constant<rows>, Constant<vectors>) for each tile of a result.
+template <class Body>
+BITLEAN_INLINE void for_each_tile_of(int64_t rows, int64_t width, const Body& body) {
+  const int64_t height = ceil_div(rows, ceil_div(greatest(rows, 1), kTileRows));  // 8 are 4 and 4
+  for (int64_t column = 0; column < width; column += kPanel) {
+    with_constant<kTileVectors>(ceil_div(width - column, kLanes), [&](auto vectors) {
+      for (int64_t row = 0; row < rows; row += height) {
+        with_constant<kTileRows>(least(height, rows - row),
+                                 [&](auto count) { body(row, column, count, vectors); });
+      }
+    });
+  }
+}
+
 // sums[rows][width] += input[rows][depth] * right[depth][width], the width in whole vectors. The
 // depth counts lanes.
 template <class Lanes = Singles>
 void float_gemm(FloatRows input, int64_t rows, FloatRows right, int64_t depth, int64_t width,
                 Sums sums, Prefetcher& ahead) {
-  for (int64_t column = 0; column < width; column += kPanel) {
-    with_constant<kTileVectors>(ceil_div(width - column, kLanes), [&](auto vectors) {
-      for (int64_t row = 0; row < rows; row += kTileRows) {
-        with_constant<kTileRows>(rows - row, [&](auto count) {
-          float_microkernel<decltype(count)::value, decltype(vectors)::value, Lanes>(
-              {input.data + row * input.stride, input.stride}, {right.data + column, right.stride},
-              depth, {sums.data + row * sums.stride + column, sums.is_fresh, sums.stride}, ahead);
-        });
-      }
-    });
-  }
+  for_each_tile_of(rows, width, [&](int64_t row, int64_t column, auto height, auto vectors) {
+    float_microkernel<height.value, vectors.value, Lanes>({input.row(row), input.stride},
+                                                          {right.data + column, right.stride},
+                                                          depth, sums.from(row, column), ahead);
+  });
 }
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -1,15 +1,11 @@
-// The products of attention in 16-bit integers. x86 multiplies those twice as fast as floats, and
-// unlike bytes they need no bound on their norms.
+// The products of attention over a cache, in 16-bit integers. AVX2 multiplies those 1.5 times as
+// fast as floats, and unlike bytes they need no bound on their norms.
 #pragma once
 
 #include "gemm/microkernels.h"
 #include "quant/int8_codes.h"
 
 namespace bitlean::BITLEAN_ISA {
-
-template <class Lanes>
-constexpr bool kIsShorts = __is_same(Lanes, Shorts);
-constexpr float kLeastPeak = 0x1p-60f;  // stands in for zero, so that its scale has an inverse
 
 // The left factor. Each float holds two neighbouring codes of a row.
 struct ShortRows {
@@ -70,41 +66,20 @@ __attribute__((noinline)) void short_microkernel(const ShortRows& left,
       }
     }
   }
-  Floats scales[kVectors];
-  BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] =
-      right.scales ? load(right.scales + v * kLanes) : splat(1.0f);
-  const float *row_scales = left.scales, *earlier = sums.is_fresh ? kZeros : sums.data;
-  const int64_t earlier_stride = sums.is_fresh ? 0 : sums.stride;
-  BITLEAN_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Floats scale = splat(row_scales[r]);
-    BITLEAN_UNROLL for (int v = 0; v < kVectors; ++v) {
-      BITLEAN_KEEP_IN_REGISTER(totals[r][v].v);  // or the loop would keep two copies of each
-      const Floats total = signed_to_float(totals[r][v]) * scales[v];
-      store(sums.data + r * sums.stride + v * kLanes,
-            multiply_add(total, scale, load(earlier + r * earlier_stride + v * kLanes)));
-    }
-  }
+  store_scaled(totals, left.scales, right.scales, sums);
 }
 
 // As float_gemm. It calls `ahead` once for each tile.
 template <class Code>
 void short_gemm(ShortRows left, int64_t rows, PairedColumns<Code> right, int64_t pairs,
                 int64_t width, Sums sums, Prefetcher& ahead) {
-  const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));  // 8 rows are 4 and 4
-  for (int64_t column = 0; column < width; column += kPanel) {
-    const PairedColumns<Code> panel{right.codes + 2 * column, right.stride,
-                                    right.scales ? right.scales + column : nullptr};
-    with_constant<kTileVectors>(ceil_div(width - column, kLanes), [&](auto vectors) {
-      for (int64_t row = 0; row < rows; row += height) {
-        ahead.fetch();
-        with_constant<kTileRows>(least(height, rows - row), [&](auto count) {
-          short_microkernel<decltype(count)::value, decltype(vectors)::value>(
-              {{left.codes.row(row), left.codes.stride}, left.scales + row}, panel, pairs,
-              {sums.data + row * sums.stride + column, sums.is_fresh, sums.stride});
-        });
-      }
-    });
-  }
+  for_each_tile_of(rows, width, [&](int64_t row, int64_t column, auto height, auto vectors) {
+    ahead.fetch();
+    short_microkernel<height.value, vectors.value, Code>(
+        {{left.codes.row(row), left.codes.stride}, left.scales + row},
+        {right.codes + 2 * column, right.stride, right.scales ? right.scales + column : nullptr},
+        pairs, sums.from(row, column));
+  });
 }
 
 }  // namespace bitlean::BITLEAN_ISA

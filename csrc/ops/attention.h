@@ -2,6 +2,7 @@
 // tile sees are skipped, and memory is linear in the length.
 #pragma once
 
+#include "ops/byte_head.h"
 #include "ops/dropout.h"
 #include "ops/key_values.h"
 #include "ops/relative.h"
@@ -10,6 +11,11 @@
 namespace bitlean::BITLEAN_ISA {
 
 constexpr int kQueriesAtOnce = 4 * kTileRows, kKeysAtOnce = 256;
+
+// Stands for Lanes where both products are in int8.
+struct Bytes {};
+template <class Lanes>
+constexpr bool kIsBytes = __is_same(Lanes, Bytes);
 
 // The dropout of one head's scores over one sequence.
 struct HeadDropout {
@@ -25,18 +31,23 @@ class Attention {
   Attention(const BitleanAttention& spec, int64_t longest, Arena& arena)
       : spec_(spec),
         packed_(spec.head_size, longest, arena),
+        bytes_(spec.head_size, longest, arena),
         relative_(spec, kQueriesAtOnce, longest, arena),
         width_(packed_.width()) {
     queries_ = arena.take<float>(kQueriesAtOnce * width_);
     scores_ = arena.take<float>(kQueriesAtOnce * kStride);
     sums_ = arena.take<float>(kQueriesAtOnce * width_);
-    scales_ = arena.take<float>(2 * kQueriesAtOnce);
   }
 
   // With relative terms, `head` is a query's head too.
   template <class Lanes>
   void set_keys(int64_t head, FloatRows keys, FloatRows values, int64_t length) const {
-    packed_.pack<Lanes>(keys, values, length, kLog2E / float(spec_.divisor));
+    const float scale = kLog2E / float(spec_.divisor);
+    if constexpr (kIsBytes<Lanes>) {
+      bytes_.set_keys(keys, values, length, scale);
+    } else {
+      packed_.pack<Lanes>(keys, values, length, scale);
+    }
     relative_.set_keys(head, keys, length);
   }
 
@@ -48,9 +59,15 @@ class Attention {
       const int64_t rows = least(kQueriesAtOnce, end - first);
       FloatRows some{queries.row(first), queries.stride};
       relative_.set_queries(head, some, first, rows, length);
-      if constexpr (Lanes::kPerLane > 1) {
-        for (int64_t row = 0; row < rows; ++row) pack_query<Lanes>(some.row(row), row);
+      if constexpr (kIsBytes<Lanes>) {
+        bytes_.set_queries(some, rows);
+      } else if constexpr (Lanes::kPerLane > 1) {
+        for (int64_t row = 0; row < rows; ++row)
+          pack<Lanes>(some.row(row), width_, queries_ + row * width_);
         some = {queries_, width_};
+      }
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t i = 0; i < width_; i += 16) prefetch(output, row * output_stride + i);
       }
       Softmax softmax(rows, sums_, width_);
       const int64_t first_key = greatest(first - spec_.before, 0) / kGroup * kGroup;
@@ -59,8 +76,11 @@ class Attention {
         add_tile<Lanes>(head, some, {first, rows, key, least(kKeysAtOnce, end_key - key)},
                         key == first_key, softmax, dropout);
       }
-      for (int64_t row = 0; row < rows; ++row)
+      for (int64_t row = 0; row < rows; ++row) {
+        if constexpr (kIsBytes<Lanes>)
+          bytes_.add_value_means(softmax.totals[row], sums_ + row * width_);
         softmax.finish(row, spec_.head_size, output + row * output_stride);
+      }
     }
   }
 
@@ -74,20 +94,10 @@ class Attention {
   using Softmax = RunningSoftmax<kQueriesAtOnce>;
 
   template <class Lanes>
-  void pack_query(const float* query, int64_t row) const {
-    float* to = queries_ + row * width_;
-    if constexpr (kIsShorts<Lanes>) {
-      scales_[row] = round_to_shorts(query, width_, even_levels(width_), to) * packed_.key_scale();
-    } else {
-      pack<Lanes>(query, width_, to);
-    }
-  }
-
-  template <class Lanes>
   void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first, Softmax& softmax,
                 const HeadDropout& dropout) const {
-    if constexpr (kIsShorts<Lanes>) {
-      packed_.score({queries, scales_}, tile.queries, tile.key, tile.keys, scores_, kStride);
+    if constexpr (kIsBytes<Lanes>) {
+      bytes_.score(tile.queries, tile.key, tile.keys, scores_);
     } else {
       packed_.score<Lanes>(queries, tile.queries, tile.key, tile.keys, scores_, kStride);
     }
@@ -99,20 +109,9 @@ class Attention {
       softmax.raise(row, maximum_of(scores, tile.keys));
     }
     if (!is_first) softmax.decay();
-    const int64_t depth = ceil_div(tile.keys, Lanes::kPerLane);
     const Sums sums{sums_, is_first, int32_t(width_)};
-    Prefetcher none;
-    if constexpr (kIsShorts<Lanes>) {
-      constexpr float kLevels = levels_beside(KeyValues::kValueLevels, kKeysAtOnce) * 0.99f;
-      float* scales = scales_ + kQueriesAtOnce;
-      for (int64_t row = 0; row < tile.queries; ++row) {
-        const Floats factor = splat(1 / (scales[row] = softmax.peak(row) / kLevels));
-        softmax.totals[row] +=
-            exponentiate<Shorts>(scores_ + row * kStride, tile.keys, softmax.maxima[row],
-                                 [=](Floats x, int64_t) { return x * factor; });
-      }
-      short_gemm({{scores_, kStride}, scales}, tile.queries, packed_.short_values(tile.key), depth,
-                 width_, sums, none);
+    if constexpr (kIsBytes<Lanes>) {
+      bytes_.add_values(tile.queries, tile.key, tile.keys, scores_, softmax, sums);
     } else {
       for (int64_t row = 0; row < tile.queries; ++row) {
         float *scores = scores_ + row * kStride, maximum = softmax.maxima[row];
@@ -121,16 +120,18 @@ class Attention {
         softmax.totals[row] += own.is_on() ? exponentiate<Lanes>(scores, tile.keys, maximum, drop)
                                            : exponentiate<Lanes>(scores, tile.keys, maximum);
       }
-      float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key), depth,
-                        width_, sums, none);
+      Prefetcher none;
+      float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key),
+                        ceil_div(tile.keys, Lanes::kPerLane), width_, sums, none);
     }
   }
 
   const BitleanAttention& spec_;
   KeyValues packed_;
+  ByteHead<kQueriesAtOnce, kStride> bytes_;
   RelativeTerms relative_;
   int64_t width_;
-  float *queries_, *scores_, *sums_, *scales_;  // of the queries, and then of their weights
+  float *queries_, *scores_, *sums_;
 };
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -1,7 +1,7 @@
 // One head's keys and values, packed as the right factors of attention's two GEMMs.
 #pragma once
 
-#include "gemm/shorts.h"
+#include "gemm/microkernels.h"
 #include "ops/activations.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -12,7 +12,6 @@ class KeyValues {
       : size_(head_size), width_(round_up(head_size, kLanes)) {
     keys_ = arena.take<float>(round_up(capacity, kPanel) * width_);
     values_ = arena.take<float>(capacity * width_);
-    scales_ = arena.take<float>(2 * width_ + 1);
   }
 
   int64_t width() const { return width_; }
@@ -39,29 +38,10 @@ class KeyValues {
     }
   }
 
-  // The same for keys that were packed as Shorts.
-  void score(ShortRows queries, int64_t rows, int64_t key, int64_t count, float* scores,
-             int64_t stride) const {
-    Prefetcher none;
-    for (int64_t done = 0, width; done < count; done += width) {
-      width = least(kPanel - (key + done) % kPanel, round_up(count, kLanes) - done);
-      short_gemm(queries, rows, paired(keys<Shorts>(key + done), nullptr), size_ / 2, width,
-                 {scores + done, true, int32_t(stride)}, none);
-    }
-  }
-
-  // As Shorts, all keys have one scale, and values one for each element.
-  static constexpr float kValueLevels = 1023;
-  float key_scale() const { return scales_[2 * width_]; }
-  PairedColumns<int16_t> short_values(int64_t token) const {
-    return paired(values<Shorts>(token), scales_);
-  }
-
   // Rows are read in whole vectors, so some floats must follow the last. Keys are multiplied by
-  // `scale`. Pairs and Shorts need a head of whole groups.
+  // `scale`. Pairs need a head of whole groups.
   template <class Lanes>
   void pack(FloatRows new_keys, FloatRows new_values, int64_t length, float scale) const {
-    if constexpr (kIsShorts<Lanes>) scale = choose_scales(new_keys, new_values, length, scale);
     constexpr int kPerLane = Lanes::kPerLane;
     Floats some[kPerLane];
     for (int64_t token = 0; token < length; token += kLanes) {
@@ -80,40 +60,16 @@ class KeyValues {
     }
     for (int64_t token = 0; token < length; token += kPerLane) {
       for (int64_t i = 0; i < width_; i += kLanes) {
-        for (int p = 0; p < kPerLane; ++p) {
+        for (int p = 0; p < kPerLane; ++p)
           some[p] = load(new_values.row(least(token + p, length - 1)) + i);
-          if constexpr (kIsShorts<Lanes>) some[p] = some[p] * load(scales_ + width_ + i);
-        }
         store(values_ + token / kPerLane * width_ + i, Lanes::across(some));
       }
     }
   }
 
  private:
-  static PairedColumns<int16_t> paired(FloatRows rows, const float* scales) {
-    return {reinterpret_cast<const int16_t*>(rows.data), rows.stride, scales};
-  }
-
-  // Gives the factor from keys to their codes. Those of the values follow their scales.
-  float choose_scales(FloatRows new_keys, FloatRows new_values, int64_t length, float scale) const {
-    Ints of_keys = splat(0u);
-    for (int64_t i = 0; i < width_; i += kLanes) {
-      Ints of_values = bits_of(splat(kLeastPeak));
-      for (int64_t token = 0; token < length; ++token) {
-        of_keys = max(of_keys, magnitude_bits(load(new_keys.row(token) + i)));
-        of_values = max(of_values, magnitude_bits(load(new_values.row(token) + i)));
-      }
-      store(scales_ + i, from_bits(of_values) * splat(1 / kValueLevels));
-      store(scales_ + width_ + i, splat(kValueLevels) / from_bits(of_values));
-    }
-    of_keys = max(splat(reduce_max(of_keys)), bits_of(splat(kLeastPeak)));
-    const float unit = first_lane(from_bits(of_keys)) / even_levels(size_);
-    scales_[2 * width_] = unit * scale;
-    return 1 / unit;
-  }
-
   int64_t size_, width_;
-  float *keys_, *values_, *scales_;
+  float *keys_, *values_;
 };
 
 }  // namespace bitlean::BITLEAN_ISA

@@ -29,13 +29,13 @@ BITLEAN_INLINE float maximum_of(const float* scores, int64_t count) {
 }
 
 // Returns their sum, before weigh(vector, its first place) changes them.
-template <class Lanes, class Weigh>
+template <class Lanes, bool kIsCoarse = (Lanes::kPerLane > 1), class Weigh>
 BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum, const Weigh& weigh) {
   Floats sums = splat(0.0f);
   for (int64_t first = 0; first < count; first += kBundle) {
     Bundle x;
     assign(x, [&](int i) { return load(scores + first + i * kLanes) - splat(maximum); });
-    apply_power_of_two<(Lanes::kPerLane > 1)>(x);
+    apply_power_of_two<kIsCoarse>(x);
     BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += 2) sums = sums + (x[i] + x[i + 1]);
     assign(x, [&](int i) { return weigh(x[i], first + i * kLanes); });
     BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; i += Lanes::kPerLane) {
@@ -45,9 +45,10 @@ BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum, c
   return first_lane(sum_of_lanes(sums));
 }
 
-template <class Lanes = Singles>
+template <class Lanes = Singles, bool kIsCoarse = (Lanes::kPerLane > 1)>
 BITLEAN_INLINE float exponentiate(float* scores, int64_t count, float maximum) {
-  return exponentiate<Lanes>(scores, count, maximum, [](Floats x, int64_t) { return x; });
+  return exponentiate<Lanes, kIsCoarse>(scores, count, maximum,
+                                        [](Floats x, int64_t) { return x; });
 }
 
 // Of each of some rows, over tile after tile of scores: the greatest so far, and the sum of the

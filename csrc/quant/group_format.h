@@ -14,6 +14,9 @@ inline constexpr uint8_t kNonlinear[] = {1,   24,  45,  63,  79,  93,  106, 118,
 inline constexpr uint8_t kFloat4[] = {128, 129, 130, 131, 132, 134, 136, 140,
                                       128, 127, 126, 125, 124, 122, 120, 116};
 
+// What a caller knows of a group's scales as it is compiled.
+enum class Scales { kAny, kOneFloat, kCodedHalves };
+
 // A group's index is its place among those of the whole matrix, strip after strip.
 class Strips {
  public:
@@ -31,15 +34,17 @@ class Strips {
   int64_t bits() const { return layout_.bits; }
   int64_t groups() const { return groups_; }
   bool has_minimum() const { return layout_.has_minimum; }
+  bool has_scale_codes() const { return layout_.scale_codes; }
   bool has_halves() const { return layout_.scale_codes == 2 * (1 + layout_.has_minimum); }
   // From a code's low four bits to its value plus 128.
   ByteTable table() const { return ByteTable(values_); }
   const uint8_t* planes(int64_t index) const { return codes_ + index * bits() * kPlane; }
 
   // A group has a scale, or one for each half, and then any minima in the same way.
-  template <bool kHasOnlyHalves = false>
+  template <Scales kScales = Scales::kAny>
   BITLEAN_INLINE Floats scale(int64_t index, int lane, int which) const {
-    if constexpr (kHasOnlyHalves) {
+    if constexpr (kScales == Scales::kOneFloat) return load(scales_ + index * kStrip + lane);
+    if constexpr (kScales == Scales::kCodedHalves) {
       return load(scales_ + (index >> 3) * kStrip + lane) *
              signed_to_float(load(scale_codes_ + (index * 2 + which) * kStrip + lane));
     }
@@ -52,7 +57,9 @@ class Strips {
                load(scale_codes_ + (index * layout_.scale_codes + which) * kStrip + lane));
   }
 
+  template <Scales kScales>
   BITLEAN_INLINE void prefetch_scales(int64_t index) const {
+    if constexpr (kScales == Scales::kOneFloat) return prefetch(scales_, index * kStrip);
     if (layout_.scale_codes) return prefetch(scale_codes_, index * layout_.scale_codes * kStrip);
     prefetch(scales_, index * (1 + has_minimum()) * kStrip);
   }

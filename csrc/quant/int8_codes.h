@@ -6,8 +6,9 @@
 
 namespace bitlean::BITLEAN_ISA {
 
-constexpr int kEvenRunNorm = 181;     // a bound that both factors of a product can have
-constexpr float kRoundingMargin = 2;  // the most that rounding adds to the norm of 16 codes
+constexpr int kEvenRunNorm = 181;       // a bound that both factors of a product can have
+constexpr float kRoundingMargin = 2;    // the most that rounding adds to the norm of 16 codes
+constexpr float kLeastPeak = 0x1p-60f;  // stands in for zero, so that its scale has an inverse
 
 // code = round(value * inverse_peak * levels), and value = code * scale.
 struct Grid {
@@ -30,6 +31,16 @@ BITLEAN_INLINE void add_partners(Floats* group) {
   BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) group[i] = sums[i];
 }
 
+// Combines each lane with the others of its run. One run has the first two of every four columns,
+// and the other the rest.
+template <class Combine>
+BITLEAN_INLINE Floats across_run(Floats x, const Combine& combine) {
+  if constexpr (kLanes > 8) x = combine(x, partners<8>(&x, 0));
+  if constexpr (kLanes > 4) x = combine(x, partners<4>(&x, 0));
+  if constexpr (kLanes > 1) x = combine(x, partners<1>(&x, 0));
+  return x;
+}
+
 BITLEAN_INLINE float absmax_of(const float* values, int64_t count) {
   Ints absmaxes = splat(0u);
   for (int64_t i = 0; i < count; i += kLanes)
@@ -37,13 +48,13 @@ BITLEAN_INLINE float absmax_of(const float* values, int64_t count) {
   return first_lane(from_bits(splat(reduce_max(absmaxes))));
 }
 
-// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
-template <bool kLimitPairs>
-BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax,
-                                float norm_limit) {
-  if (const Grid grid = full_grid(absmax); !grid.levels) return grid;
+// What limits a grid, in units of the absmax. The greatest lane of each counts.
+struct Extremes {
+  Floats squared_norms, pair_sums;
+};
 
-  const float inverse_absmax = 1 / absmax;
+template <bool kLimitPairs>
+BITLEAN_INLINE Extremes extremes_of(const float* values, int64_t count, float inverse_absmax) {
   Floats squared_norms = splat(0.0f), pair_sums = splat(1.0f);
   for (int64_t first = 0; first < count; first += kGroup) {
     Floats group[kGroupVectors], squares[kGroupVectors];
@@ -61,10 +72,25 @@ BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax
       }
     }
   }
-  const Floats most = min(splat(norm_limit - kRoundingMargin) / sqrt(max_of_lanes(squared_norms)),
-                          splat(127.0f) / max_of_lanes(pair_sums));
+  return {squared_norms, pair_sums};
+}
+
+// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
+BITLEAN_INLINE Grid grid_within(const Extremes& extremes, float absmax, float norm_limit) {
+  const Grid full = full_grid(absmax);
+  if (!full.levels) return full;
+  const Floats most =
+      min(splat(norm_limit - kRoundingMargin) / sqrt(max_of_lanes(extremes.squared_norms)),
+          splat(127.0f) / max_of_lanes(extremes.pair_sums));
   const float levels = float(int32_t(first_lane(most)));
-  return {inverse_absmax, levels, absmax / levels};
+  return {full.inverse_absmax, levels, absmax / levels};
+}
+
+template <bool kLimitPairs>
+BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax,
+                                float norm_limit) {
+  return grid_within(extremes_of<kLimitPairs>(values, count, full_grid(absmax).inverse_absmax),
+                     absmax, norm_limit);
 }
 
 BITLEAN_INLINE void quantize_group(const float* values, const Grid& grid, Ints* codes) {

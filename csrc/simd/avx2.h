@@ -157,7 +157,7 @@ BITLEAN_INLINE void transpose(Floats* rows) {
 
 BITLEAN_INLINE Ints load_quads(const void* p) { return {_mm256_loadu_si256((const __m256i*)p)}; }
 
-constexpr bool kSumsHaveOffset = true;
+constexpr bool kSumsHaveOffset = true, kBytesAreFast = true;
 #ifdef BITLEAN_VNNI
 constexpr bool kNarrowSums = false;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
@@ -178,7 +178,6 @@ BITLEAN_INLINE Ints widen_sums(Ints sums) {
 }
 #endif
 
-constexpr bool kShortsAreFast = true;
 BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
 BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
   return {_mm256_cvtepi8_epi16(load_16_bytes(p))};
@@ -186,6 +185,7 @@ BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
 BITLEAN_INLINE Ints to_shorts(Ints first, Ints second) {
   return {_mm256_permute4x64_epi64(_mm256_packs_epi32(first.v, second.v), 0xD8)};
 }
+BITLEAN_INLINE Ints multiply_shorts(Ints a, Ints b) { return {_mm256_madd_epi16(a.v, b.v)}; }
 BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
 #ifdef BITLEAN_EMULATED
   sums.v = _mm256_add_epi32(sums.v, _mm256_madd_epi16(a.v, b.v));

@@ -148,7 +148,7 @@ BITLEAN_INLINE void transpose(Floats* rows) {
 
 BITLEAN_INLINE Ints load_quads(const void* p) { return {_mm512_loadu_si512(p)}; }
 
-constexpr bool kSumsHaveOffset = true;
+constexpr bool kSumsHaveOffset = true, kBytesAreFast = true;
 #ifdef BITLEAN_VNNI
 constexpr bool kNarrowSums = false;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
@@ -191,7 +191,6 @@ BITLEAN_INLINE Floats add_pair_products(Floats a, Floats b, Floats sums) {
 }
 #endif
 
-constexpr bool kShortsAreFast = true;
 BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
 BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
   return {_mm512_cvtepi8_epi16(load_32_bytes(p))};
@@ -200,6 +199,7 @@ BITLEAN_INLINE Ints to_shorts(Ints first, Ints second) {
   const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
   return {_mm512_permutexvar_epi64(order, _mm512_packs_epi32(first.v, second.v))};
 }
+BITLEAN_INLINE Ints multiply_shorts(Ints a, Ints b) { return {_mm512_madd_epi16(a.v, b.v)}; }
 BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
 #ifdef BITLEAN_EMULATED
   sums.v = _mm512_add_epi32(sums.v, _mm512_madd_epi16(a.v, b.v));

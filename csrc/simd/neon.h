@@ -144,7 +144,7 @@ BITLEAN_INLINE Ints load_quads(const void* p) {
   return {vreinterpretq_u32_u8(vld1q_u8((const uint8_t*)p))};
 }
 
-constexpr bool kNarrowSums = false;
+constexpr bool kNarrowSums = false, kBytesAreFast = false;
 #ifdef BITLEAN_I8MM
 constexpr bool kSumsHaveOffset = true;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
@@ -167,7 +167,6 @@ BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_qua
 #endif
 BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
 
-constexpr bool kShortsAreFast = false;
 BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
 BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
   return {vreinterpretq_u32_s16(vmovl_s8(vld1_s8(p)))};
@@ -182,6 +181,7 @@ BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
   const int32x4_t lower = vmlal_s16(as_signed(sums), vmovn_s32(x), vmovn_s32(y));
   return from_signed(vmlal_s16(lower, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16)));
 }
+BITLEAN_INLINE Ints multiply_shorts(Ints a, Ints b) { return add_short_products(splat(0u), a, b); }
 
 template <int kShift, uint16_t kMask>
 BITLEAN_INLINE Floats load_short_half(const int8_t* p) {

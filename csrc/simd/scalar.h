@@ -136,6 +136,8 @@ BITLEAN_INLINE Ints load_quads(const void* p) {
 // Bytes are multiplied in quads, unsigned by signed, and each lane sums its products. Where sums
 // are narrow, a lane is two sums of 16 bits that wrap: one of bytes 0 and 1, one of bytes 2 and 3.
 constexpr bool kNarrowSums = false;
+// Whether that is known to be faster than floats, even on factors that must first be rounded.
+constexpr bool kBytesAreFast = false;
 // If not, 128 is first taken off each unsigned byte.
 constexpr bool kSumsHaveOffset = true;
 BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_quads) {
@@ -146,8 +148,7 @@ BITLEAN_INLINE Ints add_products(Ints sums, Ints unsigned_quads, Ints signed_qua
 }
 BITLEAN_INLINE Ints widen_sums(Ints sums) { return sums; }
 
-// Two signed 16-bit numbers a lane. Whether they multiply faster than floats do.
-constexpr bool kShortsAreFast = false;
+// Two signed 16-bit numbers a lane.
 BITLEAN_INLINE Ints load_shorts(const int16_t* p) { return load_quads(p); }
 BITLEAN_INLINE Ints load_shorts(const int8_t* p) {
   return {uint16_t(p[0]) | uint32_t(uint16_t(p[1])) << 16};
@@ -161,6 +162,7 @@ BITLEAN_INLINE Ints add_short_products(Ints sums, Ints a, Ints b) {
     sums.v += int16_t(a.v >> shift) * int16_t(b.v >> shift);
   return sums;
 }
+BITLEAN_INLINE Ints multiply_shorts(Ints a, Ints b) { return add_short_products(splat(0u), a, b); }
 
 // The half whose bits are a sign-extended byte, shifted left and masked.
 template <int kShift, uint16_t kMask>

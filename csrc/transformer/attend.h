@@ -60,9 +60,9 @@ inline void prepare_heads(const BitleanAttention& spec, const Normalizer& normal
   prepare(keys, spec.kv_heads, spec.key_norm);
 }
 
-// What the factors may be rounded to, where that is faster. A backward pass has no Shorts.
-enum class Rounding { kNone, kBfloat16, kShorts };
-constexpr int64_t kLeastLengthForShorts = 64;  // below it, rounding takes what it saves
+// What the factors may be rounded to, where that is faster. A backward pass has no Bytes.
+enum class Rounding { kNone, kBfloat16, kBytes };
+constexpr int64_t kLeastLengthForBytes = 64;  // below it, rounding takes what it saves
 
 template <class Body>
 BITLEAN_INLINE void with_attention_lanes(const BitleanAttention& spec, bool is_rounded,
@@ -122,10 +122,9 @@ class BatchAttention {
                                  query_width(spec_),
                                  dropout_of(dropout, sequences, sequence, head));
           };
-          if constexpr (kShortsAreFast && !kHasPairs) {
-            const bool gains = length >= kLeastLengthForShorts;
-            if (rounding == Rounding::kShorts && gains && size % kGroup == 0)
-              return attend(Shorts());
+          if constexpr (kBytesAreFast) {
+            const bool gains = length >= kLeastLengthForBytes;
+            if (rounding == Rounding::kBytes && gains && size % kGroup == 0) return attend(Bytes());
           }
           with_attention_lanes(spec_, rounding != Rounding::kNone, attend);
         });

@@ -93,8 +93,8 @@ class Block {
       return CachedAttention(runtime_, mixer_.attention, arena)
           .run({sequences, cache, positions, wanted, mixed_, context_});
     }
-    // Beside the rounding of int8 inputs, that to 16 bits is slight.
-    const Rounding rounding = mixer_.first->weight.run_norm ? Rounding::kShorts : Rounding::kNone;
+    // Where the layers' inputs are rounded, attention's may be too.
+    const Rounding rounding = mixer_.first->weight.run_norm ? Rounding::kBytes : Rounding::kNone;
     return BatchAttention(runtime_, mixer_.attention, longest_, arena)
         .run(sequences, wanted, rounding, {}, mixed_, context_);
   }

@@ -114,6 +114,14 @@ def test_the_greatest_codes_give_the_exact_sum(matrix_kernels, rows, code, value
     )
 
 
+@pytest.mark.parametrize("massive", [1, 1e2, 1e3, 1e4])
+def test_a_massive_input_leaves_other_groups_their_precision(matrix_kernels, massive):
+    floats, input = torch.randn(64, 512), torch.randn(9, 512)
+    floats[:, :32], input[:, 5] = 0, massive
+    weight = quantized(floats, "int4")
+    assert relative_error(linear(input, weight), input @ weight.dequantize().T) < 0.025
+
+
 def test_inputs_that_line_up_with_the_weights_do_not_overflow(matrix_kernels):
     """The bound on a run's sum is tight when both factors point the same way."""
     floats = torch.randn(64, 128) * torch.rand(64, 128).gt(torch.rand(64, 1))

@@ -101,7 +101,8 @@ def test_the_greatest_sums_do_not_overflow(kind, pair):
     for name in KERNELS:
         with use_kernels(name):
             expected = input @ matrix.decode(torch.float32).T
-            assert relative_error(linear_now(input, matrix), expected) < 0.01, name
+            # IQ4_NL's inputs can get codes of 15.6, which all round up. An overflow loses half.
+            assert relative_error(linear_now(input, matrix), expected) < 0.025, name
 
 
 @pytest.mark.parametrize(

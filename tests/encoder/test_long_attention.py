@@ -1,4 +1,4 @@
-"""From 64 tokens on, attention beside int8 weights multiplies in 16-bit integers."""
+"""From 64 tokens on, attention beside int8 weights multiplies in int8 too."""
 
 import pytest
 import torch
@@ -7,26 +7,43 @@ from bitlean.encoder import Encoder
 from tests.helpers import INSTRUCTION_SETS, relative_error, use_kernels
 from tests.tiny_models import save_encoder
 
+pytestmark = pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+MASK = torch.arange(301) < torch.tensor([[301], [64], [77]])
 
-@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
-@pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert"])
-def test_it_adds_nothing_to_the_error_of_int8(tmp_path, family, kernels):
-    sizes = {"hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": 400}
-    save_encoder(tmp_path, model_type=family, **sizes)
-    ids, mask = (
-        torch.randint(4, 12, (3, 301)),
-        torch.arange(301) < torch.tensor([[301], [64], [77]]),
-    )
-    short = torch.randint(4, 12, (8, 63))
+
+def added_error(folder, kernels):
+    """The error on long texts, over that on texts whose attention is not in int8."""
+    long, short = torch.randint(4, 12, MASK.shape), torch.randint(4, 12, (8, 63))
     with use_kernels("reference"):
-        exact = Encoder.from_pretrained(tmp_path, None)
-        expected, expected_short = (
-            exact(ids, mask).last_hidden_state,
-            exact(short).last_hidden_state,
-        )
+        exact = Encoder.from_pretrained(folder, None)
+        expected = exact(long, MASK).last_hidden_state, exact(short).last_hidden_state
     with use_kernels(kernels):
-        encoder = Encoder.from_pretrained(tmp_path, "int8")
-        found, alone = encoder(ids, mask).last_hidden_state, encoder(ids[2:, :77]).last_hidden_state
-        usual = relative_error(encoder(short).last_hidden_state, expected_short)
-    assert relative_error(found, expected) < 1.05 * usual
-    assert torch.equal(found[2, :77], alone[0])
+        encoder = Encoder.from_pretrained(folder, "int8")
+        found = encoder(long, MASK).last_hidden_state, encoder(short).last_hidden_state
+        assert torch.equal(found[0][2, :77], encoder(long[2:, :77]).last_hidden_state[0])
+    on_long, on_short = map(relative_error, found, expected)
+    return on_long / on_short
+
+
+def saved(folder, family, head_size):
+    sizes = {"hidden_size": 2 * head_size, "num_attention_heads": 2, "max_position_embeddings": 400}
+    return save_encoder(folder, model_type=family, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("family", "head_size"), [("bert", 32), ("bert", 96), ("mpnet", 64), ("modernbert", 32)]
+)
+def test_it_adds_little_to_the_error_of_int8(tmp_path, family, head_size, kernels):
+    saved(tmp_path, family, head_size)
+    assert added_error(tmp_path, kernels) < 1.3
+
+
+def test_what_all_keys_share_takes_no_levels(tmp_path, kernels):
+    model = saved(tmp_path, "bert", 32)
+    with torch.no_grad():
+        for layer in model.encoder.layer:
+            attention = layer.attention.self
+            attention.key.bias += 100 * torch.randn(64)
+            attention.query.weight *= 4
+    model.save_pretrained(tmp_path)
+    assert added_error(tmp_path, kernels) < 1.3

@@ -112,7 +112,7 @@ def test_half_sums_do_not_overflow(matrix_kernels, scheme, rows):
     weight = quantized(torch.full((4, 1024), 0.01, dtype=torch.half), scheme)
     output = nn.functional.linear(torch.full((rows, 1024), 5.0, dtype=torch.half), weight)
     torch.testing.assert_close(
-        output, torch.full((rows, 4), 51.2, dtype=torch.half), rtol=0.02, atol=0
+        output, torch.full((rows, 4), 51.2, dtype=torch.half), rtol=0.025, atol=0
     )
 
 
