@@ -81,11 +81,13 @@ def parse_arguments():
     parser.add_argument("--llama-cpp-source", type=Path, help="the folder of its converter")
     help = "of the newer families' models, those whose names start so"
     parser.add_argument("--only", nargs="+", metavar="MODEL", help=help)
-    parser.add_argument("--seeds", type=int, default=3, help="fine-tunes per optimizer (3)")
+    parser.add_argument("--seeds", type=int, help="fine-tunes per optimizer (3; for readme, 1)")
     parser.add_argument("--write", action="store_true", help="put the results into the docs")
     arguments = parser.parse_args()
-    if arguments.suites == ["readme"]:
-        arguments.suites, arguments.seeds = README_SUITES, 1
+    is_readme = arguments.suites == ["readme"]
+    arguments.seeds = arguments.seeds or (1 if is_readme else 3)
+    if is_readme:
+        arguments.suites = README_SUITES
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}")
     return arguments

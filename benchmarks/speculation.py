@@ -2,6 +2,9 @@
 
 import statistics
 import time
+from functools import partial
+
+import transformers
 
 from benchmarks import families, llama_cpp
 from benchmarks.timing import ratio
@@ -22,40 +25,59 @@ _TEXT = (
     "lower deck. The cafe opens once the ship has left the harbour. Dogs are welcome on all open "
     "decks, and must be kept on a short lead from boarding until the ramp is down again."
 )
+_LETTER = (
+    "Dear Ms Okafor, thank you for your order of six oak chairs. The chairs leave our workshop on "
+    "Tuesday and should reach you by Friday. Please check the chairs for marks before you sign, "
+    "because the carrier will not take them back afterwards. Oil the chairs once a year."
+)
 JOBS = {
-    "an edit": f"Rename `total` to `amount`. Reply with only the code.\n\n{_CODE}",
+    "an edit of code": f"Rename `total` to `amount`. Reply with only the code.\n\n{_CODE}",
+    "an edit of prose": f"Replace chairs by tables. Reply with only the text.\n\n{_LETTER}",
     "an extraction": f"{_TEXT}\n\nQuote, word for word, the sentences about bicycles and dogs.",
     "prose": "Write a long story about a lighthouse.",
 }
-ROUNDS = {"granite-4.0-350m": 9, "SmolLM3-3B": 3}
+ROUNDS = {"granite-4.0-350m": 9, "SmolLM3-3B": 3, "1.1B": 7}
+
+
+def measured(decoder, name, job, most=80):
+    """The table's row, and the reply."""
+    chat, times, replies = [{"role": "user", "content": JOBS[job]}], {True: {}, False: {}}, set()
+    options = {"temperature": 0, "reasoning_effort": "none"}
+    decoder.respond(chat, max_new_tokens=1, **options)  # which leaves the prompt cached
+    for turn in range(ROUNDS[name]):
+        for speculate in [*times][:: 1 if turn % 2 else -1]:
+            started = time.perf_counter()
+            reply = decoder.respond(chat, max_new_tokens=most, speculate=speculate, **options)
+            times[speculate][turn] = time.perf_counter() - started
+            replies.add(reply.text)
+    assert len(replies) == 1, replies
+    count = reply.usage.completion_tokens
+    rates = (f"{count / statistics.median(t.values()):.1f}" for t in times.values())
+    return [f"{name}, {job}, {count} tokens", *rates, ratio(times, False, True)], reply.text
+
+
+def dictate(script, logits, ids, prompt):
+    logits[script[len(ids) - prompt]] += 1e4
 
 
 def run(report, arguments):
-    rows = []
+    rows, replies = [], {}
     for name in families.chosen(arguments, families.REAL):
         folder = families.folder_of(name)
         file = llama_cpp.exported(folder, f"{name}-iq4_nl", "iq4_nl", "--no-calibration")
         decoder = Decoder.from_pretrained(file)
-        for job, text in JOBS.items():
-            chat, times, replies = [{"role": "user", "content": text}], {True: {}, False: {}}, set()
-            options = {"temperature": 0, "reasoning_effort": "none"}
-            decoder.respond(chat, max_new_tokens=1, **options)  # which leaves the prompt cached
-            for turn in range(ROUNDS[name]):
-                for speculate in [*times][:: 1 if turn % 2 else -1]:
-                    started = time.perf_counter()
-                    reply = decoder.respond(chat, max_new_tokens=80, speculate=speculate, **options)
-                    times[speculate][turn] = time.perf_counter() - started
-                    replies.add(reply.text)
-            assert len(replies) == 1, replies
-            rates = (
-                reply.usage.completion_tokens / statistics.median(t.values())
-                for t in times.values()
-            )
-            rows.append(
-                [
-                    f"{name}, {job} of {reply.usage.completion_tokens} tokens",
-                    *(f"{rate:.1f}" for rate in rates),
-                    ratio(times, False, True),
-                ]
-            )
+        for job in JOBS:
+            row, replies[job] = measured(decoder, name, job)
+            rows.append(row)
+
+    # Random weights cannot copy, so a bias on each step's logits makes them give the last model's
+    # replies. Guessing knows nothing of it.
+    decoder = Decoder.from_pretrained(folder := llama_cpp.large(), "int4")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    for job, text in replies.items():
+        script = tokenizer.encode(text, add_special_tokens=False)
+        decoder.generator.settings.biases[:] = [partial(dictate, script)]
+        row, reply = measured(decoder, "1.1B", job, len(script))
+        assert reply == text, (reply, text)
+        rows.append(row)
     report.table("Speculation", ["Tokens/s", "With", "Without", "Ratio"], rows)

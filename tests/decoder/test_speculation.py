@@ -87,3 +87,22 @@ def test_it_backs_off_where_guesses_are_wrong():
             lookup.learn(len(guesses), right)
             wasted += len(guesses) - right
     assert wasted / 3 < 0.02 * 980
+
+
+@pytest.mark.parametrize(("removed", "added"), [(1, [7]), (0, [7, 8]), (3, []), (2, [7, 8, 9])])
+def test_a_copy_goes_on_one_token_after_an_edit(removed, added):
+    text, lookup = list(range(100, 160)), Lookup()
+    ids = [*text, 5, *text[:20]]
+    guesses = lookup.guesses(ids, 4)
+    assert guesses == text[20:24]
+    lookup.learn(4, 2)
+    ids += [*text[20:22], *added, text[22 + removed]]
+    assert lookup.guesses(ids, 3) == text[23 + removed : 26 + removed]
+
+
+def test_a_token_that_was_replaced_is_guessed_as_its_replacement():
+    text, lookup = [*range(100, 112), 9, *range(112, 116), 9, *range(116, 140)], Lookup()
+    ids = [*text, 5, *text[:10]]
+    assert lookup.guesses(ids, 4) == [110, 111, 9, 112]
+    lookup.learn(4, 2)
+    assert lookup.guesses([*ids, 110, 111, 7, 112], 6) == [113, 114, 115, 7, 116, 117]
