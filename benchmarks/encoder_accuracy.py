@@ -48,19 +48,24 @@ def greatest_differences(name, head, exact, *texts):
     return [f"{(a - b)[shown].abs().max():.1e}" for a, b in pairs]
 
 
-def vector_rows(sentences):
+def cosines_of(default, exact, texts):
+    a, b = default.embed(texts), exact.embed(texts)
+    cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    return [f"{cosines.mean():.5f}", f"{cosines.min():.5f}"]
+
+
+def vector_rows(sentences, paragraphs):
     for name in EMBEDDERS:
         default, exact = both(name)
-        a, b = default.embed(sentences), exact.embed(sentences)
-        cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+        cosines = [*cosines_of(default, exact, sentences), *cosines_of(default, exact, paragraphs)]
         theirs = SentenceTransformer(name, device="cpu", model_kwargs={"dtype": "float32"}).encode(
             sentences[:32]
         )
         differences = [
             *greatest_differences(name, "", exact, sentences),
-            f"{abs(theirs - b[:32]).max():.1e}",
+            f"{abs(theirs - exact.embed(sentences[:32])).max():.1e}",
         ]
-        yield [name, f"{cosines.mean():.5f}", f"{cosines.min():.5f}", *differences]
+        yield [name, *cosines, *differences]
 
 
 def agreement(first, second):
@@ -117,11 +122,14 @@ def run(report, arguments):
         "Model",
         "Mean cosine",
         "Worst",
+        "On paragraphs",
+        "Their worst",
         "Float from transformers",
         "From float64",
         "transformers from float64",
         "From sentence-transformers",
     ]
-    report.table("Default vectors against float", header, vector_rows(sentences))
+    paragraphs = [p for p in data.paragraphs(arguments.data) if len(p.split()) >= 64][:48]
+    report.table("Default vectors against float", header, vector_rows(sentences, paragraphs))
     header = ["Model", "Decision", "int8 agrees with float", "Float from transformers"]
     report.table("int8 decisions against float", header, decision_rows(arguments.data, sentences))

@@ -3,7 +3,8 @@
 // Where sums are narrow, widening each pair of products would take a third of the time. So a group
 // adds up in 16 bits, as two runs of 16 products. Each run is rounded on a grid of its own, coarse
 // enough that no weights can overflow its sum. Its scale is a whole multiple of its row's, so the
-// instruction that widens the two sums also scales them.
+// instruction that widens the two sums also scales them. Runs under 1/16,000 of the row's greatest
+// can thus have fewer levels, which the rounding of that one's weights hides by far.
 #pragma once
 
 #include "quant/int8_codes.h"
@@ -74,23 +75,24 @@ class GroupCodes {
         });
         continue;
       }
-      Ints absmaxes = splat(0u);
+      Ints sizes = splat(0u);
       for_each_block([&](const float* values, int64_t count) {
-        for (int i = 0; i < count; i += kLanes)
-          absmaxes = max(absmaxes, magnitude_bits(load(values + i)));
+        for (int i = 0; i < count; i += kGroup) sizes = max(sizes, bits_of(run_sizes(values + i)));
       });
-      const Grid grid = full_grid(first_lane(from_bits(splat(reduce_max(absmaxes)))));
-      // A run of 16 absmaxes has the greatest scale, which must fit 16 bits.
-      const float steps = float(32767 * run_limit_ / (16 * 127));
-      row_scales_[place] = grid.scale / steps;
+      // A power of two so far above the greatest that all runs' scales fit 16 bits.
+      const Floats greatest = from_bits(splat(reduce_max(sizes))) * splat(2.02f);
+      const float bound = first_lane(from_bits(bits_of(greatest) & splat(0x7F800000u)));
+      const Grid grid = full_grid(bound);
+      row_scales_[place] = grid.levels ? bound / kRowLevels : grid.scale;
       for_each_block([&](const float* values, int64_t count) {
-        for (int i = 0; i < count; i += kGroup, to += height)
-          round_runs(values + i, grid, steps, *to);
+        for (int i = 0; i < count; i += kGroup, to += height) round_runs(values + i, grid, *to);
       });
     }
   }
 
  private:
+  static constexpr float kRowLevels = 0x1p22f;
+
   BITLEAN_INLINE static void round_group(const float* values, InputGroup& to) {
     Floats x[kGroupVectors];
     Ints absmaxes = splat(0u), codes[kGroupVectors];
@@ -115,29 +117,36 @@ class GroupCodes {
     to.sum = to.scale * sums.whole(), to.first_sum = to.scale * sums.first;
   }
 
-  // The row's absmax would have a scale of `steps` with all 127 levels.
-  BITLEAN_INLINE void round_runs(const float* values, const Grid& grid, float steps,
-                                 InputGroup& to) const {
-    auto magnitude = [](Floats x) { return from_bits(magnitude_bits(x)); };
-    auto add = [](Floats a, Floats b) { return a + b; };
-    auto greater = [](Floats a, Floats b) { return max(a, b); };
-    Floats x[kGroupVectors], peaks = splat(0.0f), sizes = splat(0.0f);
-    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      x[i] = grid.levels ? load(values + i * kLanes) * splat(grid.inverse_absmax) : splat(0.0f);
-    }
+  BITLEAN_INLINE static Floats magnitude(Floats x) { return from_bits(magnitude_bits(x)); }
+
+  // In each lane, the sum of the magnitudes of its run.
+  BITLEAN_INLINE static Floats run_sizes(const float* values) {
+    Floats sizes = magnitude(load(values));
+    BITLEAN_UNROLL for (int i = kLanes; i < kGroup; i += kLanes) sizes =
+        sizes + magnitude(load(values + i));
+    return across_run(sizes, [](Floats a, Floats b) { return a + b; });
+  }
+
+  // `grid` is that of the row's bound.
+  BITLEAN_INLINE void round_runs(const float* values, const Grid& grid, InputGroup& to) const {
+    static constexpr float kNothing[kGroup] = {};
+    if (!grid.levels) values = kNothing;
+    Floats x[kGroupVectors], peaks = splat(0.0f);
+    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) x[i] = load(values + i * kLanes);
     BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
       // A pair of products must not saturate either.
       peaks = max(peaks, max(magnitude(x[i]), magnitude(x[i] + partners<1>(x, i))));
-      sizes = sizes + magnitude(x[i]);
     }
-    const Floats needed =
-        max(across_run(peaks, greater), across_run(sizes, add) * splat(127.0f / run_limit_));
+    peaks = across_run(peaks, [](Floats a, Floats b) { return max(a, b); });
+    const Floats inverse = splat(grid.inverse_absmax);
+    const Floats needed = max(peaks, run_sizes(values) * splat(127.0f / run_limit_)) * inverse;
     // Rounded up, unless only its last bits are above a whole number.
-    const Ints scales = truncate_to_signed(needed * splat(steps * (1 - 0x1p-20f))) + splat(1u);
-    const Floats factors = splat(127 * steps) / signed_to_float(scales);
+    const Ints scales =
+        truncate_to_signed(needed * splat(kRowLevels / 127 * (1 - 0x1p-20f))) + splat(1u);
+    const Floats factors = splat(kRowLevels) / signed_to_float(scales);
     Ints codes[kGroupVectors];
     BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) codes[i] =
-        round_to_signed(x[i] * factors);
+        round_to_signed(x[i] * inverse * factors);
     store_group(to.codes, codes);
 
     const Floats run_sums = across_run(from_bits(by_half(codes)), [](Floats a, Floats b) {

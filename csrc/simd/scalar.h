@@ -136,7 +136,7 @@ BITLEAN_INLINE Ints load_quads(const void* p) {
 // Bytes are multiplied in quads, unsigned by signed, and each lane sums its products. Where sums
 // are narrow, a lane is two sums of 16 bits that wrap: one of bytes 0 and 1, one of bytes 2 and 3.
 constexpr bool kNarrowSums = false;
-// Whether that is known to be faster than floats, even on factors that must first be rounded.
+// Whether an encoder's attention multiplies so. It has been timed only on x86.
 constexpr bool kBytesAreFast = false;
 // If not, 128 is first taken off each unsigned byte.
 constexpr bool kSumsHaveOffset = true;

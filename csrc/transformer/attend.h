@@ -123,7 +123,8 @@ class BatchAttention {
                                  dropout_of(dropout, sequences, sequence, head));
           };
           if constexpr (kBytesAreFast) {
-            const bool gains = length >= kLeastLengthForBytes;
+            // A causal model's sinks would set the grids, and later tokens change earlier ones.
+            const bool gains = length >= kLeastLengthForBytes && spec_.after > 0;
             if (rounding == Rounding::kBytes && gains && size % kGroup == 0) return attend(Bytes());
           }
           with_attention_lanes(spec_, rounding != Rounding::kNone, attend);

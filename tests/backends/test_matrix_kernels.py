@@ -114,7 +114,7 @@ def test_the_greatest_codes_give_the_exact_sum(matrix_kernels, rows, code, value
     )
 
 
-@pytest.mark.parametrize("massive", [1, 1e2, 1e3, 1e4])
+@pytest.mark.parametrize("massive", [1, 1e3, 1e5])
 def test_a_massive_input_leaves_other_groups_their_precision(matrix_kernels, massive):
     floats, input = torch.randn(64, 512), torch.randn(9, 512)
     floats[:, :32], input[:, 5] = 0, massive

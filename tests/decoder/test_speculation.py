@@ -101,8 +101,15 @@ def test_a_copy_goes_on_one_token_after_an_edit(removed, added):
 
 
 def test_a_token_that_was_replaced_is_guessed_as_its_replacement():
-    text, lookup = [*range(100, 112), 9, *range(112, 116), 9, *range(116, 140)], Lookup()
+    text, lookup = [*range(100, 112), 9, *range(112, 116), 9, 116, 117, 9, 118], Lookup()
     ids = [*text, 5, *text[:10]]
     assert lookup.guesses(ids, 4) == [110, 111, 9, 112]
     lookup.learn(4, 2)
-    assert lookup.guesses([*ids, 110, 111, 7, 112], 6) == [113, 114, 115, 7, 116, 117]
+    ids += [110, 111, 7, 112]
+    assert lookup.guesses(ids, 1) == [113]
+    lookup.learn(1, 1)
+    assert lookup.guesses([*ids, 113, 114], 4) == [115, 7, 116, 117]
+    # Once it has been copied as it is, the replacement is forgotten.
+    lookup.learn(4, 1)
+    ids += [113, 114, 115, 9]
+    assert lookup.guesses(ids, 4) == [116, 117, 9, 118]

@@ -1,9 +1,10 @@
-"""From 64 tokens on, attention beside int8 weights multiplies in int8 too."""
+"""From 64 tokens on, attention beside int8 weights multiplies in int8 too, unless it is causal."""
 
 import pytest
 import torch
 
 from bitlean.encoder import Encoder
+from tests.decoder.language_models import save_language_model
 from tests.helpers import INSTRUCTION_SETS, relative_error, use_kernels
 from tests.tiny_models import save_encoder
 
@@ -47,3 +48,12 @@ def test_what_all_keys_share_takes_no_levels(tmp_path, kernels):
             attention.query.weight *= 4
     model.save_pretrained(tmp_path)
     assert added_error(tmp_path, kernels) < 1.3
+
+
+def test_later_tokens_do_not_change_earlier_ones_in_a_causal_model(tmp_path, kernels):
+    save_language_model(tmp_path, "qwen3", head_dim=32)
+    ids = torch.randint(5, 290, (2, 100))
+    ids[1, :32] = ids[0, :32]
+    with use_kernels(kernels):
+        first, second = Encoder.from_pretrained(tmp_path, "int8")(ids).last_hidden_state
+    assert relative_error(first[:32], second[:32]) < 1e-5

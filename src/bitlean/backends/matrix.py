@@ -1,5 +1,6 @@
 """A quantized matrix, as the backends take it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from bitlean.numerics.weight_format import Parts, WeightFormat
 
 # For fewer rows, rounding a weight anew takes longer than its product in float.
 MIN_ROWS_TO_ROUND = 48
+
+# Of an input and a bias. It gives None for a call that must take the usual way.
+BoundLinear = Callable[[Tensor, Tensor | None], Tensor | None]
 
 
 class Matrix(NamedTuple):

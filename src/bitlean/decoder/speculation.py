@@ -30,6 +30,8 @@ class Lookup:
         self._replaced: dict[int, int] = {}  # an edit tends to replace a token everywhere
 
     def guesses(self, ids: list[int], most: int) -> list[int]:
+        if (copy := self._broken) and ids[copy.target : copy.target + 1] == [ids[copy.source]]:
+            self._replaced.pop(ids[copy.source], None)  # it has stayed this time
         for place in range(self._known, len(ids)):
             self._places.setdefault(tuple(ids[place - _KEY : place]), []).append(place)
         self._known = max(len(ids), _KEY)

@@ -1,7 +1,6 @@
 """GEMMs with a quantized matrix on the native kernels; the reference backend specifies them."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bitlean.backends.cpu.tensors import DTYPES, rows_of, torch_runtime
-from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, BoundLinear, Matrix
 from bitlean.native import abi, matrices
 from bitlean.native.abi import check_status
 from bitlean.native.library import Kernels
@@ -57,7 +56,7 @@ class NativeLinear:
     def linear(self, input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return self._forward(self._functions.bitlean_linear, input, matrix, bias, _IDENTITY)
 
-    def bound_linear(self, matrix: Matrix) -> Callable[[Tensor, Tensor | None], Tensor | None]:
+    def bound_linear(self, matrix: Matrix) -> BoundLinear:
         """`linear` for a dense input and bias. None unless a few rows that fit."""
         parts, described = list(matrix.parts.values()), [([0], abi.Weight())]
         function, width, depth = self._functions.bitlean_linear, matrix.rows, matrix.format.columns

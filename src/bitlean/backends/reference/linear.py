@@ -1,11 +1,9 @@
 """Products with a quantized matrix, which is decoded a tile at a time."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from bitlean.backends.matrix import Matrix
+from bitlean.backends.matrix import BoundLinear, Matrix
 from bitlean.backends.reference.rounded_products import input_gradient as input_gradient
 from bitlean.backends.reference.rounded_products import rounded_backward as rounded_backward
 from bitlean.backends.reference.rounded_products import rounded_linear as rounded_linear
@@ -45,7 +43,7 @@ def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     return output.to(input.dtype).view(*input.shape[:-1], matrix.rows)
 
 
-def bound_linear(matrix: Matrix) -> Callable[[Tensor, Tensor | None], Tensor | None]:
+def bound_linear(matrix: Matrix) -> BoundLinear:
     """No call is short here."""
     return lambda input, bias: None
 

@@ -4,13 +4,12 @@ Unlike on a CPU, a rounded factor has one scale for a whole row, so that the ten
 it, and with many rows an e4m3 weight rounds its input to e4m3 too.
 """
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, Matrix
+from bitlean.backends.matrix import MIN_ROWS_TO_ROUND, BoundLinear, Matrix
 from bitlean.backends.reference.rounded_products import balance
 from bitlean.backends.triton.products import FloatColumns, product
 from bitlean.backends.triton.rounding import Rounded, rounded
@@ -51,7 +50,7 @@ def _is_few(format: WeightFormat, count: int, device: torch.device) -> bool:
     return 0 < count <= _FEW_ROWS and has_whole_groups and not _rounds_input(format, count, device)
 
 
-def bound_linear(matrix: Matrix) -> Callable[[Tensor, Tensor | None], Tensor | None]:
+def bound_linear(matrix: Matrix) -> BoundLinear:
     """`linear` for a dense input and bias. None unless a few rows that fit."""
     format, device = matrix.format, matrix.parts["codes"].device
     products: dict[object, FewRowsProduct] = {}
