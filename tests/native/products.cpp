@@ -136,8 +136,10 @@ Floats products_of(const BitleanRuntime& runtime, Sizes sizes, int64_t dtype, in
   if (kind == BITLEAN_INT8) weight.quantize(runtime, floats, dtype);
   if (kind == BITLEAN_GROUPS) {  // whole numbers that no instruction set rounds
     Floats values(rows * inputs);
-    for (int64_t i = 0; i < rows * inputs; ++i)
-      values[i] = i % inputs % 32 > 1 ? int(generator() % 37) - 18 : i % inputs % 32 ? 0 : 127;
+    for (int64_t i = 0; i < rows * inputs; ++i) {
+      const int64_t column = i % inputs % 32;
+      values[i] = column > 3 ? int(generator() % 17) - 8 : column % 2 ? 0 : 127;
+    }
     input = to_bytes(values, dtype);
   }
   kept.view.outlier_count = 0;

@@ -11,10 +11,11 @@ constexpr int64_t kStateFloats = 96 + 2 * 5 * 32;
 Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, int64_t longest,
                bool has_cache) {
   const bool has_buckets = !has_cache && generator() % 4 == 0, is_gated = generator() % 2,
-             is_long = longest > 99;
+             is_long = longest > 99, attends_in_int8 = is_long && kind == BITLEAN_INT8;
   const int64_t kv_heads = is_long ? 1 : one_of({1, 2}),
                 heads = kv_heads * (has_buckets ? 1 : one_of({1, 2}));
-  const int64_t size = is_long ? 6 : one_of({6, 26, 32}), hidden = is_long ? 9 : one_of({37, 64});
+  const int64_t size = attends_in_int8 ? one_of({32, 96}) : is_long ? 6 : one_of({6, 26, 32});
+  const int64_t hidden = is_long && !attends_in_int8 ? 9 : one_of({37, 64});
   const int64_t inner = is_long ? 7 : one_of({7, 64, 131});
   std::list<Floats> vectors;
   std::list<Weight> weights;
@@ -55,7 +56,7 @@ Floats forward(const BitleanRuntime& runtime, int64_t kind, int64_t activation, 
         kv_heads,
         size,
         before,
-        one_of<int64_t>({0, before}),
+        attends_in_int8 ? before : one_of<int64_t>({0, before}),
         one_of({-1, 0}),
         5,
         {},
@@ -244,6 +245,9 @@ void check_transformer() {
                 return forward(runtime, kind, activation, longest, false);
               });
     }
+    compare("attention in int8", 0.06f, [&](const BitleanRuntime& runtime) {
+      return forward(runtime, BITLEAN_INT8, activation, activation % 2 ? 270 : 101, false);
+    });
     for (int64_t kind : {BITLEAN_GROUPS, BITLEAN_E4M3}) {
       compare("a transformer with a cache", kind == BITLEAN_GROUPS ? 0.06f : 1e-4f,
               [&](const BitleanRuntime& runtime) {
