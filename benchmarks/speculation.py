@@ -36,7 +36,7 @@ JOBS = {
     "an extraction": f"{_TEXT}\n\nQuote, word for word, the sentences about bicycles and dogs.",
     "prose": "Write a long story about a lighthouse.",
 }
-ROUNDS = {"granite-4.0-350m": 9, "SmolLM3-3B": 3, "1.1B": 7}
+ROUNDS = {"granite-4.0-350m": 9, "SmolLM3-3B": 7, "1.1B": 7}
 
 
 def measured(decoder, name, job, most=80):
