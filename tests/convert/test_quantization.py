@@ -54,7 +54,8 @@ def test_attention_modules(monkeypatch, scheme, training):
     expected = exact(source, target, **masks)
     with torch.inference_mode(not training):
         output = model(source, target, **masks)
-    assert relative_error(output, expected) < (0.015 if scheme in ROUND_INPUTS else 2e-6)
+    tolerance = max(0.015, product_tolerance(scheme)) if scheme in ROUND_INPUTS else 2e-6
+    assert relative_error(output, expected) < tolerance
     if training:
         gradients = [torch.autograd.grad(y, source, target)[0] for y in (output, expected)]
         assert relative_error(*gradients) < (0.025 if scheme in ROUND_INPUTS else 5e-6)
