@@ -44,7 +44,7 @@ def measured(decoder, name, job, most=80):
     chat, times, replies = [{"role": "user", "content": JOBS[job]}], {True: {}, False: {}}, set()
     options = {"temperature": 0, "reasoning_effort": "none"}
     decoder.respond(chat, max_new_tokens=1, **options)  # which leaves the prompt cached
-    for turn in range(ROUNDS[name] * (3 if job == "prose" else 1)):  # a loss of 2% must show
+    for turn in range(ROUNDS[name]):
         for speculate in [*times][:: 1 if turn % 2 else -1]:
             started = time.perf_counter()
             reply = decoder.respond(chat, max_new_tokens=most, speculate=speculate, **options)

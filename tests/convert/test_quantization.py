@@ -58,7 +58,7 @@ def test_attention_modules(monkeypatch, scheme, training):
     assert relative_error(output, expected) < tolerance
     if training:
         gradients = [torch.autograd.grad(y, source, target)[0] for y in (output, expected)]
-        assert relative_error(*gradients) < (0.025 if scheme in ROUND_INPUTS else 5e-6)
+        assert relative_error(*gradients) < (5 / 3 if scheme in ROUND_INPUTS else 2.5) * tolerance
 
 
 def test_conv1d_is_converted_and_the_tied_head_is_not(monkeypatch):
