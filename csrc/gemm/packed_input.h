@@ -116,12 +116,10 @@ class PackedInput {
     const float norm_limit = float(32767 / int32_t(weight_->run_norm));
     float absmaxes[kTileRows];
     Grid grids[kTileRows];
-    Extremes extremes[kTileRows];
     for (int r = 0; r < rows; ++r) absmaxes[r] = absmax_of(blocks[r], count.value);
-    for (int r = 0; r < rows; ++r) grids[r] = full_grid(absmaxes[r]);
-    for (int r = 0; r < rows; ++r)
-      extremes[r] = extremes_of<true>(blocks[r], count.value, grids[r].inverse_absmax);
-    for (int r = 0; r < rows; ++r) grids[r] = grid_within(extremes[r], absmaxes[r], norm_limit);
+    for (int r = 0; r < rows; ++r) {
+      grids[r] = choose_grid<true>(blocks[r], count.value, absmaxes[r], norm_limit);
+    }
     if (has_codes_) {
       CodeTile& codes = *tile(row, column);
       for (int r = 0; r < rows; ++r) put_codes(blocks[r], count.value, grids[r], codes, r);

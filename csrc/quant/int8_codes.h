@@ -48,13 +48,13 @@ BITLEAN_INLINE float absmax_of(const float* values, int64_t count) {
   return first_lane(from_bits(splat(reduce_max(absmaxes))));
 }
 
-// What limits a grid, in units of the absmax. The greatest lane of each counts.
-struct Extremes {
-  Floats squared_norms, pair_sums;
-};
-
+// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
 template <bool kLimitPairs>
-BITLEAN_INLINE Extremes extremes_of(const float* values, int64_t count, float inverse_absmax) {
+BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax,
+                                float norm_limit) {
+  if (const Grid grid = full_grid(absmax); !grid.levels) return grid;
+
+  const float inverse_absmax = 1 / absmax;
   Floats squared_norms = splat(0.0f), pair_sums = splat(1.0f);
   for (int64_t first = 0; first < count; first += kGroup) {
     Floats group[kGroupVectors], squares[kGroupVectors];
@@ -72,25 +72,10 @@ BITLEAN_INLINE Extremes extremes_of(const float* values, int64_t count, float in
       }
     }
   }
-  return {squared_norms, pair_sums};
-}
-
-// The finest grid that keeps each run's norm, and for inputs each pair's sum, within its limit.
-BITLEAN_INLINE Grid grid_within(const Extremes& extremes, float absmax, float norm_limit) {
-  const Grid full = full_grid(absmax);
-  if (!full.levels) return full;
-  const Floats most =
-      min(splat(norm_limit - kRoundingMargin) / sqrt(max_of_lanes(extremes.squared_norms)),
-          splat(127.0f) / max_of_lanes(extremes.pair_sums));
+  const Floats most = min(splat(norm_limit - kRoundingMargin) / sqrt(max_of_lanes(squared_norms)),
+                          splat(127.0f) / max_of_lanes(pair_sums));
   const float levels = float(int32_t(first_lane(most)));
-  return {full.inverse_absmax, levels, absmax / levels};
-}
-
-template <bool kLimitPairs>
-BITLEAN_INLINE Grid choose_grid(const float* values, int64_t count, float absmax,
-                                float norm_limit) {
-  return grid_within(extremes_of<kLimitPairs>(values, count, full_grid(absmax).inverse_absmax),
-                     absmax, norm_limit);
+  return {inverse_absmax, levels, absmax / levels};
 }
 
 BITLEAN_INLINE void quantize_group(const float* values, const Grid& grid, Ints* codes) {
