@@ -11,7 +11,7 @@ import torch
 
 from bitlean.formats.layouts import GROUP, WEIGHT_RUN_NORM
 from bitlean.native.library import select_kernels
-from bitlean.numerics.int8_codes import round_inputs, round_rows
+from bitlean.numerics.int8_codes import round_groups, round_inputs, round_rows
 from tests.helpers import use_kernels
 
 NARROW_SETS = ("avx2", "avx512bw")  # without VNNI, x86 sums products in 16 bits
@@ -60,7 +60,7 @@ def _in_blocks(rows):
 
 
 def _in_groups(rows):
-    return round_rows(rows.view(-1, GROUP)).view(rows.shape)
+    return round_groups(rows, 4)
 
 
 def _in_narrow_groups(rows):

@@ -1,7 +1,7 @@
 // What is fused into a GEMM: scales, outlier columns, bias, activation and residual.
 #pragma once
 
-#include "gemm/packed_input.h"
+#include "gemm/microkernels.h"
 #include "ops/activations.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -24,6 +24,12 @@ struct Epilogue {
   int64_t stride = 0;  // of the output, if it is wider than the result
 
   int64_t stride_for(const BitleanWeight& weight) const { return stride ? stride : weight.rows; }
+
+  // Of a cache line in each of some rows, which are too far apart for the processor to guess.
+  Prefetcher fetcher(int64_t place, int64_t rows, int64_t apart, int64_t steps) const {
+    const int size = dtype == BITLEAN_FLOAT32 ? 4 : 2;
+    return {uintptr_t(output) + place * size, 1, steps, rows, apart * size};
+  }
 
   // A vector of floats must follow the values.
   BITLEAN_INLINE void write(const float* __restrict values, int64_t count, int64_t place) const {

@@ -5,6 +5,12 @@
 // enough that no weights can overflow its sum. Its scale is a whole multiple of its row's, so the
 // instruction that widens the two sums also scales them. Runs under 1/16,000 of the row's greatest
 // can thus have fewer levels, which the rounding of that one's weights hides by far.
+//
+// Where sums are wide, scaling them takes turns with the products on the same multipliers. So a
+// group's scale is its row's times a power of two, which the exponent of its sum's start applies
+// for nothing. The row's scale fits its greatest group, whose rounding counts most.
+//
+// Both cost up to two bits of each code, so weights of 8 bits take neither.
 #pragma once
 
 #include "quant/int8_codes.h"
@@ -12,8 +18,7 @@
 namespace bitlean::BITLEAN_ISA {
 
 // An integer sum that starts from these bits is a float as it stands, which spares converting it.
-constexpr uint32_t kFloatStart = 0x4B400000;
-constexpr float kFloatStartValue = 0x1.8p23f;
+constexpr float kFloatStart = 0x1.8p23f;
 
 // One group of an input row. All but the codes and starts is in units of the row's scale.
 struct alignas(64) InputGroup {
@@ -26,11 +31,11 @@ struct alignas(64) InputGroup {
   float sum, first_sum;  // of the whole and of its first half, which minima multiply
 };
 
-// What the magnitudes of a run's codes may add up to before rounding, which adds 8 at most. It is
-// zero where there are no runs.
+// Zero for fine codes. Wide sums have room for any run.
 constexpr int run_limit_for(const BitleanGroups& groups) {
-  if (!kNarrowSums || groups.bits == 8) return 0;
-  return 32767 / (groups.is_nonlinear ? 127 : 32) - 8;
+  if (groups.bits == 8) return 0;
+  if (!kNarrowSums) return 16 * 127;
+  return run_limit_beside(groups.is_nonlinear ? 127 : 32);
 }
 
 class GroupCodes {
@@ -69,9 +74,19 @@ class GroupCodes {
       const uint32_t place = row + r, height = height_;
       InputGroup* to = band(place / height) + place % height;
       if (!kNarrowSums || !run_limit_) {
-        row_scales_[place] = 1;
+        Ints absmaxes = splat(0u);
+        if (run_limit_) {
+          for_each_block([&](const float* values, int64_t count) {
+            for (int i = 0; i < count; i += kLanes)
+              absmaxes = max(absmaxes, magnitude_bits(load(values + i)));
+          });
+        }
+        const float absmax = first_lane(from_bits(splat(reduce_max(absmaxes))));
+        const float factor = full_grid(absmax).levels ? 127 / absmax : 1;
+        row_scales_[place] = 1 / factor;
         for_each_block([&](const float* values, int64_t count) {
-          for (int i = 0; i < count; i += kGroup, to += height) round_group(values + i, *to);
+          for (int i = 0; i < count; i += kGroup, to += height)
+            round_group(values + i, factor, run_limit_, *to);
         });
         continue;
       }
@@ -93,27 +108,33 @@ class GroupCodes {
  private:
   static constexpr float kRowLevels = 0x1p22f;
 
-  BITLEAN_INLINE static void round_group(const float* values, InputGroup& to) {
+  BITLEAN_INLINE static void round_group(const float* values, float factor, bool is_coarse,
+                                         InputGroup& to) {
     Floats x[kGroupVectors];
     Ints absmaxes = splat(0u), codes[kGroupVectors];
-    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) x[i] = load(values + i * kLanes);
+    BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) x[i] =
+        load(values + i * kLanes) * splat(factor);
     BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
       absmaxes = max(absmaxes, magnitude_bits(x[i]));
       // Or a pair of products could saturate.
       if constexpr (kNarrowSums) absmaxes = max(absmaxes, magnitude_bits(x[i] + partners<1>(x, i)));
     }
-    const float absmax = first_lane(from_bits(splat(reduce_max(absmaxes))));
-    const Grid grid = full_grid(absmax);
+    const Grid grid = full_grid(first_lane(from_bits(splat(reduce_max(absmaxes)))));
+    // Up to a power of two, unless only its last bits are above one. Or else two bits shorter, so
+    // that its product with the start is exact.
+    const Ints bits = bits_of(splat(grid.scale));
+    to.scale = first_lane(from_bits(is_coarse && grid.levels
+                                        ? (bits + splat(0x7FFF00u)) & splat(0x7F800000u)
+                                        : bits & splat(~3u)));
+    to.bias = -kFloatStart * to.scale;
     BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      codes[i] = grid.levels ? round_to_signed(x[i] * splat(127 / absmax)) : splat(0u);
+      codes[i] = grid.levels ? round_to_signed(x[i] * splat(1 / to.scale)) : splat(0u);
     }
     store_group(to.codes, codes);
     const HalfSums sums(reduce_sum(by_half(codes)));
     const int32_t parts[] = {sums.whole(), sums.first, sums.second};
-    for (int i = 0; i < 3; ++i) to.starts[i] = kFloatStart - 128 * kSumsHaveOffset * parts[i];
-    // Two bits shorter, its product with the start's value is exact.
-    to.scale = first_lane(from_bits(bits_of(splat(grid.scale)) & splat(~3u)));
-    to.bias = -kFloatStartValue * to.scale;
+    const uint32_t start = of_run<0>(bits_of(splat(is_coarse ? -to.bias : kFloatStart)));
+    for (int i = 0; i < 3; ++i) to.starts[i] = start - 128 * kSumsHaveOffset * parts[i];
     to.sum = to.scale * sums.whole(), to.first_sum = to.scale * sums.first;
   }
 

@@ -15,6 +15,7 @@ namespace bitlean::BITLEAN_ISA {
 // the same, into memory: each input is then broadcast half as often.
 constexpr int kHeldVectors = kLanes == 8 ? 1 : 2;
 constexpr bool kMayStore = kNarrowSums && kLanes == 8;
+constexpr int kFewRows = 8;  // whose output is in a cache near by
 enum class Terms { kScale, kMinimum, kHalves, kHalvesAndMinima };
 constexpr int count_of(Terms terms) {
   return terms == Terms::kScale ? 1 : terms == Terms::kHalvesAndMinima ? 4 : 2;
@@ -71,7 +72,7 @@ struct HeldGroup {
   }
 
   // Rows of `totals` are two strips wide.
-  template <Terms kTerms, bool kHasRuns, int kRows>
+  template <Terms kTerms, bool kIsCoarse, int kRows>
   BITLEAN_INLINE void add(const InputGroup* inputs, float* totals) const {
     constexpr int kParts = kTerms == Terms::kHalves || kTerms == Terms::kHalvesAndMinima ? 2 : 1;
     auto each = [](const auto& body) BITLEAN_INLINE_LAMBDA {
@@ -86,7 +87,7 @@ struct HeldGroup {
         each([&](int r, int v) {
           uint32_t quad;
           memcpy(&quad, inputs[r].codes + 4 * i, 4);
-          if constexpr (kNarrowSums && !kHasRuns) {
+          if constexpr (kNarrowSums && !kIsCoarse) {
             sums[r][v] = sums[r][v] + widen_sums(add_products(splat(0u), quads[v][i], splat(quad)));
             BITLEAN_KEEP_IN_REGISTER(sums[r][v].v);
           } else {
@@ -96,10 +97,12 @@ struct HeldGroup {
       }
       each([&](int r, int v) {
         Floats term = from_bits(sums[r][v]);
-        if constexpr (kHasRuns) {
+        if constexpr (kIsCoarse && kNarrowSums) {
           term = signed_to_float(multiply_shorts(sums[r][v], splat(inputs[r].run_scales)));
+        } else if constexpr (kIsCoarse) {
+          term = term + splat(inputs[r].bias);
         } else if constexpr (kLanes == 1) {  // it has no fused multiply-add
-          term = (term - splat(kFloatStartValue)) * splat(inputs[r].scale);
+          term = (term - splat(kFloatStart)) * splat(inputs[r].scale);
         } else {
           term = multiply_add(term, splat(inputs[r].scale), splat(inputs[r].bias));
         }
@@ -118,16 +121,18 @@ struct HeldGroup {
 };
 
 // Adds the products of a band of rows with two strips. kBits is theirs, or 0 for 4 or 5 with any
-// scales.
+// scales. Meanwhile it fetches where each strip's results will go.
 template <Terms kTerms, int kBits, int kVectors>
 __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int64_t height,
                                                    int64_t rows, const Strips strips,
-                                                   const int64_t (&numbers)[2], float* totals) {
+                                                   const int64_t (&numbers)[2], float* totals,
+                                                   Prefetcher (&outputs)[2]) {
   constexpr int kAhead = 8;  // groups
   constexpr bool kHasRuns = kNarrowSums && kBits < 8;
   constexpr Scales kScales = kTerms == Terms::kHalves   ? Scales::kCodedHalves
                              : kBits == 4 || kBits == 8 ? Scales::kOneFloat
                                                         : Scales::kAny;
+  constexpr int kTermCount = count_of(kTerms);
   constexpr bool kIsStored = kVectors > kHeldVectors;
   constexpr int kRows = kHasRuns    ? 2 * kVectors
                         : kIsStored ? 3
@@ -142,6 +147,7 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
       for (int64_t i = 0; i < bits; ++i)
         __builtin_prefetch((const void*)(later + i * kPlane), 0, 3);
       strips.prefetch_scales<kScales>(group + side * apart + 8 * kAhead);
+      if (rows > kFewRows) outputs[side].fetch();
     }
     BITLEAN_UNROLL_BY(1)
     for (int column = 0; column < 2 * kStrip; column += kVectors * kLanes) {
@@ -156,13 +162,14 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
         } else {
           held.unpack(v, strips.planes(index) + 4 * lane, bits, table);
         }
-        BITLEAN_UNROLL for (int i = 0; i < count_of(kTerms); ++i) held.scales[v][i] =
-            strips.scale<kScales>(index, lane, i);
+        BITLEAN_UNROLL for (int i = 0; i < kTermCount; ++i) {
+          held.scales[v][i] = strips.scale<kScales>(index, lane, i);
+        }
       }
       auto add_tile = [&](int64_t row, auto height) BITLEAN_INLINE_LAMBDA {
         if constexpr (kIsStored) asm volatile("" : "+m"(held));
-        held.template add<kTerms, kHasRuns, height.value>(inputs + row,
-                                                          totals + row * 2 * kStrip + column);
+        held.template add<kTerms, (kBits < 8), height.value>(inputs + row,
+                                                             totals + row * 2 * kStrip + column);
       };
       int64_t row = 0;
       for (; row + kRows <= rows; row += kRows) add_tile(row, Constant<kRows>());
@@ -195,17 +202,22 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
     const int64_t own = first + (task - band * pairs),
                   numbers[] = {own, own + pairs < end ? own + pairs : own};
     const int64_t top = band * height, count = least(height, rows - top);
-    alignas(64) float totals[GroupCodes::kMostRows + 1][2 * kStrip], biases[2][2 * kStrip];
-    BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes) store(biases[0] + i, splat(0.0f));
+    alignas(64) float totals[GroupCodes::kMostRows + 1][2 * kStrip], biases[2 * kStrip],
+        block[kBlock];
+    BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes) store(biases + i, splat(0.0f));
     int64_t lefts[2], skipped[2], widths[2];
+    Prefetcher outputs[2];
     for (int side = 0; side < 2; ++side) {
       const int64_t left = numbers[side] * kStrip - weight.first_row;
       lefts[side] = greatest(left, 0), skipped[side] = side * kStrip + lefts[side] - left;
       widths[side] =
           side && numbers[1] == own ? 0 : least(left + kStrip, weight.rows) - lefts[side];
+      if (count > kFewRows)
+        outputs[side] =
+            epilogue.fetcher(top * stride + lefts[side], count, stride, strips.groups());
       if (!epilogue.bias) continue;
-      read_floats(epilogue.bias, epilogue.dtype, lefts[side], widths[side], biases[1]);
-      memcpy(biases[0] + skipped[side], biases[1], widths[side] * sizeof(float));
+      read_floats(epilogue.bias, epilogue.dtype, lefts[side], widths[side], block);
+      memcpy(biases + skipped[side], block, widths[side] * sizeof(float));
     }
     for (int64_t r = 0; r <= count; ++r) {
       BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes) store(totals[r] + i, splat(0.0f));
@@ -219,18 +231,16 @@ inline bool grouped_gemm(const BitleanRuntime& runtime, const GroupCodes& input,
         : strips.bits() == 4 && !strips.has_scale_codes()
             ? grouped_microkernel_for<Terms::kScale, 4>(count)
             : grouped_microkernel_for<Terms::kScale>(count);
-    microkernel(input.band(band), height, count, strips, numbers, totals[0]);
+    microkernel(input.band(band), height, count, strips, numbers, totals[0], outputs);
     for (int64_t r = 0; r < count; ++r) {
       const Floats scale = splat(input.row_scale(top + r));
       BITLEAN_UNROLL for (int i = 0; i < 2 * kStrip; i += kLanes)
-          store(totals[r] + i, multiply_add(load(totals[r] + i), scale, load(biases[0] + i)));
+          store(totals[r] + i, multiply_add(load(totals[r] + i), scale, load(biases + i)));
     }
     activate(totals[0], count * 2 * kStrip, epilogue.activation);
     for (int64_t r = 0; r < count; ++r) {
       for (int side = 0; side < 2; ++side) {
-        const int64_t place = (top + r) * stride + lefts[side];
-        if (r + 8 < count) prefetch_output(epilogue.output, epilogue.dtype, place + 8 * stride, 1);
-        epilogue.write(totals[r] + skipped[side], widths[side], place);
+        epilogue.write(totals[r] + skipped[side], widths[side], (top + r) * stride + lefts[side]);
       }
     }
   });

@@ -10,6 +10,10 @@ constexpr int kEvenRunNorm = 181;       // a bound that both factors of a produc
 constexpr float kRoundingMargin = 2;    // the most that rounding adds to the norm of 16 codes
 constexpr float kLeastPeak = 0x1p-60f;  // stands in for zero, so that its scale has an inverse
 
+// What the magnitudes of a run's codes may add up to before rounding, which adds 8 at most, where
+// those of the other factor reach `greatest`.
+constexpr int run_limit_beside(int greatest) { return 32767 / greatest - 8; }
+
 // code = round(value * inverse_peak * levels), and value = code * scale.
 struct Grid {
   float inverse_absmax, levels, scale;

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear
 
 from bitlean.formats.layouts import WEIGHT_RUN_NORM
+from bitlean.nn.quantized_weight import QuantizedWeight
 from bitlean.numerics import int8_codes
 from bitlean.numerics.fp8_weights import FP8_DTYPES, saturate
+from bitlean.numerics.grouped_weights import GroupedFormat
 from tests.backends.cases import forward_and_backward, unrotated
 from tests.helpers import (
     DTYPES,
@@ -19,6 +21,7 @@ from tests.helpers import (
     use_kernels,
     use_threads,
 )
+from tests.rounding import NARROW_SETS
 
 
 def assert_like_reference(weight, rows, dtype=torch.float32):
@@ -112,6 +115,22 @@ def test_the_greatest_codes_give_the_exact_sum(matrix_kernels, rows, code, value
     torch.testing.assert_close(
         output, torch.full((rows, 20), 768.0 * code * value), rtol=2e-6, atol=0
     )
+
+
+@pytest.mark.parametrize("name", [name for name in INSTRUCTION_SETS if name not in NARROW_SETS])
+@pytest.mark.parametrize("scheme", ["int4", "q4_0", "q6_k", "q8_0"])
+@pytest.mark.parametrize("size", [1e-30, 1, 1e28])
+def test_wide_sums_round_groups_as_the_reference(name, scheme, size):
+    weight = QuantizedWeight.from_floats(torch.randn(70, 512), GroupedFormat(scheme, 70, 512))
+    input = size * torch.randn(19, 512) * torch.logspace(-2, 2, 512)
+    input[1], input[2, 32:64], input[3, 100] = 0, 0, torch.inf
+    with use_kernels("reference"):
+        expected = linear(input, weight).double() / size
+    with use_kernels(name):
+        found = linear(input, weight).double() / size
+    assert found[3].isnan().all()
+    # A code that lies at a tie may differ. Another grid would be off by 5e-3.
+    assert relative_error(*(x[torch.arange(19) != 3] for x in (found, expected))) < 1e-3
 
 
 @pytest.mark.parametrize("massive", [1, 1e3, 1e5])

@@ -61,6 +61,22 @@ def round_rows(rows: Tensor) -> Tensor:
     return codes * scales
 
 
+def round_groups(rows: Tensor, weight_bits: int) -> Tensor:
+    """The same with a scale for each group. Beside weights of under 8 bits, those of a row differ
+    by powers of two, which a kernel applies without a multiplication."""
+    if weight_bits == 8:
+        return round_rows(rows.unflatten(-1, (-1, GROUP))).flatten(-2)
+    absmax = rows.abs().amax(-1, keepdim=True)
+    is_plain = (absmax >= 2.0**-118) & (absmax <= 2.0**126)
+    factors = torch.where(is_plain, torch.full_like(absmax, 127) / absmax, 1)
+    groups = (rows * factors).unflatten(-1, (-1, GROUP))
+    scales = quantize(groups)[1]
+    # Rounded up, unless only its last bits are above a power.
+    powers = (scales.view(torch.int32) + 0x7FFF00 & 0x7F800000).view(torch.float32)
+    rounded = torch.where(scales > 0, (groups / powers).round() * powers, scales)
+    return rounded.flatten(-2) / factors
+
+
 def round_blocks(rows: Tensor, norm_limit: int, limit_pairs: bool) -> Tensor:
     width = rows.shape[-1]
     blocks = torch.nn.functional.pad(rows, (0, -width % INPUT_BLOCK)).unflatten(

@@ -8,9 +8,9 @@ from bitlean.backends.reference.rounded_products import input_gradient as input_
 from bitlean.backends.reference.rounded_products import rounded_backward as rounded_backward
 from bitlean.backends.reference.rounded_products import rounded_linear as rounded_linear
 from bitlean.backends.reference.rounded_products import weight_gradient as weight_gradient
-from bitlean.formats.layouts import GROUP, tiles_of
+from bitlean.formats.layouts import tiles_of
 from bitlean.numerics.grouped_weights import GroupedFormat
-from bitlean.numerics.int8_codes import round_inputs, round_rows
+from bitlean.numerics.int8_codes import round_groups, round_inputs, round_rows
 from bitlean.numerics.int8_weights import Int8Format
 from bitlean.numerics.weight_format import Parts, WeightFormat
 
@@ -35,7 +35,7 @@ def linear(input: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
         if isinstance(format, Int8Format) and format.run_norm:
             rows = round_rows(rows) if format.signs else round_inputs(rows, format.run_norm)
         if isinstance(format, GroupedFormat):
-            rows = round_rows(rows.reshape(-1, GROUP)).view(rows.shape)
+            rows = round_groups(rows, format.group_type.bits)
         for tile in tiles_of(matrix.rows, format.columns, on_cpu=input.is_cpu):
             output[:, tile] += rows @ format.decode_stored(parts, matrix.row_numbers(tile)).T
     if bias is not None:
