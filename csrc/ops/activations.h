@@ -70,15 +70,17 @@ BITLEAN_INLINE void apply_gelu(float* values) {
 
 // Within 2e-4, in half the time: for sums of int8 codes, whose own error is far greater.
 BITLEAN_INLINE void apply_coarse_gelu(float* values) {
-  constexpr float kEighthRootOfTail[] = {0.916212482f, -0.0866528053f, -0.0405609915f,
-                                         0.00534904193f};
+  constexpr float kEighthRootOfTail[] = {0.916212482f, 0.0866528053f, -0.0405609915f,
+                                         -0.00534904193f};
   auto x = [&](int i) { return load(values + i * kLanes); };
-  Bundle size, y;
-  assign(size, [&](int i) { return from_bits(min(magnitude_bits(x(i)), bits_of(splat(5.6f)))); });
-  assign(y, [&](int i) { return size[i]; });
+  Bundle below, y;  // -|x|, down to -5.6
+  assign(below, [&](int i) {
+    return from_bits(min(bits_of(x(i)) | splat(0x80000000u), bits_of(splat(-5.6f))));
+  });
+  assign(y, [&](int i) { return below[i]; });
   apply_polynomial(y, kEighthRootOfTail);
   BITLEAN_UNROLL for (int n = 0; n < 3; ++n) assign(y, [&](int i) { return y[i] * y[i]; });
-  assign(y, [&](int i) { return max(splat(0.0f), x(i)) - size[i] * y[i]; });
+  assign(y, [&](int i) { return multiply_add(below[i], y[i], max(splat(0.0f), x(i))); });
   store(values, y);
 }
 

@@ -11,6 +11,8 @@
 namespace bitlean::BITLEAN_ISA {
 
 constexpr int kQueriesAtOnce = 4 * kTileRows, kKeysAtOnce = 256;
+// With half as many keys, twice as many queries fit in the first-level cache.
+constexpr int kMostQueries = 2 * kQueriesAtOnce;
 
 // Stands for Lanes where both products are in int8.
 struct Bytes {};
@@ -32,11 +34,11 @@ class Attention {
       : spec_(spec),
         packed_(spec.head_size, longest, arena),
         bytes_(spec.head_size, longest, arena),
-        relative_(spec, kQueriesAtOnce, longest, arena),
+        relative_(spec, kMostQueries, longest, arena),
         width_(packed_.width()) {
-    queries_ = arena.take<float>(kQueriesAtOnce * width_);
-    scores_ = arena.take<float>(kQueriesAtOnce * kStride);
-    sums_ = arena.take<float>(kQueriesAtOnce * width_);
+    queries_ = arena.take<float>(kMostQueries * width_);
+    scores_ = arena.take<float>(kMostQueries * kStride);
+    sums_ = arena.take<float>(kMostQueries * width_);
   }
 
   // With relative terms, `head` is a query's head too.
@@ -55,8 +57,9 @@ class Attention {
   template <class Lanes>
   void run(int64_t head, FloatRows queries, int64_t first, int64_t end, int64_t length,
            float* output, int64_t output_stride, const HeadDropout& dropout) const {
-    for (; first < end; first += kQueriesAtOnce, output += kQueriesAtOnce * output_stride) {
-      const int64_t rows = least(kQueriesAtOnce, end - first);
+    const int64_t step = 2 * length <= kKeysAtOnce ? kMostQueries : kQueriesAtOnce;
+    for (; first < end; first += step, output += step * output_stride) {
+      const int64_t rows = least(step, end - first);
       FloatRows some{queries.row(first), queries.stride};
       relative_.set_queries(head, some, first, rows, length);
       if constexpr (kIsBytes<Lanes>) {
@@ -76,11 +79,8 @@ class Attention {
         add_tile<Lanes>(head, some, {first, rows, key, least(kKeysAtOnce, end_key - key)},
                         key == first_key, softmax, dropout);
       }
-      for (int64_t row = 0; row < rows; ++row) {
-        if constexpr (kIsBytes<Lanes>)
-          bytes_.add_value_means(softmax.totals[row], sums_ + row * width_);
-        softmax.finish(row, spec_.head_size, output + row * output_stride);
-      }
+      softmax.finish(spec_.head_size, kIsBytes<Lanes> ? bytes_.value_means() : nullptr, output,
+                     output_stride);
     }
   }
 
@@ -91,7 +91,7 @@ class Attention {
   struct Tile {
     int64_t query, queries, key, keys;
   };
-  using Softmax = RunningSoftmax<kQueriesAtOnce>;
+  using Softmax = RunningSoftmax<kMostQueries>;
 
   template <class Lanes>
   void add_tile(int64_t head, FloatRows queries, const Tile& tile, bool is_first, Softmax& softmax,
@@ -101,25 +101,25 @@ class Attention {
     } else {
       packed_.score<Lanes>(queries, tile.queries, tile.key, tile.keys, scores_, kStride);
     }
-    for (int64_t row = 0; row < tile.queries; ++row) {
-      float* scores = scores_ + row * kStride;
-      const int64_t own = tile.query + row - tile.key;
-      relative_.add(head, tile.query + row, row, tile.key, tile.keys, scores);
-      hide_unseen(scores, tile.keys, own, spec_);
-      softmax.raise(row, maximum_of(scores, tile.keys));
-    }
+    for (int64_t row = 0; relative_.has_any() && row < tile.queries; ++row)
+      relative_.add(head, tile.query + row, row, tile.key, tile.keys, scores_ + row * kStride);
+    hide_unseen(scores_, kStride, tile.queries, 1, tile.keys, tile.query - tile.key, spec_);
+    softmax.raise(scores_, kStride, tile.keys);
     if (!is_first) softmax.decay();
     const Sums sums{sums_, is_first, int32_t(width_)};
     if constexpr (kIsBytes<Lanes>) {
       bytes_.add_values(tile.queries, tile.key, tile.keys, scores_, softmax, sums);
     } else {
-      for (int64_t row = 0; row < tile.queries; ++row) {
-        float *scores = scores_ + row * kStride, maximum = softmax.maxima[row];
-        const Dropout own = dropout.of(tile.query + row);
-        auto drop = [&](Floats x, int64_t place) { return own.apply(x, tile.key + place); };
-        softmax.totals[row] += own.is_on() ? exponentiate<Lanes>(scores, tile.keys, maximum, drop)
-                                           : exponentiate<Lanes>(scores, tile.keys, maximum);
-      }
+      const bool drops = dropout.dropout.probability > 0;
+      softmax.add_weights(
+          [&, scores = scores_, count = tile.keys](int64_t row) BITLEAN_INLINE_LAMBDA {
+            if (!drops)
+              return weigh_scores<Lanes>(scores + row * kStride, count, softmax.maxima[row]);
+            const Dropout own = dropout.of(tile.query + row);
+            return weigh_scores<Lanes>(
+                scores + row * kStride, count, softmax.maxima[row],
+                [&](Floats x, int64_t place) { return own.apply(x, tile.key + place); });
+          });
       Prefetcher none;
       float_gemm<Lanes>({scores_, kStride}, tile.queries, packed_.values<Lanes>(tile.key),
                         ceil_div(tile.keys, Lanes::kPerLane), width_, sums, none);
@@ -128,7 +128,7 @@ class Attention {
 
   const BitleanAttention& spec_;
   KeyValues packed_;
-  ByteHead<kQueriesAtOnce, kStride> bytes_;
+  ByteHead<kMostQueries, kStride> bytes_;
   RelativeTerms relative_;
   int64_t width_;
   float *queries_, *scores_, *sums_;

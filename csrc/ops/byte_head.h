@@ -6,6 +6,7 @@
 
 #include "gemm/bytes.h"
 #include "ops/softmax.h"
+#include "quant/int8_codes.h"
 #include "quant/rotation.h"
 
 namespace bitlean::BITLEAN_ISA {
@@ -21,7 +22,8 @@ class ByteHead {
     queries_ = arena.take<float>(rows_of_codes() * kQueryStride);
     values_ = arena.take<float>(round_up(capacity, kGroup) / 4 * size);
     key_means_ = arena.take<float>(size), value_means_ = arena.take<float>(size);
-    value_scales_ = arena.take<float>(size), weight_scales_ = arena.take<float>(kMostQueries);
+    value_scales_ = arena.take<float>(size),
+    weight_scales_ = arena.take<float>(round_up(kMostQueries, kBundle));
     turned_ = arena.take<float>(size * kLanes);
   }
 
@@ -55,39 +57,22 @@ class ByteHead {
   template <class Softmax>
   void add_values(int64_t rows, int64_t key, int64_t count, float* scores, Softmax& softmax,
                   Sums sums) const {
-    // Each step waits long on the one before it, so all rows take it before any takes the next.
-    for (int64_t row = 0; row < rows; ++row) {
-      softmax.totals[row] +=
-          exponentiate<Singles, true>(scores + row * kStride, count, softmax.maxima[row]);
-    }
-    for (int64_t row = 0; row < rows; ++row) {
-      weight_scales_[row] = greatest_sum(scores + row * kStride, count) * (1 / kWeightLevels);
-    }
-    for (int64_t row = 0; row < rows; ++row) {
-      float* weights = scores + row * kStride;
-      const Floats factor = splat(1 / weight_scales_[row]);
-      for (int64_t first = 0; first < count; first += kGroup) {
-        Ints codes[kGroupVectors];
-        BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) codes[i] =
-            round_to_signed(load(weights + first + i * kLanes) * factor);
-        store_group(reinterpret_cast<uint8_t*>(weights) + first, codes);
-      }
+    if constexpr (kNarrowSums) {
+      round_by_runs(rows, count, scores, softmax);
+    } else {
+      round_by_greatest(rows, count, scores, softmax);
     }
     byte_gemm<kStride, 1>({scores, weight_scales_}, rows,
                           {{values_ + key / 4 * size_, size_}, value_scales_},
                           ceil_div(count, kGroup), size_, sums);
   }
 
-  // To a row of sums, whose weights add up to `total`.
-  void add_value_means(float total, float* sums) const {
-    for (int64_t i = 0; i < size_; i += kLanes)
-      store(sums + i, multiply_add(load(value_means_ + i), splat(total), load(sums + i)));
-  }
+  // The results lack them.
+  const float* value_means() const { return value_means_; }
 
  private:
   static constexpr int kQueryStride = round_up(kMostQueries, kLanes);
-  // Where sums are narrow, this is the most that a run's weights add up to. Rounding adds 8.
-  static constexpr float kValueLevels = 127, kWeightLevels = kNarrowSums ? 32767 / 127 - 8 : 255;
+  static constexpr float kValueLevels = 127, kRunLevels = run_limit_beside(kValueLevels);
 
   // Of keys or queries: their quads, their scales, and each group's starts.
   int64_t rows_of_codes() const { return size_ / 4 + 1 + size_ / kGroup; }
@@ -107,7 +92,7 @@ class ByteHead {
         const float* row = rows.row(least(lane, count - 1)) + first;
         // The next queries are in no cache near by.
         for (int i = 0; !kAreKeys && i < kGroup; i += 16)
-          prefetch(row + i, kMostQueries * rows.stride);
+          prefetch(row + i, 2 * kLanes * rows.stride);
         Floats x[kGroupVectors];
         BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
           x[i] = load(row + i * kLanes);
@@ -212,15 +197,59 @@ class ByteHead {
     }
   }
 
-  // Of the weights that share a sum of 16 bits, or with wide sums the greatest weight.
+  // The grid follows from a row's greatest score, so its weights become codes as they are made.
+  template <class Softmax>
+  void round_by_greatest(int64_t rows, int64_t count, float* scores, Softmax& softmax) const {
+    constexpr float kLog2OfLevels = 7.99f;  // which leaves room for the error of the powers
+    alignas(64) float exponents[round_up(kMostQueries, kBundle)] = {};
+    for (int64_t row = 0; row < rows; ++row) exponents[row] = softmax.latest(row) - kLog2OfLevels;
+    for (int64_t first = 0; first < rows; first += kBundle) {
+      Bundle x;
+      assign(x, [&](int i) { return load(exponents + first + i * kLanes); });
+      apply_power_of_two(x);
+      store(weight_scales_ + first, x);
+    }
+    softmax.add_weights([&](int64_t row) BITLEAN_INLINE_LAMBDA {
+      float* own = scores + row * kStride;
+      Ints codes[kGroupVectors];
+      auto round = [&](const Bundle& x, int64_t first) BITLEAN_INLINE_LAMBDA {
+        BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; ++i) codes[i] = round_to_signed(x[i]);
+        store_group(reinterpret_cast<uint8_t*>(own) + first, codes);
+      };
+      return for_each_weight<true>(own, count, softmax.maxima[row] + exponents[row], round) *
+             splat(weight_scales_[row]);
+    });
+  }
+
+  // The grid follows from the greatest sum of the weights that share 16 bits.
+  template <class Softmax>
+  void round_by_runs(int64_t rows, int64_t count, float* scores, Softmax& softmax) const {
+    // Each step waits long on the one before it, so all rows take it before any takes the next.
+    softmax.add_weights([&](int64_t row) BITLEAN_INLINE_LAMBDA {
+      return weigh_scores<Singles, true>(scores + row * kStride, count, softmax.maxima[row]);
+    });
+    for (int64_t row = 0; row < rows; ++row) {
+      weight_scales_[row] = greatest_sum(scores + row * kStride, count) * (1 / kRunLevels);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      float* weights = scores + row * kStride;
+      const Floats factor = splat(1 / weight_scales_[row]);
+      for (int64_t first = 0; first < count; first += kGroup) {
+        Ints codes[kGroupVectors];
+        BITLEAN_UNROLL for (int i = 0; i < kGroupVectors; ++i) codes[i] =
+            round_to_signed(load(weights + first + i * kLanes) * factor);
+        store_group(reinterpret_cast<uint8_t*>(weights) + first, codes);
+      }
+    }
+  }
+
   BITLEAN_INLINE static float greatest_sum(const float* weights, int64_t count) {
-    auto combine = [](Floats a, Floats b) { return kNarrowSums ? a + b : max(a, b); };
     Floats most = splat(0.0f);
     for (int64_t first = 0; first < count; first += kGroup) {
       Floats x = load(weights + first);
       BITLEAN_UNROLL for (int i = kLanes; i < kGroup; i += kLanes) x =
-          combine(x, load(weights + first + i));
-      most = max(most, across_run(x, combine));
+          x + load(weights + first + i);
+      most = max(most, across_run(x, [](Floats a, Floats b) { return a + b; }));
     }
     return first_lane(max_of_lanes(most));
   }

@@ -62,18 +62,15 @@ class CachedQueries {
         head_.score({{queries_, width_}, query_scales_}, rows_, key + first,
                     least(kPage, count - first), next(first), {scores_ + first, true, kStride});
       }
-      for (int64_t token = 0, row = 0; token < tokens_; ++token) {
-        for (int64_t i = 0; i < heads_; ++i, ++row) {
-          hide_unseen(scores_ + row * kStride, count, position_ + token - key, spec_);
-          softmax.raise(row, maximum_of(scores_ + row * kStride, count));
-        }
-      }
+      hide_unseen(scores_, kStride, tokens_, heads_, count, position_ - key, spec_);
+      softmax.raise(scores_, kStride, count);
       if (key > start) softmax.decay();
       if (head_.is_rounded()) {
         round_weights(key, count, softmax, scales);
       } else {
-        for (int64_t row = 0; row < rows_; ++row)
-          softmax.totals[row] += exponentiate(scores_ + row * kStride, count, softmax.maxima[row]);
+        softmax.add_weights([&](int64_t row) BITLEAN_INLINE_LAMBDA {
+          return weigh_scores(scores_ + row * kStride, count, softmax.maxima[row]);
+        });
       }
       for (int64_t first = 0; first < count; first += kPage) {
         const FloatRows weights{scores_ + (head_.is_rounded() ? first / 2 : first), kStride};
@@ -119,7 +116,7 @@ class CachedQueries {
     }
     // A token's grid fits the greatest scale up to its own: later ones may not change its bits.
     int64_t seen = greatest(least(position_ + 1 - key, count), 0) / kLanes * kLanes;
-    float peak = absmax_of(of_values, seen);
+    float peak = absmax_of(of_values, seen), factors[kRows];
     for (int64_t token = 0, row = 0; token < tokens_; ++token) {
       const int64_t end = least(position_ + token + 1 - key, count);
       for (; seen < end; ++seen) {
@@ -127,12 +124,15 @@ class CachedQueries {
       }
       for (int64_t i = 0; i < heads_; ++i, ++row) {
         scales[row] = softmax.peak(row) * (peak + kLeastPeak) / kLevels;
-        const Floats factor = splat(end > 0 ? 1 / scales[row] : 0);
-        softmax.totals[row] += exponentiate<Shorts>(
-            scores_ + row * kStride, count, softmax.maxima[row],
-            [&](Floats x, int64_t place) { return x * factor * load(of_values + place); });
+        factors[row] = end > 0 ? 1 / scales[row] : 0;
       }
     }
+    softmax.add_weights([&](int64_t row) BITLEAN_INLINE_LAMBDA {
+      const Floats factor = splat(factors[row]);
+      return weigh_scores<Shorts>(
+          scores_ + row * kStride, count, softmax.maxima[row],
+          [&](Floats x, int64_t place) { return x * factor * load(of_values + place); });
+    });
   }
 
   // Of a query, for a softmax in base 2.

@@ -19,6 +19,8 @@ class RelativeTerms {
     of_keys_ = arena.take<float>(longest * stride_);
   }
 
+  bool has_any() const { return terms_.bias || terms_.buckets; }
+
   void set_keys(int64_t head, FloatRows keys, int64_t length) const {
     if (terms_.buckets)
       multiply(keys, length, terms_.queries, head, 1 - length, length - 1, of_keys_);

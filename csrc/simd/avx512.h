@@ -128,6 +128,7 @@ BITLEAN_INLINE Ints round_to_signed(Floats a) { return {_mm512_cvtps_epi32(a.v)}
 
 template <int kDistance>
 BITLEAN_INLINE Floats exchange(Floats a) {
+  if constexpr (kDistance < 4) return {_mm512_shuffle_ps(a.v, a.v, kDistance == 2 ? 0x4E : 0xB1)};
   const Ints lanes{_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)};
   return {_mm512_permutexvar_ps((lanes ^ splat(uint32_t(kDistance))).v, a.v)};
 }

@@ -78,6 +78,21 @@ BITLEAN_INLINE Ints lane_numbers() {
   return load(kNumbers);
 }
 
+// Lane i gets across_lanes of vectors[i], to the bit, in a third of the steps. It uses them up.
+template <int kDistance = kLanes / 2, class Combine>
+BITLEAN_INLINE Floats across_each(Floats (&vectors)[kLanes], const Combine& combine) {
+  if constexpr (kDistance == 0) {
+    return vectors[0];
+  } else {
+    const Mask is_first = (lane_numbers() & splat(uint32_t(kDistance))) == splat(0u);
+    BITLEAN_UNROLL for (int i = 0; i < kDistance; ++i) {
+      const Floats a = vectors[i], b = vectors[i + kDistance];
+      vectors[i] = combine(select(is_first, a, b), exchange<kDistance>(select(is_first, b, a)));
+    }
+    return across_each<kDistance / 2>(vectors, combine);
+  }
+}
+
 template <class Body>
 BITLEAN_INLINE void with_type(int64_t dtype, const Body& body) {
   if (dtype == BITLEAN_FLOAT32) return body(float());

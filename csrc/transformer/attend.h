@@ -62,7 +62,12 @@ inline void prepare_heads(const BitleanAttention& spec, const Normalizer& normal
 
 // What the factors may be rounded to, where that is faster. A backward pass has no Bytes.
 enum class Rounding { kNone, kBfloat16, kBytes };
-constexpr int64_t kLeastLengthForBytes = 64;  // below it, rounding takes what it saves
+// Below it, rounding takes what it saves.
+#ifdef BITLEAN_BF16
+constexpr int64_t kLeastLengthForBytes = 160;
+#else
+constexpr int64_t kLeastLengthForBytes = 64;
+#endif
 
 template <class Body>
 BITLEAN_INLINE void with_attention_lanes(const BitleanAttention& spec, bool is_rounded,

@@ -1,4 +1,4 @@
-"""From 64 tokens on, attention beside int8 weights multiplies in int8 too, unless it is causal."""
+"""On long texts, attention beside int8 weights multiplies in int8 too, unless it is causal."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.helpers import INSTRUCTION_SETS, relative_error, use_kernels
 from tests.tiny_models import save_encoder
 
 pytestmark = pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
-MASK = torch.arange(301) < torch.tensor([[301], [64], [77]])
+MASK = torch.arange(301) < torch.tensor([[301], [64], [173]])
 
 
 def added_error(folder, kernels):
@@ -21,7 +21,7 @@ def added_error(folder, kernels):
     with use_kernels(kernels):
         encoder = Encoder.from_pretrained(folder, "int8")
         found = encoder(long, MASK).last_hidden_state, encoder(short).last_hidden_state
-        assert torch.equal(found[0][2, :77], encoder(long[2:, :77]).last_hidden_state[0])
+        assert torch.equal(found[0][2, :173], encoder(long[2:, :173]).last_hidden_state[0])
     on_long, on_short = map(relative_error, found, expected)
     return on_long / on_short
 
