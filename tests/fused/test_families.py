@@ -1,5 +1,7 @@
 """Each family of language model, fused, beside autograd."""
 
+import copy
+
 import pytest
 import torch
 
@@ -34,6 +36,14 @@ def language_model(family, **settings):
     return trainable(family, "ForCausalLM", vocab_size=320, **settings)
 
 
+def with_noise(model, share):
+    model = copy.deepcopy(model)
+    for param in model.parameters():
+        if param.ndim > 1:
+            param.data *= 1 + share * torch.randn_like(param)
+    return model
+
+
 @pytest.mark.parametrize("family", LANGUAGE_MODELS)
 def test_gradients_are_autograds(family):
     model, inputs = language_model(family), labelled(1, 170, 33)
@@ -41,8 +51,9 @@ def test_gradients_are_autograds(family):
     for name in INSTRUCTION_SETS:
         with use_kernels(name):
             assert_near(step(exact, inputs), expected, 2e-4)
-    # Rounding sends a token to another expert now and then.
-    assert 1e-3 < overall_error(step(fused_copy(model, "int8"), inputs), expected) < 0.35
+    # int8 is like noise of 1%, which some of these models magnify forty times.
+    of_noise = max(overall_error(step(with_noise(model, 0.01), inputs), expected) for _ in range(3))
+    assert 1e-3 < overall_error(step(fused_copy(model, "int8"), inputs), expected) < 1.5 * of_noise
 
 
 @pytest.mark.sampled(3)
