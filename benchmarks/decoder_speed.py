@@ -10,7 +10,9 @@ from benchmarks.timing import ratio, speedup
 from bitlean.decoder import Decoder
 from bitlean.measuring.machine import memory_speed
 
-PROMPT, ROUNDS = 512, 3
+PROMPT = 512
+# On a shared host the memory's speed can halve within seconds, and generating waits for it.
+PROMPT_ROUNDS, GENERATING_ROUNDS = 3, 7
 PEERS = {"int4": ("q4_0", "iq4_nl"), "int8": ("q8_0",)}
 MEMORY = """
 import sys
@@ -35,10 +37,11 @@ def timed(decoder, prompts, new):
 
 def compare(arguments, decoder, files, scheme, new, with_eight=True):
     timed(decoder, [5] * PROMPT, 2)
+    step_bytes = decoder.generator.model.step_bytes
     for work, prompt, count in (("generating", 0, new), ("a prompt of 512", PROMPT, 0)):
         times = {(kind, flash): {} for kind in PEERS[scheme] for flash in (0, 1)}
-        ours, eight = {}, {}
-        for turn in range(ROUNDS):
+        ours, eight, shares = {}, {}, []
+        for turn in range(GENERATING_ROUNDS if count else PROMPT_ROUNDS):
             for kind, flash in times:
                 times[kind, flash][turn] = llama_cpp.seconds(
                     arguments, files[kind], flash, prompt, count
@@ -46,9 +49,11 @@ def compare(arguments, decoder, files, scheme, new, with_eight=True):
             ours[turn] = timed(decoder, list(range(5, 5 + (prompt or 1))), count or 1)
             if count and with_eight:
                 eight[turn] = timed(decoder, [[5 + i] for i in range(8)], count) / 8
-            # A setting that is far behind does not run again.
-            least = min(own[0] for own in times.values())
-            times = {key: own for key, own in times.items() if own[0] < 1.1 * least}
+            if count:
+                shares.append(step_bytes * count / ours[turn] / memory_speed())
+            if turn:  # a setting that has twice been far behind does not run again
+                least = min(min(own.values()) for own in times.values())
+                times = {key: own for key, own in times.items() if min(own.values()) < 1.15 * least}
         best = min(times, key=lambda key: statistics.median(times[key].values()))
         both = {"bitlean": ours, "peer": times[best], "eight": eight}
         rates = {
@@ -59,11 +64,10 @@ def compare(arguments, decoder, files, scheme, new, with_eight=True):
         if not count:
             yield [*row, "", ""]
             continue
-        share = decoder.generator.model.step_bytes * rates["bitlean"] / memory_speed()
         together = (
             f"{rates['eight']:.1f} ({speedup(both, 'bitlean', 'eight'):.2f}x)" if eight else ""
         )
-        yield [*row, f"{share:.0%}", together]
+        yield [*row, f"{statistics.median(shares):.0%}", together]
 
 
 def memory(file):

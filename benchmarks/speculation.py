@@ -39,18 +39,33 @@ JOBS = {
 ROUNDS = {"granite-4.0-350m": 9, "SmolLM3-3B": 7, "1.1B": 7}
 
 
+def in_step(streams):
+    """The seconds and text of each. The one that is behind goes on, so both meet the same host."""
+    seconds, texts = dict.fromkeys(streams, 0.0), dict.fromkeys(streams, "")
+    while streams:
+        name, started = min(streams, key=lambda name: len(texts[name])), time.perf_counter()
+        event = next(streams[name], None)
+        seconds[name] += time.perf_counter() - started
+        if event is None:
+            del streams[name]
+        else:
+            texts[name] += event.text
+    return seconds, texts
+
+
 def measured(decoder, name, job, most=80):
     """The table's row, and the reply."""
-    chat, times, replies = [{"role": "user", "content": JOBS[job]}], {True: {}, False: {}}, set()
-    options = {"temperature": 0, "reasoning_effort": "none"}
-    decoder.respond(chat, max_new_tokens=1, **options)  # which leaves the prompt cached
+    chat, times = [{"role": "user", "content": JOBS[job]}], {True: {}, False: {}}
+    respond = partial(
+        decoder.respond, chat, max_new_tokens=most, temperature=0, reasoning_effort="none"
+    )
+    reply = respond()  # which leaves the prompt cached
     for turn in range(ROUNDS[name]):
-        for speculate in [*times][:: 1 if turn % 2 else -1]:
-            started = time.perf_counter()
-            reply = decoder.respond(chat, max_new_tokens=most, speculate=speculate, **options)
-            times[speculate][turn] = time.perf_counter() - started
-            replies.add(reply.text)
-    assert len(replies) == 1, replies
+        order = [*times][:: 1 if turn % 2 else -1]
+        seconds, texts = in_step({on: respond(speculate=on, stream=True) for on in order})
+        for on in times:
+            assert texts[on] == reply.text, (texts[on], reply.text)
+            times[on][turn] = seconds[on]
     count = reply.usage.completion_tokens
     rates = (f"{count / statistics.median(t.values()):.1f}" for t in times.values())
     return [f"{name}, {job}, {count} tokens", *rates, ratio(times, False, True)], reply.text

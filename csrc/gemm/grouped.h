@@ -127,7 +127,7 @@ __attribute__((noinline)) void grouped_microkernel(const InputGroup* inputs, int
                                                    int64_t rows, const Strips strips,
                                                    const int64_t (&numbers)[2], float* totals,
                                                    Prefetcher (&outputs)[2]) {
-  constexpr int kAhead = 8;  // groups
+  constexpr int kAhead = kLanes == 16 ? 16 : 8;  // groups
   constexpr bool kHasRuns = kNarrowSums && kBits < 8;
   constexpr Scales kScales = kTerms == Terms::kHalves   ? Scales::kCodedHalves
                              : kBits == 4 || kBits == 8 ? Scales::kOneFloat
