@@ -211,8 +211,8 @@ class ByteHead {
     }
     softmax.add_weights([&](int64_t row) BITLEAN_INLINE_LAMBDA {
       float* own = scores + row * kStride;
-      Ints codes[kGroupVectors];
       auto round = [&](const Bundle& x, int64_t first) BITLEAN_INLINE_LAMBDA {
+        Ints codes[kGroupVectors];  // where bytes are fast, a bundle is a group
         BITLEAN_UNROLL for (int i = 0; i < kBundleVectors; ++i) codes[i] = round_to_signed(x[i]);
         store_group(reinterpret_cast<uint8_t*>(own) + first, codes);
       };

@@ -106,14 +106,16 @@ class RunningSoftmax {
     }
   }
 
-  // The exponent of a row's greatest weight in the latest tile.
-  float latest(int64_t row) const { return latest_[row] - maxima[row]; }
+  // The exponent of a row's greatest weight in the latest tile, of which it may see no key.
+  float latest(int64_t row) const {
+    const float exponent = latest_[row] - maxima[row];
+    return exponent > -20 ? exponent : -20;
+  }
 
   // A power of two that the weights of the latest tile do not exceed by 1%. Rounded on this scale,
   // many small weights still count beside one great one in another tile.
   float peak(int64_t row) const {
-    const float exponent = latest(row);
-    const uint32_t bits = uint32_t(127 + (exponent > -20 ? int32_t(exponent) : -20)) << 23;
+    const uint32_t bits = uint32_t(127 + int32_t(latest(row))) << 23;
     return first_lane(from_bits(splat(bits)));
   }
 

@@ -26,9 +26,9 @@ def added_error(folder, kernels):
     return on_long / on_short
 
 
-def saved(folder, family, head_size):
+def saved(folder, family, head_size, **settings):
     sizes = {"hidden_size": 2 * head_size, "num_attention_heads": 2, "max_position_embeddings": 400}
-    return save_encoder(folder, model_type=family, **sizes)
+    return save_encoder(folder, model_type=family, **sizes, **settings)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,11 @@ def saved(folder, family, head_size):
 )
 def test_it_adds_little_to_the_error_of_int8(tmp_path, family, head_size, kernels):
     saved(tmp_path, family, head_size)
+    assert added_error(tmp_path, kernels) < 1.3
+
+
+def test_a_query_may_see_no_key_of_a_tile(tmp_path, kernels):
+    saved(tmp_path, "modernbert", 32, local_attention=300)
     assert added_error(tmp_path, kernels) < 1.3
 
 
